@@ -1,0 +1,69 @@
+"""The JAX/Grain input pipeline for robot learning.
+
+Example:
+    import grain_robot as gr
+
+    config = gr.configs.droid("~/data/droid/1.0.1", keep_ranges="non_idle")
+    for batch in gr.make_loader(config):
+        ...
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from grain_robot.errors import ConfigError, DatasetError, Error, StateError
+
+if TYPE_CHECKING:
+    from grain_robot import checkpoint, configs, experimental, integrations, sources, transforms
+    from grain_robot.conversion.convert import convert
+    from grain_robot.loading.loader import make_dataset, make_loader
+    from grain_robot.sources.opening import open_source
+    from grain_robot.statistics.compute import compute_stats
+    from grain_robot.transforms.stats import Stats, load_stats, save_stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConfigError",
+    "DatasetError",
+    "Error",
+    "StateError",
+    "Stats",
+    "checkpoint",
+    "compute_stats",
+    "configs",
+    "convert",
+    "experimental",
+    "integrations",
+    "load_stats",
+    "make_dataset",
+    "make_loader",
+    "open_source",
+    "save_stats",
+    "sources",
+    "transforms",
+]
+
+# Importing Grain takes seconds, which the command line and conversion workers should not pay.
+_HOMES = {
+    "Stats": "transforms.stats",
+    "compute_stats": "statistics.compute",
+    "convert": "conversion.convert",
+    "load_stats": "transforms.stats",
+    "make_dataset": "loading.loader",
+    "make_loader": "loading.loader",
+    "open_source": "sources.opening",
+    "save_stats": "transforms.stats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

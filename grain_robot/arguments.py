@@ -1,0 +1,65 @@
+"""Checks of the values that users pass, each returning the value in its one normal form."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from grain_robot import limits
+from grain_robot.errors import ConfigError, unknown
+
+
+def integer(name: str, value: Any, low: int | None = 0, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ConfigError(f"{name} must be an integer, not {value!r}.")
+    if low is not None and int(value) < low:
+        raise ConfigError(f"{name} must be at least {low}, not {value}.")
+    if high is not None and int(value) > high:
+        raise ConfigError(f"{name} is {value}, over the limit of {high}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ConfigError(f"{name} must be a finite number, not {value!r}.")
+    if not low <= float(value) <= high:
+        raise ConfigError(f"{name} must lie between {low} and {high}, not {value}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    """Matches in any letter case."""
+    if str(value).lower() not in options:
+        raise ConfigError(unknown(name, value, options))
+    return str(value).lower()
+
+
+def image_size(value: Any) -> tuple[int, int]:
+    if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != 2:
+        raise ConfigError(f"image_size must be (height, width), such as (224, 224), not {value!r}.")
+    height, width = (integer("image_size", side, 1) for side in value)
+    if height * width * 3 > limits.STEP_BYTES:
+        raise ConfigError(f"image_size {height}x{width} is over the limit of {limits.STEP_BYTES} bytes an image.")
+    return height, width
+
+
+def several(value: Any) -> tuple[Any, ...]:
+    """A tuple of the items, where a lone item stands for itself and None for none."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def megabytes(variable: str, default: int) -> int:
+    """The bytes that an environment variable allows."""
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not text.isdecimal():
+        raise ConfigError(f"{variable} must be a whole number of megabytes, not {text!r}.")
+    return int(text) << 20

@@ -1,0 +1,73 @@
+"""The errors that users catch, and the wording that they share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+# What picking apart a malformed document or record raises.
+MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError, RecursionError)
+
+
+class Error(Exception):
+    """Base of every error that grain_robot raises about its input."""
+
+
+class DatasetError(Error):
+    """Stored data is missing, damaged or not understood."""
+
+
+class ConfigError(Error):
+    """A setting or argument cannot be used."""
+
+
+class StateError(Error):
+    """A saved state does not belong to this stream."""
+
+
+class DamagedRowError(DatasetError):
+    """One step cannot be read. It keeps its parts, so that a split can restate it in its own numbering."""
+
+    def __init__(self, file: str, reason: str, field: str, row: int, episode: int, step: int) -> None:
+        super().__init__(file, reason, field, row, episode, step)
+        self.file, self.reason, self.field, self.row, self.episode, self.step = file, reason, field, row, episode, step
+
+    def __str__(self) -> str:
+        return f"{self.file}: cannot read {self.field!r} at episode {self.episode}, step {self.step}: {self.reason}."
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Says that `name` is not among `known`, and which was probably meant."""
+    names = sorted(known)
+    wanted = str(name).casefold()
+    folded = {each.casefold(): each for each in names}
+    close = [folded[match] for match in difflib.get_close_matches(wanted, folded, n=1)]
+    close = close or [each for each in names if each.casefold().endswith(wanted)]
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"Unknown {kind} {name!r}.{hint} Available: {some(names, 40) or 'none'}."
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """Lists the first few items, and counts the rest."""
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def describe(error: BaseException) -> str:
+    """Words a library's exception as the end of one of our sentences."""
+    if isinstance(error, FileNotFoundError):
+        return "the file is missing"
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
+    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"This needs {module.partition('.')[0]}, which cannot be imported ({error}). Install the extra "
+            f'grain-robot[{extra}]: in a clone, pip install ".[{extra}]".'
+        ) from error

@@ -1,0 +1,10 @@
+"""Sizes past which input is refused before anything is allocated for it. docs/limits.md lists them for users."""
+
+RECORD_BYTES = 2 << 30  # One RLDS episode or decoded chunk. Protobuf itself stops here.
+STEP_BYTES = 256 << 20  # One decoded image, or one step of one field.
+JSON_BYTES = 1 << 30
+NESTING = 32
+WINDOW_STEPS = 1 << 16
+EPISODE_STEPS = 1 << 28
+BATCH_ROWS = 1 << 20
+BATCH_BYTES = 64 << 30

@@ -1,0 +1,85 @@
+"""The one thread pool under a loader, and a way for a batch to share its work with the pool's idle threads."""
+
+import collections
+import concurrent.futures as futures
+import contextlib
+import math
+import os
+import pathlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_current = threading.local()
+
+
+def usable_cores(cgroup: pathlib.Path = pathlib.Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may use: its affinity mask, cut to a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / file).read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+class Pool:
+    """Threads whose jobs may call `spread`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.closed = False
+        self._executor = futures.ThreadPoolExecutor(size, "grain_robot", setattr, (_current, "pool", self))
+
+    def submit(self, job: Callable[..., T], *args: Any) -> futures.Future[T]:
+        return self._executor.submit(job, *args)
+
+    def close(self, wait: bool = True) -> None:
+        """Drops the waiting jobs; running ones end at their next `spread` task."""
+        self.closed = True
+        self._executor.shutdown(wait=wait, cancel_futures=True)
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def spread(work: Callable[[T], object], tasks: Iterable[T]) -> None:
+    """Calls `work` on each task, here and on any idle threads of the pool that this thread belongs to.
+
+    The caller works through the tasks itself and waits only for those that a helper has begun, so nested calls cannot
+    deadlock. Of several errors, the earliest task's is raised, as it would be on one thread.
+    """
+    pool: Pool | None = getattr(_current, "pool", None)
+    waiting = collections.deque((number, work, task) for number, task in enumerate(tasks))
+    errors: dict[int, BaseException] = {}
+
+    def drain() -> None:
+        while not errors:
+            try:
+                number, job, task = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                if pool is not None and pool.closed:
+                    raise futures.CancelledError
+                job(task)
+            except BaseException as error:
+                errors[number] = error
+
+    helpers = [pool.submit(drain) for _ in range(min(pool.size, len(waiting)) - 1)] if pool else []
+    drain()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    if errors:
+        raise errors[min(errors)]
+
+
+def pieces(count: int, size: int) -> list[slice]:
+    """Cuts `range(count)` into tasks."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
