@@ -1,0 +1,1 @@
+"""Bytes in folders and buckets. Knows no dataset format."""

@@ -1,0 +1,107 @@
+"""Locations on a disk or mount."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from grain_robot.storage.location import Entry, Location, Range
+
+_log = logging.getLogger("grain_robot")
+SCRATCH_PREFIX = ".grain_robot-scratch-"
+
+
+class Local(Location):
+    remote = False
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def size(self) -> int | None:
+        return os.path.getsize(self.path) if os.path.isfile(self.path) else None
+
+    def files(self) -> dict[str, Entry]:
+        stats = {entry.name: entry.stat() for entry in self._entries() if entry.is_file()}
+        return {name: Entry(stat.st_size, str(stat.st_mtime_ns)) for name, stat in stats.items()}
+
+    def folders(self) -> list[str]:
+        return sorted(entry.name for entry in self._entries() if entry.is_dir())
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        return list(os.scandir(self.path)) if os.path.isdir(self.path) else []
+
+    def stamp(self) -> str:
+        """Changes when this file, or any file below this folder, is written or moved."""
+        root = os.path.realpath(self.path)
+        files = [f"{folder}/{name}" for folder, _, names in os.walk(root) for name in names if name != ".DS_Store"]
+        digest = hashlib.sha256()
+        for file in sorted(files) or [root]:
+            with contextlib.suppress(FileNotFoundError):
+                stat = os.stat(file)
+                digest.update(repr((file, stat.st_size, stat.st_mtime_ns)).encode())
+        return digest.hexdigest()[:16]
+
+    def stream(self) -> BinaryIO:
+        return open(self.path, "rb")
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
+        # No descriptor outlives the call. Opening costs a hundredth of a JPEG decode, and any number of shards then
+        # reads at one speed under any limit on open files.
+        results: list[bytes | OSError] = []
+        opened, descriptor = None, -1
+        for name, offset, size in ranges:
+            try:
+                if name != opened:
+                    if opened is not None:
+                        opened = None
+                        os.close(descriptor)
+                    descriptor, opened = os.open(f"{self.path}/{name}", os.O_RDONLY), name
+                results.append(os.pread(descriptor, size, offset))
+            except OSError as error:
+                results.append(error)
+        if opened is not None:
+            os.close(descriptor)
+        return results
+
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        os.makedirs(self.path, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=self.path, ignore_cleanup_errors=True)
+
+    def publish(self, finished: pathlib.Path) -> None:
+        with finished.open("rb") as file:
+            os.fsync(file.fileno())
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        os.replace(finished, self.path)
+
+    def delete(self) -> None:
+        if os.path.isdir(self.path):
+            shutil.rmtree(self.path, ignore_errors=True)
+        else:
+            pathlib.Path(self.path).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes this folder and holds it against other processes. The lock ends with the process, however it ends."""
+        os.makedirs(self.path, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _log.warning("Waiting for another process that is writing %s.", self)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            except OSError:
+                pass  # NFS and bucket mounts have no such locks. Writes are atomic, so the lock only saves work.
+            else:
+                for name in self.folders():  # With the lock held, these can only be a killed process's.
+                    if name.startswith(SCRATCH_PREFIX):
+                        (self / name).delete()
+            yield
+        finally:
+            os.close(descriptor)
