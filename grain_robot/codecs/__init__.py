@@ -1,0 +1,1 @@
+"""Image and video codecs. Every call runs on the calling thread alone, without the GIL."""

@@ -1,0 +1,147 @@
+"""Frames of a video by their number, whatever its clock says."""
+
+import bisect
+import contextlib
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import av
+import numpy as np
+
+from grain_robot import limits
+
+# Codecs whose frames are stored in the order shown, so that the container's index already lists their times.
+_IN_ORDER = ("av1", "vp9")
+
+
+@contextlib.contextmanager
+def _as_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):
+            raise
+        raise ValueError(f"the video is damaged ({error.strerror})") from error
+
+
+class Video:
+    """One open video. One thread uses it at a time. Damage raises ValueError.
+
+    Frame `n` is the `n`-th picture shown. Finding it by count, not by `n / fps`, holds for drifting clocks too.
+    """
+
+    def __init__(self, file: str | bytes) -> None:
+        with _as_value_errors():
+            # Only plain containers: a playlist under a video's name could make FFmpeg open other files or URLs.
+            options = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+            source = io.BytesIO(file) if isinstance(file, bytes) else file
+            self._container = av.open(source, container_options=options, metadata_errors="ignore")
+        if not self._container.streams.video or self._container.streams.video[0].codec_context is None:
+            raise ValueError("the file holds no video that can be decoded")
+        self._stream = self._container.streams.video[0]
+        context = self._stream.codec_context
+        context.thread_count = 1
+        context.options = {"err_detect": "explode"}  # Fail on damage; never paint over it.
+        self.size = (context.height, context.width)
+        self.codec = context.codec.canonical_name
+        if not 0 < context.height * context.width * 3 <= limits.STEP_BYTES:
+            raise ValueError(f"the video declares frames of {self.size}; the limit is {limits.STEP_BYTES} bytes")
+        self.rate = float(self._stream.average_rate or 0)
+        self.tick = float(self._stream.time_base)  # seconds
+        self._converter = av.video.reformatter.VideoReformatter()
+
+    def close(self) -> None:
+        self._container.close()
+
+    def listed_times(self) -> Sequence[int] | None:
+        """Each frame's time in ticks, where the container's index gives them. Valid while the video is open."""
+        entries = self._stream.index_entries
+        if self.codec in _IN_ORDER and 0 < len(entries) == self._stream.frames and not entries[0].is_discard:
+            return _Times(entries)
+        return None
+
+    def scan_times(self) -> np.ndarray:
+        """Each frame's time in ticks, from one pass over the packets."""
+        with _as_value_errors():
+            self._container.seek(self._stream.start_time or 0, stream=self._stream)
+            packets = self._container.demux(self._stream)
+            return np.sort(
+                np.array([each.pts for each in packets if each.pts is not None and not each.is_discard], int)
+            )
+
+    def frames_at(self, times: Iterable[int]) -> Iterator[np.ndarray]:
+        """The pictures at ascending times, decoding only from the key frame before each."""
+        entries = self._stream.index_entries
+        frames: Iterator[Any] = iter(())
+        reached = None
+        with _as_value_errors():
+            for time in times:
+                key = entries.search_timestamp(time, backward=True) if len(entries) else -1
+                if reached is None or key < 0 or entries[key].timestamp > reached:
+                    frames = self._decode_from(time)
+                frame = next((each for each in frames if each.pts >= time), None)
+                if frame is None or frame.pts != time:
+                    raise ValueError(f"the video has no frame at {time * self.tick:.3f} s; it is cut short or damaged")
+                reached = time
+                yield self._rgb(frame)
+
+    def _decode_from(self, time: int) -> Iterator[Any]:
+        start = self._stream.start_time or 0
+        for target in (time, time - round(1 / self.tick), start):  # Reordered frames can make a seek land late.
+            self._container.seek(max(target, start), stream=self._stream)
+            frames = self._container.decode(self._stream)
+            first = next(frames, None)
+            if first is not None and first.pts <= time:
+                yield first
+                yield from frames
+                return
+
+    def frames_numbered(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
+        """The pictures with these ascending numbers, decoding a newly opened clip from its start."""
+        frames = enumerate(self._container.decode(self._stream))
+        with _as_value_errors():
+            for number in numbers:
+                frame = next((each for count, each in frames if count == number), None)
+                if frame is None:
+                    raise ValueError(f"the video ends before its frame {number}")
+                yield self._rgb(frame)
+
+    def _rgb(self, frame: Any) -> np.ndarray:
+        if frame.is_corrupt or (frame.height, frame.width) != self.size:
+            raise ValueError("the video is damaged")
+        return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+
+
+def nearest(times: Sequence[int], time: float) -> int:
+    """The number of the frame closest to a time in ticks; one past the last if the time lies beyond the video."""
+    after = bisect.bisect_left(times, time)
+    if after == len(times):
+        spacing = times[-1] - times[-2] if after > 1 else 0
+        return after - 1 if after and time - times[-1] <= spacing / 2 else after
+    return after - 1 if after and time - times[after - 1] < times[after] - time else after
+
+
+class _Times(Sequence[int]):
+    def __init__(self, entries: Any) -> None:
+        self._entries = entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._entries[index % len(self)].timestamp
+
+
+def write_video(file: str, frames: Iterable[np.ndarray], fps: float) -> None:
+    """Writes RGB frames as H.264 that browsers and players open."""
+    with av.open(file, "w", format="mp4") as container:
+        stream = None
+        for image in frames:
+            even = np.pad(image, [(0, image.shape[0] % 2), (0, image.shape[1] % 2), (0, 0)])  # yuv420p needs it
+            if stream is None:
+                stream = container.add_stream("libx264", rate=max(1, round(fps)), options={"crf": "18"})
+                stream.height, stream.width, stream.pix_fmt = *even.shape[:2], "yuv420p"
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
+        if stream is not None:
+            container.mux(stream.encode())
