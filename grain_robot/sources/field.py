@@ -1,0 +1,63 @@
+"""What one step of one field is."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import numpy.typing as npt
+
+from grain_robot import limits
+from grain_robot.errors import DatasetError
+
+_KINDS = ("array", "image", "text", "ragged")
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Field:
+    """The shape, type and kind of one step's value.
+
+    An `image` is `[H, W, C]`. `text` is `str`, held in object arrays. A `ragged` field has None for the sizes that
+    vary: it reads through the source and is refused in a batch.
+
+    Example:
+        Field((7,), np.float32), Field((96, 96, 3), np.uint8, "image"), Field((), str, "text")
+    """
+
+    shape: tuple[Any, ...]
+    dtype: np.dtype
+    kind: str
+
+    def __init__(self, shape: Sequence[int | None], dtype: npt.DTypeLike, kind: str = "array") -> None:
+        sizes = tuple(None if size is None else int(size) for size in shape)
+        type_ = np.dtype(object) if kind == "text" or np.dtype(dtype).kind in "OSU" else np.dtype(dtype)
+        kind = "text" if kind == "array" and type_.hasobject else kind
+        for name, value in {"shape": sizes, "dtype": type_.newbyteorder("="), "kind": kind}.items():
+            object.__setattr__(self, name, value)
+        if kind not in _KINDS or type_.kind not in "biufO":
+            raise DatasetError(f"A field holds numbers or text and is of a kind in {_KINDS}, unlike {self}.")
+        if (None in sizes and kind != "ragged") or any(size is not None and size < 0 for size in sizes):
+            raise DatasetError(f"Only a ragged field may have unknown sizes, unlike {self}.")
+        if kind == "image" and (len(sizes) != 3 or sizes[2] not in (1, 3, 4) or 0 in sizes):
+            raise DatasetError(f"An image is [height, width, 1, 3 or 4 channels], unlike {self}.")
+        if len(sizes) > limits.NESTING - 2 or step_bytes(self) > limits.STEP_BYTES:
+            raise DatasetError(f"{self} is over the limit of {limits.STEP_BYTES} bytes a step.")
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.kind} {'str' if self.dtype.hasobject else self.dtype}[{sizes}]"
+
+
+def step_bytes(field: Field) -> int:
+    return math.prod(size for size in field.shape if size is not None) * field.dtype.itemsize
+
+
+def empty_rows(field: Field, count: int) -> np.ndarray:
+    """Room for `count` steps. A ragged field gets an object array, to hold one array for each step."""
+    return np.empty(count, object) if field.kind == "ragged" else np.empty((count, *field.shape), field.dtype)
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    """A one-axis object array, whatever the items are."""
+    return cast(np.ndarray, np.fromiter(items, object, len(items)))

@@ -1,0 +1,30 @@
+"""Index arithmetic that every format needs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def starts_of(counts: np.ndarray | list[int]) -> np.ndarray:
+    """Where each of several consecutive blocks begins, and where the last one ends."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(counts, dtype=np.int64)])
+
+
+def block_of(starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The block that holds each row. Empty blocks hold none."""
+    return np.searchsorted(starts, rows, side="right") - 1
+
+
+def expand(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Every integer of the ranges `[first, first + count)`, in order."""
+    starts = starts_of(counts)
+    return np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
+
+
+def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct key, ascending, with the indices at which it stands."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    for start, stop in zip(edges, edges[1:] if len(keys) else [], strict=False):
+        yield int(ordered[start]), order[start:stop]

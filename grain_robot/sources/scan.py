@@ -1,0 +1,100 @@
+"""One pass over a whole dataset, shard by shard: what conversion and validation read."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.errors import DatasetError
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.field import Field, step_bytes
+from grain_robot.sources.rows import groups, starts_of
+
+_SHARD_BYTES = 4 << 30  # decoded; a few hundred MB as JPEG
+_PIECE_BYTES = 128 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    split: str
+    first: int  # The number of its first episode within the split.
+    episodes: int
+
+
+class Episode(Protocol):
+    """Its methods raise DatasetError on damage."""
+
+    length: int
+
+    def metadata(self) -> dict[str, Any]: ...
+
+    def values(self, name: str) -> np.ndarray:
+        """All steps of a field that is not an image."""
+
+    def images(self, name: str) -> Iterator[bytes | np.ndarray]:
+        """Each frame: the stored file if there is one, else pixels."""
+
+    def warnings(self) -> list[str]: ...
+
+
+class Scan(Protocol):
+    name: str
+    fps: float | None
+    shards: list[Shard]
+    videos: set[str]  # The image fields that were recorded as video.
+
+    @property
+    def fields(self) -> Mapping[str, Field]: ...
+
+    def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
+        """One item for each of the shard's episodes: an error in the place of one that is lost."""
+
+
+class SourceScan:
+    """A scan of any source."""
+
+    def __init__(self, source: EpisodeSource) -> None:
+        self.source, self.name, self.fps, self.videos = source, source._name, source.fps, source._videos
+        self.shards: list[Shard] = []
+        self._members: list[np.ndarray] = []
+        row_bytes = max(1, sum(map(step_bytes, source.fields.values())))
+        # Small datasets are cut finer, so that several workers have something to do.
+        rows = max(1, min(_SHARD_BYTES // row_bytes, max(len(source) // 16, (8 << 20) // row_bytes)))
+        for split, stored in source._splits.items():
+            parts = stored
+            if len(stored) == 1:  # A format with shards of its own keeps them, as slices can name them.
+                parts = [stored[0][where] for _, where in groups(starts_of(source._lengths[stored[0]])[:-1] // rows)]
+            for part, first in zip(parts, starts_of([len(part) for part in parts]).tolist(), strict=False):
+                self.shards.append(Shard(split, first, len(part)))
+                self._members.append(part)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self.source.fields
+
+    def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
+        for episode in self._members[shard].tolist():
+            lost = self.source._lost.get(episode)
+            yield DatasetError(lost) if lost else _SourceEpisode(self.source, episode)
+
+
+class _SourceEpisode:
+    def __init__(self, source: EpisodeSource, episode: int) -> None:
+        self._source, self._episode, self._rows = source, episode, source._episode_rows(episode)
+        self.length = len(self._rows)
+
+    def metadata(self) -> dict[str, Any]:
+        return self._source._all_metadata(self._episode)
+
+    def values(self, name: str) -> np.ndarray:
+        return self._source._read(name, self._rows)
+
+    def images(self, name: str) -> Iterator[bytes | np.ndarray]:
+        size = max(1, _PIECE_BYTES // step_bytes(self._source.fields[name]))
+        for piece in threads.pieces(self.length, size):
+            yield from self._source._encoded(name, self._rows[piece]) or self._source._read(name, self._rows[piece])
+
+    def warnings(self) -> list[str]:
+        return self._source._check(self._episode)

@@ -1,0 +1,87 @@
+"""The manifest: the one JSON file that says what a store holds, written last."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from grain_robot.errors import DatasetError
+from grain_robot.sources.field import Field
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location
+
+MANIFEST = "manifest.json"
+TABLES = "tables.bin"
+UNFINISHED = "unfinished"  # The folder that holds a conversion's work until its manifest is written.
+_FORMAT = "grain_robot.store"
+_VERSION = 1
+
+RANGE = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc", "<u4")])
+STRING_ID = np.dtype("<u4")
+NO_STRING = 0xFFFFFFFF
+RECORD_ENCODINGS = ("image", "raw", "zlib")
+# A step of numbers this large gets a record of its own, and stays out of the tables.
+RECORD_STEP_BYTES = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """How one field is stored.
+
+    The tables hold, for each step, the value (`numbers`), string ids (`text`, and `json` for ragged values), or the
+    byte range of a record (`image`, `raw`, `zlib`).
+    """
+
+    field: Field
+    encoding: str
+    stored: np.dtype  # The type of the numbers on disk, which is narrower where that loses nothing.
+
+    @property
+    def cell(self) -> tuple[np.dtype, tuple[int, ...]]:
+        """The type and shape of one step's entry in the tables."""
+        if self.encoding in RECORD_ENCODINGS:
+            return RANGE, ()
+        if self.encoding == "numbers":
+            return self.stored.newbyteorder("<"), self.field.shape
+        return STRING_ID, self.field.shape if self.encoding == "text" else ()
+
+    @property
+    def cell_bytes(self) -> int:
+        return self.cell[0].itemsize * math.prod(self.cell[1])
+
+    def to_json(self) -> dict[str, Any]:
+        field = {"kind": self.field.kind, "shape": list(self.field.shape), "dtype": self.field.dtype.name}
+        return {**field, "encoding": self.encoding, "stored": self.stored.name}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Column":
+        return cls(Field(entry["shape"], entry["dtype"], entry["kind"]), entry["encoding"], np.dtype(entry["stored"]))
+
+
+def table_column(field: Field, stored: np.dtype | None = None) -> Column:
+    """The column of a field that needs no records."""
+    encoding = {"array": "numbers", "text": "text", "ragged": "json"}[field.kind]
+    return Column(field, encoding, stored or field.dtype)
+
+
+def write_manifest(folder: Location, content: dict[str, Any]) -> None:
+    content = {"format": _FORMAT, "version": _VERSION, **content}
+    folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())
+
+
+def read_manifest(folder: Location) -> dict[str, Any]:
+    file = folder / MANIFEST
+    content = documents.read_json(file)
+    with documents.parsing(file):
+        if not isinstance(content, dict) or content.get("format") != _FORMAT:
+            raise ValueError("it is not the manifest of a grain_robot dataset")
+        if content["version"] > _VERSION:
+            raise DatasetError(
+                f"{file} has format version {content['version']}, and this grain_robot reads up to {_VERSION}. "
+                "Upgrade grain_robot."
+            )
+        if content.pop("checksum") != documents.digest(content):
+            raise ValueError("it does not match its checksum, so it was damaged or edited")
+    return content

@@ -1,0 +1,188 @@
+"""The source over a store: a converted dataset, or RLDS shards with their index."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.codecs import images
+from grain_robot.errors import DatasetError, describe
+from grain_robot.sources.base import DecodingSource
+from grain_robot.sources.field import empty_rows, objects
+from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.rows import block_of, starts_of
+from grain_robot.sources.store import records
+from grain_robot.sources.store.arrays import decode_array
+from grain_robot.sources.store.manifest import NO_STRING, RECORD_ENCODINGS, STRING_ID, Column, read_manifest
+from grain_robot.sources.store.tables import BlockError, Tables
+from grain_robot.sources.store.values import decode_values
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location, Range
+
+_INT64 = np.dtype("<i8")
+_RECORDS_A_TASK = 16
+
+
+def open_store(root: Location) -> "StoreSource":
+    source = StoreSource(root, root)
+    files = root.files()
+    for number, shard in enumerate(source._shards):
+        entry = files.get(shard["file"])
+        if entry is None or entry.size != shard["size"]:
+            file = root / shard["file"]
+            reason = "the file is missing" if entry is None else f"it has {entry.size} bytes, not {shard['size']}"
+            lost = f"Cannot read {file}: {documents.explain(file, ValueError(reason))}."
+            source._lost.update(dict.fromkeys(range(*source._shard_starts[number : number + 2]), lost))
+    return source
+
+
+class StoreSource(DecodingSource):
+    _format = "ArrayRecord store"
+
+    def __init__(self, root: Location, tables: Location) -> None:
+        """`root` holds the shards, and `tables` the manifest and tables."""
+        manifest = read_manifest(tables)
+        if root is tables and manifest["container"] != "array_record":
+            raise DatasetError(f"{root} is the index of an RLDS dataset. Open the dataset itself.")
+        self._root, self._remote = root, root.remote
+        self._layout, self._shards = manifest["tables"], manifest["shards"]
+        self._blocked = manifest["container"] == "array_record"
+        self._columns = {name: Column.from_json(entry) for name, entry in manifest["fields"].items()}
+        self._tables = Tables(tables, self._layout)
+        count = self._layout["episodes"]
+        with documents.parsing(self._tables.file):
+            lengths = self._tables.take(self._layout["lengths"], _INT64, (count,), np.arange(count))
+        super().__init__(
+            {name: each.field for name, each in self._columns.items()}, lengths, manifest["fps"], str(root)
+        )
+        self._shard_starts = starts_of([shard["episodes"] for shard in self._shards])
+        self._shard_rows = self._starts[self._shard_starts]
+        self._files = objects([shard["file"] for shard in self._shards])
+        self._videos = set(manifest.get("videos", []))
+        self._splits = {}
+        for number, shard in enumerate(self._shards):
+            self._splits.setdefault(shard["split"], []).append(np.arange(*self._shard_starts[number : number + 2]))
+        self._lost = {int(episode): reason for episode, reason in manifest.get("lost", {}).items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_store, (self._root,)
+
+    def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        column = self._columns[name]
+        field = column.field
+        if column.encoding in RECORD_ENCODINGS:
+            out = empty_rows(field, len(rows))
+
+            def decode(i: int, record: bytes) -> None:
+                if column.encoding == "image":
+                    out[i] = images.decode_any_size(record, field.shape[2], field.dtype)
+                else:
+                    out[i] = decode_array(record, column.encoding, column.stored, field.shape)
+
+            self._each_record(name, rows, decode)
+            return out
+        cells = self._cells(name, rows)
+        if column.encoding == "numbers":
+            return cells.astype(field.dtype, copy=False)
+        ids, inverse = np.unique(cells.ravel(), return_inverse=True)
+        try:
+            texts = objects(self._strings(ids))[inverse]
+        except BlockError as error:
+            row = rows[np.argmax(inverse == error.index) // cells[0].size]
+            raise self._damaged(self._tables.file, error, name, row) from error
+        return texts.reshape(cells.shape) if column.encoding == "text" else objects(decode_values(texts.tolist()))
+
+    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
+        column = self._columns[name]
+
+        def inflate(i: int, record: bytes) -> None:  # Float colour images have no image format.
+            sink.put(i, decode_array(record, column.encoding, column.stored, column.field.shape))
+
+        self._each_record(name, rows, sink.decode if column.encoding == "image" else inflate)
+
+    def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
+        return self._records(name, rows) if self._columns[name].encoding == "image" else None
+
+    def _records(self, name: str, rows: np.ndarray) -> list[bytes]:
+        found = [b""] * len(rows)
+        self._each_record(name, rows, found.__setitem__)
+        return found
+
+    def _codec(self, name: str) -> str | None:
+        encoding = self._columns[name].encoding
+        if encoding == "image" and len(self):
+            return images.codec_of(self._records(name, np.zeros(1, np.int64))[0])
+        return "zlib" if encoding == "zlib" else None
+
+    def _cells(self, name: str, rows: np.ndarray) -> np.ndarray:
+        dtype, shape = self._columns[name].cell
+        try:
+            return self._tables.take(self._layout["columns"][name], dtype, (len(self), *shape), rows)
+        except BlockError as error:
+            raise self._damaged(self._tables.file, error, name, rows[error.index]) from error
+
+    def _strings(self, ids: np.ndarray) -> list[str]:
+        ids = ids.astype(np.int64)
+        starts, stops = (
+            self._tables.take(self._layout["string_starts"], _INT64, (self._layout["strings"] + 1,), each)
+            for each in (ids, ids + 1)
+        )
+        return [data.decode(errors="surrogatepass") for data in self._tables.slices(starts, stops)]
+
+    def _each_record(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:
+        """Calls `use(i, bytes)` with each row's checked record, on several threads."""
+        cells = self._cells(name, rows)
+        offsets, sizes = cells["offset"].astype(np.int64), cells["size"].astype(np.int64)
+        if self._blocked:
+            offsets, sizes = records.file_ranges(offsets, sizes)
+        files = self._files[block_of(self._shard_rows, rows)]
+        ranges = list(zip(files.tolist(), offsets.tolist(), sizes.tolist(), strict=True))
+        crcs = cells["crc"].tolist()
+        # A bucket hides its latency only if all requests are out at once. A disk is read while the bytes are hot.
+        fetched = self._fetch(ranges, rows) if self._remote else None
+
+        def work(piece: slice) -> None:
+            found = self._fetch(ranges[piece], rows[piece]) if fetched is None else fetched[piece]
+            for i, data in enumerate(found, piece.start):
+                try:
+                    if isinstance(data, OSError):
+                        raise data
+                    record = records.without_headers(data, ranges[i][1]) if self._blocked else data
+                    if google_crc32c.value(record) != crcs[i]:
+                        raise ValueError("the file is cut short" if len(data) < ranges[i][2] else "checksum mismatch")
+                    use(i, record)
+                except (OSError, ValueError) as error:
+                    raise self._damaged(self._root / ranges[i][0], error, name, rows[i]) from error
+
+        threads.spread(work, threads.pieces(len(rows), _RECORDS_A_TASK))
+
+    def _fetch(self, ranges: list[Range], rows: np.ndarray) -> list[bytes | OSError]:
+        return self._root.read_ranges(ranges)
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        return dict(self._metadata(episode, [key for key in self._layout["metadata"] if not key.startswith("_")]))
+
+    def _all_metadata(self, episode: int) -> dict[str, Any]:
+        return dict(self._metadata(episode, list(self._layout["metadata"])))
+
+    def _metadata(self, episode: int, keys: list[str]) -> Iterator[tuple[str, Any]]:
+        episodes = np.array([self._episode_number(episode)])
+        for key in keys:
+            yield from ((key, value) for value in self._metadata_of(key, episodes).values())
+
+    def _metadata_values(self, key: str) -> list[Any]:
+        count = len(self._lengths)
+        found = self._metadata_of(key, np.arange(count)) if key in self._layout["metadata"] else {}
+        return [found.get(episode) for episode in range(count)]
+
+    def _metadata_of(self, key: str, episodes: np.ndarray) -> dict[int, Any]:
+        try:
+            ids = self._tables.take(self._layout["metadata"][key], STRING_ID, (len(self._lengths),), episodes)
+            there = ids != NO_STRING
+            return dict(zip(episodes[there].tolist(), decode_values(self._strings(ids[there])), strict=True))
+        except BlockError as error:
+            raise DatasetError(
+                f"Cannot read the metadata {key!r} in {self._tables.file}: {describe(error)}."
+            ) from error
