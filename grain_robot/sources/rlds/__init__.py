@@ -1,0 +1,1 @@
+"""RLDS as TFDS writes it, read without TensorFlow."""
