@@ -1,0 +1,1 @@
+"""Replay buffers as Diffusion Policy and UMI write them."""

@@ -1,0 +1,200 @@
+"""The source over a replay buffer: `data/<key>` arrays and `meta/episode_ends`."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from grain_robot import limits, threads
+from grain_robot.errors import MALFORMED, DatasetError, describe, some
+from grain_robot.sources.base import DecodingSource
+from grain_robot.sources.cache import BlockColumn
+from grain_robot.sources.field import Field
+from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.zarr.array import Array, ChunkError, read_document
+from grain_robot.sources.zarr.files import open_files
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location
+
+_log = logging.getLogger("grain_robot")
+_SMALLEST_IMAGE = 8
+
+
+def _as_bytes(values: np.ndarray) -> np.ndarray | None:
+    """The values as uint8, if that loses nothing."""
+    with np.errstate(invalid="ignore"):
+        narrow = values.astype(np.uint8)
+    return narrow if np.array_equal(narrow, values) else None
+
+
+class ZarrSource(DecodingSource):
+    _format = "Zarr"
+
+    def __init__(self, root: Location) -> None:
+        self._root, self._files = root, open_files(root)
+        self._arrays, self._meta = dict(self._find("data")), dict(self._find("meta"))
+        if "episode_ends" not in self._meta or not self._arrays:
+            raise DatasetError(f"{root} is not a replay buffer: it needs meta/episode_ends and arrays under data/.")
+        ends = self._read_meta("episode_ends", must_exist=True)
+        del self._meta["episode_ends"]
+        lengths = self._episode_lengths(ends)
+        super().__init__(
+            {name: self._field_of(array) for name, array in self._arrays.items()}, lengths, None, str(root)
+        )
+        self._warned: set[str] = set()
+        self._columns = {}
+        for name, array in self._arrays.items():
+            if not (self._fields[name].kind == "image" and array.has_frame_files):
+                starts = np.minimum(np.arange(0, len(self) + array.chunks[0], array.chunks[0]), len(self))
+                load, content = functools.partial(self._block, name), functools.partial(self._files.stamp, array.key)
+                self._columns[name] = BlockColumn(self._fields[name], starts, load, content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZarrSource, (self._root,)
+
+    def _find(self, key: str, depth: int = 0) -> Iterator[tuple[str, Array]]:
+        if depth > limits.NESTING:
+            raise DatasetError(f"{self._root / key} is nested over the limit of {limits.NESTING} levels.")
+        for name in self._files.folders(key):
+            child = f"{key}/{name}"
+            try:
+                document = None if name.startswith(".") else read_document(self._files, child)
+                if document is not None:
+                    yield child.partition("/")[2], Array(self._files, child, document)
+                    continue
+            except (OSError, ArithmeticError, *MALFORMED) as error:
+                file = self._root / child / (".zarray" if self._files.has(f"{child}/.zarray") else "zarr.json")
+                raise DatasetError(f"Cannot read {file}: {documents.explain(file, error)}.") from error
+            if not name.startswith("."):
+                below = list(self._find(child, depth + 1))
+                if not below and not any(self._files.has(f"{child}/{each}") for each in (".zgroup", "zarr.json")):
+                    raise DatasetError(
+                        f"{self._root / child} has no .zarray or zarr.json. Were files starting with a dot not copied?"
+                    )
+                yield from below
+
+    def _read_meta(self, name: str, must_exist: bool = False) -> np.ndarray:
+        try:
+            return self._meta[name].whole(must_exist)
+        except (ValueError, IndexError) as error:
+            file = self._root / getattr(error, "key", self._meta[name].key)
+            raise DatasetError(f"Cannot read {file}: {documents.explain(file, error)}.") from error
+
+    def _episode_lengths(self, ends: np.ndarray) -> np.ndarray:
+        rows = {name: array.shape[0] if array.shape else 0 for name, array in self._arrays.items()}
+        if len(set(rows.values())) > 1:
+            counts = some((f"data/{name} has {count}" for name, count in rows.items()), 20)
+            raise DatasetError(f"{self._root}: the arrays differ in their number of rows: {counts}.")
+        where = self._root / "meta/episode_ends"
+        if ends.ndim != 1 or ends.dtype.kind not in "iu":
+            raise DatasetError(f"{where} must be a list of integers, not {ends.dtype}{ends.shape}.")
+        lengths = np.diff(ends.astype(np.int64), prepend=0)
+        if (lengths < 0).any():
+            raise DatasetError(f"{where} goes backwards at episode {np.argmax(lengths < 0)}.")
+        if lengths.sum() != max(rows.values()):
+            raise DatasetError(f"{where} ends at {lengths.sum()}, but data/{min(rows)} has {max(rows.values())} rows.")
+        return lengths
+
+    def _field_of(self, array: Array) -> Field:
+        shape, dtype = array.shape[1:], array.dtype
+        is_image = len(shape) == 3 and shape[2] in (1, 3, 4) and dtype.name in ("uint8", "uint16", "float32")
+        is_image = is_image and (min(shape[:2]) >= _SMALLEST_IMAGE or array.decoder.is_image_file or dtype == np.uint8)
+        if is_image and dtype == np.float32 and shape[2] == 3 and array.shape[0]:
+            # Push-T keeps 8-bit pictures as floats. As bytes, all of it fits the cache.
+            try:
+                first = array.block(0, must_exist=True)
+            except ChunkError as error:
+                raise DatasetError(f"Cannot read {self._root / error.key}: {describe(error)}.") from error
+            dtype = np.dtype(np.uint8) if first.max() > 1 and _as_bytes(first) is not None else dtype
+        try:
+            return Field(shape, dtype, "image" if is_image else "array")
+        except DatasetError as error:
+            raise DatasetError(f"{self._root / array.key}: {error}") from error
+
+    def _is_picture(self, name: str) -> bool:
+        shape = self._fields[name].shape
+        return self._fields[name].kind == "image" or (len(shape) > 1 and min(shape[-2:]) >= 4 * _SMALLEST_IMAGE)
+
+    def _block(self, name: str, block: int, row: int) -> np.ndarray:
+        array, field = self._arrays[name], self._fields[name]
+        try:
+            values = array.block(block, must_exist=self._is_picture(name))
+        except ChunkError as error:
+            file = self._root / error.key
+            raise self._damaged(file, documents.explain(file, error), name, row) from error
+        if name not in self._warned and (missing := array.missing_files(block)):
+            self._warned.add(name)
+            _log.warning(self._missing_chunk(missing[0]))
+        if field.dtype == np.uint8 and values.dtype != np.uint8:
+            narrow = _as_bytes(values)
+            if narrow is None:
+                reason = "its first frames hold whole values from 0 to 255, but these do not"
+                raise self._damaged(self._root / array.key, reason, name, row)
+            return narrow
+        return values.astype(field.dtype, copy=False)
+
+    def _missing_chunk(self, key: str) -> str:
+        return (
+            f"{self._root / key} is missing, so it reads as the fill value. Zarr leaves out a chunk that holds only "
+            "that, but so does an unfinished download."
+        )
+
+    def _check(self, episode: int) -> list[str]:
+        first, stop = self._starts[episode : episode + 2].tolist()
+        arrays = (array for name, array in self._arrays.items() if not self._is_picture(name) and first < stop)
+        blocks = ((each, range(first // each.chunks[0], (stop - 1) // each.chunks[0] + 1)) for each in arrays)
+        missing = [key for each, span in blocks for block in span for key in each.missing_files(block)]
+        narrowed = [name for name, array in self._arrays.items() if self._fields[name].dtype == np.uint8 != array.dtype]
+        notes = [
+            f"{self._root}: {name!r} is stored as float32 with whole values, and is given as uint8."
+            for name in narrowed
+        ]
+        return [*map(self._missing_chunk, missing), *(notes if episode == 0 else [])]
+
+    def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return self._columns[name].read(rows)
+
+    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
+        if name in self._columns:
+            self._columns[name].frames(rows, sink)
+        else:
+            self._each_file(name, rows, sink.decode)
+
+    def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
+        if name in self._columns:
+            return None
+        found = [b""] * len(rows)
+        self._each_file(name, rows, found.__setitem__)
+        return found
+
+    def _each_file(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:
+        array = self._arrays[name]
+
+        def work(piece: slice) -> None:
+            for i, row in enumerate(rows[piece].tolist(), piece.start):
+                try:
+                    data = array.chunk_bytes((row, 0, 0, 0))
+                    if data is None:
+                        raise FileNotFoundError
+                    use(i, data)
+                except (OSError, ValueError) as error:
+                    file = self._root / array.file_of((row, 0, 0, 0))
+                    raise self._damaged(file, documents.explain(file, error), name, row) from error
+
+        threads.spread(work, threads.pieces(len(rows), 8))
+
+    def _codec(self, name: str) -> str | None:
+        array = self._arrays[name]
+        stored = [f"stored as {array.dtype}"] if self._fields[name].dtype == np.uint8 != array.dtype else []
+        return ", ".join([*array.decoder.names, *stored]) or None
+
+    @functools.cached_property
+    def _episode_arrays(self) -> dict[str, np.ndarray]:
+        names = (name for name, array in self._meta.items() if array.shape[:1] == self._lengths.shape)
+        return {name: self._read_meta(name) for name in names}
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        episode = self._episode_number(episode)
+        return {name: values[episode : episode + 1].copy()[0] for name, values in self._episode_arrays.items()}
