@@ -1,0 +1,66 @@
+"""Reads values from an LMDB file."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import lmdb
+
+from grain_robot.storage.location import Location
+
+# LMDB refuses to open one file twice in a process, so threads share an environment. It is closed when the last one is
+# done, which costs a five-hundredth of a video chunk and bounds the open files with any number of parts.
+_lock = threading.Lock()
+_open: dict[str, tuple[Any, int]] = {}
+
+
+@contextlib.contextmanager
+def reading(file: Location) -> Iterator[Callable[[str], bytes]]:
+    """Gives a function from a key to a copy of its value. Damage and missing keys raise ValueError."""
+    path = os.path.realpath(file.path)
+    try:
+        with _environment(path) as environment, environment.begin() as transaction:
+
+            def get(key: str) -> bytes:
+                value = transaction.get(key.encode())
+                if value is None:
+                    raise LookupFailed(f"it has no key {key}")
+                return value
+
+            yield get
+    except lmdb.Error as error:
+        raise ValueError(f"the database is damaged ({error})") from error
+
+
+class LookupFailed(ValueError):
+    pass
+
+
+@contextlib.contextmanager
+def _environment(path: str) -> Iterator[Any]:
+    with _lock:
+        environment, users = _open.get(path) or (_connect(path), 0)
+        _open[path] = environment, users + 1
+    try:
+        yield environment
+    finally:
+        with _lock:
+            users = _open.pop(path)[1] - 1
+            if users:
+                _open[path] = environment, users
+            else:
+                environment.close()
+
+
+def _connect(path: str) -> Any:
+    size = os.path.getsize(path)
+    if size < 8192:
+        raise ValueError("the file is cut short")
+    environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False, create=False)
+    needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    if size < needed:  # Touching a page past the end would kill the process.
+        environment.close()
+        raise ValueError(f"the file is cut short: it has {size} of {needed} bytes")
+    return environment

@@ -1,0 +1,50 @@
+"""The modalities of a store: their folders, and the decoders that users add."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from grain_robot.errors import ConfigError
+from grain_robot.storage.location import Location
+
+Decoder: TypeAlias = Callable[[bytes], np.ndarray | Mapping[str, np.ndarray]]
+
+BUILT_IN = ("image", "action", "meta_info", "segmentation")
+_OLD_NAMES = {"video": "image", "contractor_info": "meta_info", "segment": "segmentation"}
+registered: dict[str, Decoder] = {}
+
+
+def register_modality(name: str, decode: Decoder) -> None:
+    """Adds a modality, stored under `<root>/<name>/<part>/data.mdb`, to the MineStudio stores opened from now on.
+
+    `decode` takes a chunk's bytes and returns its frames, time first: an array, which becomes the field `name`, or a
+    dict of arrays, which become `name/<key>`.
+
+    Example:
+        gr.sources.register_modality("audio", lambda data: np.frombuffer(data, "<i2").reshape(-1, 800))
+    """
+    if canonical(name) in (*BUILT_IN, "event") or not callable(decode):
+        raise ConfigError(f"register_modality needs a name other than {BUILT_IN} and a function, not {name!r}.")
+    registered[canonical(name)] = decode
+
+
+def canonical(name: str) -> str:
+    return _OLD_NAMES.get(str(name).lower(), str(name).lower())
+
+
+def find_parts(root: Location, custom: Iterable[str] | None = None) -> dict[str, list[Location]]:
+    """Each known modality's `data.mdb` files. A folder named like a part counts even if its file is missing."""
+    known = (*BUILT_IN, *(registered if custom is None else custom))
+    found: dict[str, list[Location]] = {}
+    for folder in root.folders():
+        for part in sorted((root / folder).folders(), key=_natural) if canonical(folder) in known else ():
+            file = root / folder / part / "data.mdb"
+            if file.size() is not None or re.fullmatch(r"part-\d+", part):
+                found.setdefault(canonical(folder), []).append(file)
+    return found
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

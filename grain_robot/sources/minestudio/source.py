@@ -1,0 +1,214 @@
+"""The source over one or more roots, their modalities joined by episode name."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grain_robot import arguments, threads
+from grain_robot.codecs.video import Video
+from grain_robot.errors import MALFORMED, ConfigError, DatasetError, some, unknown
+from grain_robot.sources.base import DecodingSource
+from grain_robot.sources.cache import memory
+from grain_robot.sources.field import Field, empty_rows
+from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.identity import spaced
+from grain_robot.sources.minestudio import database, decoders, events, modalities, pickles
+from grain_robot.sources.minestudio.union import AllEpisodes
+from grain_robot.sources.rows import block_of, groups
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location
+
+_log = logging.getLogger("grain_robot")
+_META_INFO_SAMPLES = 256
+
+
+class _Entry(NamedTuple):
+    """Where one modality keeps one episode."""
+
+    file: Location
+    number: int
+    frames: int
+    chunk_size: int
+
+
+def _entries(files: list[Location]) -> dict[str, _Entry]:
+    entries = {}
+    for file in files:
+        with documents.parsing(file), database.reading(file) as get:
+            size = int(pickles.loads(get("__chunk_size__")))
+            if not 0 < size < 1 << 31:
+                raise ValueError(f"its chunk size is {size}")
+            for info in pickles.loads(get("__chunk_infos__")):
+                if info["episode"] in entries:
+                    _log.warning("%s repeats the episode %s; the earlier copy is not used.", file, info["episode"])
+                entries[str(info["episode"])] = _Entry(file, int(info["episode_idx"]), int(info["num_frames"]), size)
+    return entries
+
+
+class MineStudioSource(DecodingSource):
+    _format = "MineStudio"
+
+    def __init__(
+        self,
+        roots: Sequence[Location],
+        wanted: Sequence[str] | None,
+        custom: Mapping[str, modalities.Decoder] | None = None,
+    ) -> None:
+        self._roots, self._custom = roots, dict(modalities.registered if custom is None else custom)
+        name = ", ".join(map(str, roots))
+        parts: dict[str, list[Location]] = {}
+        for root in roots:
+            for modality, files in modalities.find_parts(root, self._custom).items():
+                parts.setdefault(modality, []).extend(files)
+        self._wanted = list(dict.fromkeys(map(modalities.canonical, arguments.several(wanted)))) or sorted(parts)
+        for modality in self._wanted:
+            if modality not in (*modalities.BUILT_IN, *self._custom):
+                known = unknown("modality", modality, (*modalities.BUILT_IN, *self._custom))
+                raise ConfigError(f"{known} gr.sources.register_modality adds your own.")
+            if modality not in parts:
+                raise DatasetError(f"{name} has no {modality}/<part>/data.mdb. It has: {some(parts)}.")
+        entries = {modality: _entries(parts[modality]) for modality in self._wanted}
+        left_out = {}
+        self._names = []
+        for episode in sorted({episode for each in entries.values() for episode in each}):
+            frames = {modality: each[episode].frames for modality, each in entries.items() if episode in each}
+            if len(frames) < len(entries):
+                left_out[episode] = f"absent from {some(sorted(entries.keys() - frames.keys()))}"
+            elif len(set(frames.values())) > 1:
+                left_out[episode] = "its lengths differ: " + some(
+                    f"{count} in {each}" for each, count in frames.items()
+                )
+            else:
+                self._names.append(episode)
+        reasons = some(f"{episode} ({reason})" for episode, reason in left_out.items())
+        self._entries = {modality: [each[episode] for episode in self._names] for modality, each in entries.items()}
+        lengths = [entry.frames for entry in self._entries[self._wanted[0]]]
+        if not any(lengths):
+            raise DatasetError(f"{name}: no episode is in all of {some(self._wanted)}. Left out: {reasons or 'none'}.")
+        if left_out:
+            _log.warning(
+                "%s: left out %d of %d episodes: %s.", name, len(left_out), len(left_out) + len(lengths), reasons
+            )
+        super().__init__({}, lengths, 20.0, name)
+        self._left_out, self._videos = left_out, {"image"}
+        self._key = object()
+        self._warned: set[str] = set()
+        self._chunk_sizes = {m: np.array([entry.chunk_size for entry in each]) for m, each in self._entries.items()}
+        self._fields = dict(sorted(item for modality in self._wanted for item in self._fields_of(modality).items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MineStudioSource, (self._roots, self._wanted, self._custom)
+
+    def _chunks(self, modality: str, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        """The first row of each chunk that these rows lie in, and where they stand in `rows`."""
+        episodes = block_of(self._starts, rows)
+        return list(groups(rows - (rows - self._starts[episodes]) % self._chunk_sizes[modality][episodes]))
+
+    def _entry(self, modality: str, row: int) -> tuple[_Entry, int]:
+        episode = int(block_of(self._starts, np.array(row)))
+        return self._entries[modality][episode], row - int(self._starts[episode])
+
+    def _bytes(self, modality: str, first_row: int) -> bytes:
+        entry, frame = self._entry(modality, first_row)
+        with database.reading(entry.file) as get:
+            return get(f"({entry.number}, {frame})")
+
+    def _decode(self, modality: str, first_row: int) -> dict[str, np.ndarray]:
+        data = self._bytes(modality, first_row)
+        if modality == "meta_info":
+            decoded = decoders.decode_meta_info(data, self._fields)
+            if unseen := decoded.keys() - self._fields.keys() - self._warned:
+                self._warned |= unseen
+                _log.warning(
+                    "%s: %s is too rare to have been found at opening, and is no field.", self._name, some(unseen)
+                )
+        elif modality in self._custom:
+            decoded = decoders.columns(modality, self._custom[modality](data))
+        else:
+            decoded = (decoders.decode_action if modality == "action" else decoders.decode_segmentation)(data)
+        entry, frame = self._entry(modality, first_row)
+        count = min(entry.chunk_size, entry.frames - frame)
+        if any(not count <= len(values) <= entry.chunk_size for values in decoded.values()):
+            raise ValueError(f"the chunk does not hold {count} frames")
+        return decoded
+
+    def _fields_of(self, modality: str) -> dict[str, Field]:
+        if modality == "segmentation":
+            return {modality: Field((), str)}
+        if modality == "meta_info":
+            fields: dict[str, Field] = {}
+            for row, _ in self._chunks(modality, spaced(len(self), _META_INFO_SAMPLES)):
+                with documents.parsing(self._entry(modality, row)[0].file):
+                    found = decoders.meta_info_fields([self._bytes(modality, row)])
+                fields |= {name: each for name, each in found.items() if name not in fields or each.kind == "text"}
+            return fields
+        with documents.parsing(self._entry(modality, 0)[0].file):
+            if modality == "image":
+                video = Video(self._bytes(modality, 0))
+                video.close()
+                return {modality: Field((*video.size, 3), np.uint8, "image")}
+            return {name: Field(each.shape[1:], each.dtype) for name, each in self._decode(modality, 0).items()}
+
+    def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        modality, field = name.partition("/")[0], self._fields[name]
+        out = empty_rows(field, len(rows))
+        for first, where in self._chunks(modality, rows):
+            try:
+                values = memory.get((self._key, modality, first), functools.partial(self._decode, modality, first))[
+                    name
+                ]
+                if values.shape[1:] != field.shape or not np.can_cast(values.dtype, field.dtype, "same_kind"):
+                    raise ValueError(f"it is {values.dtype}{values.shape[1:]} here, but {field} in the first chunk")
+                out[where] = values[rows[where] - first]
+            except (OSError, *MALFORMED) as error:
+                raise self._damaged(self._entry(modality, first)[0].file, error, name, rows[where[0]]) from error
+        return out
+
+    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
+        def work(chunk: tuple[int, np.ndarray]) -> None:
+            first, where = chunk
+            wanted = list(groups(rows[where] - first))
+            try:
+                video = Video(self._bytes(name, first))
+                try:
+                    for (_, same), frame in zip(wanted, video.frames_numbered([n for n, _ in wanted]), strict=True):
+                        for i in where[same].tolist():
+                            sink.put(i, frame)
+                finally:
+                    video.close()
+            except (OSError, ValueError) as error:
+                raise self._damaged(self._entry(name, first)[0].file, error, name, rows[where[0]]) from error
+
+        threads.spread(work, self._chunks(name, rows))
+
+    def _codec(self, name: str) -> str | None:
+        return "h264 video" if name == "image" else None
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        return {"name": self._names[self._episode_number(episode)]}
+
+    def _metadata_values(self, key: str) -> list[Any]:
+        if key == "_chunk_size" and "segmentation" in self._chunk_sizes:
+            return self._chunk_sizes["segmentation"].tolist()
+        return list(self._names) if key == "name" else super()._metadata_values(key)
+
+    def _all_metadata(self, episode: int) -> dict[str, Any]:
+        metadata = self.episode_metadata(episode)
+        if "segmentation" in self._chunk_sizes:
+            metadata["_chunk_size"] = int(self._chunk_sizes["segmentation"][episode])
+        return metadata | self._event_metadata[episode]
+
+    @functools.cached_property
+    def _event_metadata(self) -> list[dict[str, Any]]:
+        return events.conversion_metadata(self._roots, self._names)
+
+    def _events(self, keep: events.NameFilter) -> list[events.Event]:
+        return events.read_events(self._roots, self._names, keep)
+
+
+def open_all_episodes(roots: Sequence[Location], wanted: Sequence[str] | None) -> AllEpisodes:
+    names = wanted or sorted({modality for root in roots for modality in modalities.find_parts(root)})
+    return AllEpisodes(roots, {modalities.canonical(name): MineStudioSource(roots, [name]) for name in names})

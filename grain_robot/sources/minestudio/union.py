@@ -1,0 +1,71 @@
+"""Keeps every episode of a store through conversion.
+
+Which episodes are usable depends on the modalities that a run joins. So a converted copy holds them all, with blanks
+for a modality that an episode lacks, and makes the same choice when it is opened.
+"""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.field import empty_rows
+from grain_robot.sources.minestudio import events
+from grain_robot.sources.minestudio.modalities import canonical
+from grain_robot.sources.subset import Subset
+from grain_robot.storage.location import Location
+
+MODALITIES_KEY = "_modalities"
+
+
+class AllEpisodes(EpisodeSource):
+    _format = "MineStudio"
+
+    def __init__(self, roots: Sequence[Location], sources: dict[str, EpisodeSource]) -> None:
+        """`sources` has each modality opened alone."""
+        self._roots, self._sources = roots, sources
+        numbers = {m: {name: e for e, name in enumerate(each._metadata_values("name"))} for m, each in sources.items()}
+        self._names = sorted({name for each in numbers.values() for name in each})
+        self._usable, lengths = [], []
+        for name in self._names:
+            frames = {m: sources[m].episode_lengths[each[name]] for m, each in numbers.items() if name in each}
+            lengths.append(max(statistics.multimode(frames.values())))
+            self._usable.append({m: numbers[m][name] for m, count in frames.items() if count == lengths[-1]})
+        first = next(iter(sources.values()))
+        super().__init__(
+            {n: f for each in sources.values() for n, f in each.fields.items()}, lengths, first.fps, first._name
+        )
+        self._videos = first._videos
+        self._extras = events.conversion_metadata(roots, self._names)
+        self._chunk_sizes = sources["segmentation"]._metadata_values("_chunk_size") if "segmentation" in sources else []
+
+    def read(self, field: str, rows: np.ndarray) -> np.ndarray:
+        modality = field.partition("/")[0]
+        source, out = self._sources[modality], empty_rows(self._fields[field], len(rows))
+        for episode, where, steps in self.by_episode(rows):
+            number = self._usable[episode].get(modality)
+            blank = "" if out.dtype.hasobject else 0
+            out[where] = blank if number is None else source.read(field, source._starts[number] + steps)
+        return out
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        usable = self._usable[episode]
+        chunk = {"_chunk_size": self._chunk_sizes[usable["segmentation"]]} if "segmentation" in usable else {}
+        return {"name": self._names[episode], MODALITIES_KEY: sorted(usable), **chunk, **self._extras[episode]}
+
+
+def join(store: EpisodeSource, modalities: Sequence[str] | None) -> EpisodeSource:
+    """The episodes and fields of a converted store that the original would give for these modalities."""
+    stored = {name.partition("/")[0] for name in store.fields}
+    wanted = set(map(canonical, arguments.several(modalities))) or stored
+    for modality in wanted - stored:
+        store._field(modality)
+    usable, names = store._metadata_values(MODALITIES_KEY), store._metadata_values("name")
+    lacking = [sorted(wanted - set(each)) for each in usable]
+    joined = Subset(store, np.flatnonzero([not each for each in lacking]))
+    joined._fields = {name: field for name, field in store.fields.items() if name.partition("/")[0] in wanted}
+    joined._left_out = {name: f"no usable {', '.join(each)}" for name, each in zip(names, lacking, strict=True) if each}
+    return joined
