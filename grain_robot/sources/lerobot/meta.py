@@ -1,0 +1,123 @@
+"""What `meta/` says: features, episodes, tasks, and where each episode's files are."""
+
+import glob
+import logging
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from grain_robot.errors import DatasetError, some
+from grain_robot.sources.lerobot import parquet
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location
+
+_log = logging.getLogger("grain_robot")
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d{0,2}d?))?\}")
+
+
+class Meta:
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self._file = root / "meta/info.json"
+        self.info = info = documents.read_json(self._file)
+        with documents.parsing(self._file):
+            self.version = str(info["codebase_version"])
+            if self.version.lower().lstrip("v") not in ("2.0", "2.1", "3.0"):
+                raise ValueError(f"format {self.version} is not v2.0, v2.1 or v3.0; convert it, or upgrade grain_robot")
+            self.v3 = "3" in self.version
+            self.fps = float(info["fps"])
+            if not 0 < self.fps < math.inf:
+                raise ValueError(f"fps is {self.fps}")
+            self.features: dict[str, dict[str, Any]] = {
+                name: {
+                    **feature,
+                    "dtype": str(feature["dtype"]),
+                    "shape": [int(n or 0) for n in feature.get("shape") or []],
+                }
+                for name, feature in info["features"].items()
+            }
+        self.episodes_file = root / ("meta/episodes" if self.v3 else "meta/episodes.jsonl")
+        records = self._episode_rows() if self.v3 else documents.read_json_lines(self.episodes_file)
+        with documents.parsing(self.episodes_file):
+            self.episodes = sorted(records, key=lambda record: int(record["episode_index"]))
+            self.indices = np.array([int(record["episode_index"]) for record in self.episodes], np.int64)
+            self.lengths = np.array([int(record["length"]) for record in self.episodes], np.int64)
+            if not len(self.indices):
+                raise ValueError("it lists no episodes")
+            if (np.diff(self.indices) == 0).any():
+                raise ValueError(f"episode {self.indices[1:][np.diff(self.indices) == 0][0]} is listed twice")
+        self.tasks_file = root / ("meta/tasks.parquet" if self.v3 else "meta/tasks.jsonl")
+        self.tasks = self._tasks()
+
+    def _episode_rows(self) -> list[dict[str, Any]]:
+        records = []
+        for name in sorted(glob.glob("*/*.parquet", root_dir=self.episodes_file.path)):
+            with documents.parsing(self.episodes_file / name), parquet.opened(self.episodes_file / name) as file:
+                names = [each for each in file.schema_arrow.names if not each.startswith(("stats/", "meta/"))]
+                records += file.read(names, use_threads=False).to_pylist()
+        return records
+
+    def _tasks(self) -> dict[int, str]:
+        with documents.parsing(self.tasks_file):
+            if not self.v3:
+                return {int(row["task_index"]): str(row["task"]) for row in documents.read_json_lines(self.tasks_file)}
+            with parquet.opened(self.tasks_file) as file:
+                table = file.read(use_threads=False).to_pydict()
+            texts = table["task" if "task" in table else "__index_level_0__"]
+            return dict(zip(map(int, table["task_index"]), map(str, texts), strict=True))
+
+    def disagreements(self) -> list[str]:
+        totals = {"total_episodes": len(self.lengths), "total_frames": int(self.lengths.sum())}
+        return [
+            f"{self._file} gives {key} as {self.info[key]}, but {self.episodes_file} lists {count}."
+            for key, count in totals.items()
+            if self.info.get(key, count) != count
+        ]
+
+    def splits(self) -> dict[str, np.ndarray]:
+        """The named splits, if there are several. A lone `train` range is often wrong, and means everything."""
+        with documents.parsing(self._file):
+            ranges = {
+                name: [int(each) for each in text.split(":")] for name, text in self.info.get("splits", {}).items()
+            }
+            if len(ranges) < 2:
+                return {"train": np.arange(len(self.indices))}
+            splits = {name: np.flatnonzero((a <= self.indices) & (self.indices < b)) for name, (a, b) in ranges.items()}
+        rest = np.setdiff1d(np.arange(len(self.indices)), np.concatenate(list(splits.values())))
+        if len(rest):
+            _log.warning("%s puts episodes %s in no split; they are the split 'unassigned'.", self._file, some(rest))
+            splits["unassigned"] = rest
+        return splits
+
+    def paths(self, camera: str | None = None) -> list[str]:
+        """Each episode's data file, or video of one camera, below the root."""
+        setting, prefix = ("data_path", "data/") if camera is None else ("video_path", f"videos/{camera}/")
+        with documents.parsing(self._file):
+            parts = _PLACEHOLDER.split(self.info[setting])  # text, name, format, text, ...
+            per_chunk = int(self.info.get("chunks_size") or 1000)
+
+            def value(name: str, record: dict[str, Any]) -> Any:
+                if name in ("video_key", "key", "camera") and camera is not None:
+                    return camera
+                if name in ("episode_index", "episode", "episode_id"):
+                    return int(record["episode_index"])
+                column = prefix + ("chunk_index" if "chunk" in name else "file_index" if "file" in name else name)
+                if record.get(column) is not None:
+                    return int(record[column])
+                if name == "episode_chunk" or ("chunk" in name and not self.v3):
+                    return int(record["episode_index"]) // per_chunk
+                raise DatasetError(
+                    f"{self._file}: {setting} has the placeholder {{{name}}}, but {self.episodes_file} has no "
+                    f"{column!r} for episode {record['episode_index']}."
+                )
+
+            slots = list(zip(parts[1::3], parts[2::3], parts[3::3], strict=True))
+            paths = [
+                parts[0] + "".join(format(value(name, record), spec or "") + text for name, spec, text in slots)
+                for record in self.episodes
+            ]
+            if any(path.startswith("/") or ".." in path.split("/") for path in set(paths)):
+                raise ValueError(f"{setting} leads out of the dataset")
+        return paths

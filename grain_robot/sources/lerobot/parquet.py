@@ -1,0 +1,72 @@
+"""Parquet columns as NumPy arrays. Damage raises ValueError or OSError."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from grain_robot.errors import import_extra
+from grain_robot.sources.field import Field
+from grain_robot.storage.location import Location
+
+pa = import_extra("pyarrow", "lerobot")
+pq = import_extra("pyarrow.parquet", "lerobot")
+
+
+@contextlib.contextmanager
+def opened(file: Location) -> Iterator[Any]:
+    try:
+        with pq.ParquetFile(file.path, pre_buffer=False, page_checksum_verification=True) as parquet:
+            yield parquet
+    except pa.ArrowException as error:
+        raise ValueError(f"the parquet file is cut short or damaged ({error})") from error
+
+
+def column(parquet: Any, name: str, row_group: int | None = None) -> Any:
+    if name not in parquet.schema_arrow.names:
+        raise ValueError(f"it has no column {name!r}")
+    groups = range(parquet.num_row_groups) if row_group is None else [row_group]
+    return parquet.read_row_groups(groups, [name], use_threads=False).column(name)
+
+
+def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:
+    """The innermost values of nested lists, and the shape of one row."""
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    shape: tuple[int, ...] = ()
+    while True:
+        if isinstance(values, pa.ExtensionArray):
+            values = values.storage
+        elif isinstance(values, pa.DictionaryArray):
+            values = values.dictionary_decode()
+        elif isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+            sizes = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
+            if values.null_count or len(sizes) > 1:
+                raise ValueError("its rows differ in length")
+            values, shape = values.flatten(), (*shape, int(sizes[0]) if len(sizes) else 0)
+        else:
+            return values, shape
+
+
+def field_of(values: Any, declared: list[int]) -> Field:
+    """The column's own type, which `info.json` often misstates, and its shape."""
+    flat, shape = _flat(values)
+    text = pa.types.is_string(flat.type) or pa.types.is_large_string(flat.type)
+    if not (text or pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type) or flat.type == pa.bool_()):
+        raise ValueError(f"columns of {flat.type} are not supported")
+    if len(shape) == 1 and len(declared) > 1 and math.prod(declared) == shape[0]:
+        shape = tuple(declared)
+    return Field(shape, str if text else flat[:0].to_numpy(zero_copy_only=False).dtype)
+
+
+def to_numpy(values: Any, field: Field) -> np.ndarray:
+    flat, shape = _flat(values)
+    if math.prod(shape) != math.prod(field.shape):
+        raise ValueError(f"its rows are {shape}, but {field.shape} in the first file")
+    if flat.null_count and field.dtype.kind not in "fO":
+        raise ValueError("it has empty cells")
+    array = (flat.fill_null("") if field.kind == "text" else flat).to_numpy(zero_copy_only=False)
+    if not np.can_cast(array.dtype, field.dtype, "same_kind"):
+        raise ValueError(f"it is {array.dtype}, but {field.dtype} in the first file")
+    return array.astype(field.dtype, copy=False).reshape(len(values), *field.shape)
