@@ -1,0 +1,52 @@
+"""The general preset: any fields of any source, in any windows."""
+
+from collections.abc import Mapping, Sequence
+
+from ml_collections import ConfigDict
+
+from grain_robot.configs._settings import Preset, make_config, mapping, padded_resize, register
+from grain_robot.errors import ConfigError
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import Dataset
+from grain_robot.storage.location import PathLike
+from grain_robot.transforms.chunk import Chunk, Window
+from grain_robot.transforms.recipe import Recipe
+
+
+def chunks(
+    path: Dataset,
+    windows: Mapping[str, int | Sequence[float] | Window],
+    split: str | None = None,
+    episodes: Sequence[int] | PathLike | None = None,
+    image_size: tuple[int, int] | None = None,
+) -> ConfigDict:
+    """A sample at every step, holding the fields in `windows`. No other field is read.
+
+    Args:
+        path: A dataset's path or URL, or a source.
+        windows: Each field's step offsets (edges repeat), one offset (no time axis), or a `gr.transforms.Window`.
+        split: A split's name, or a slice such as `train[:95%]`.
+        episodes: The episodes to keep, or a JSON file that lists them.
+        image_size: Resizes images to (height, width), with padding.
+
+    Example:
+        gr.configs.chunks(path, {"observation/image_0": [-1, 0], "action": range(16), "language_instruction": 0})
+    """
+    return make_config("chunks", locals())
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    windows = mapping("windows", config.windows)
+    if not windows:
+        raise ConfigError(f"windows is empty. {source._name} has the fields {list(source.fields)}.")
+    readers = []
+    for name, window in windows.items():
+        try:
+            window = window if isinstance(window, Window) else Window(window)
+        except ConfigError as error:
+            raise ConfigError(f"windows[{name!r}]: {error}") from error
+        readers.append(Chunk(name, name, window, resize=padded_resize(config)))
+    return Recipe(readers)
+
+
+register(Preset(chunks, _recipe))

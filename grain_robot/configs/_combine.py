@@ -1,0 +1,61 @@
+"""Configs made of other configs."""
+
+from collections.abc import Mapping, Sequence
+
+from ml_collections import ConfigDict
+
+from grain_robot.configs._settings import RUN_SETTINGS, Preset, make_config, preset_of, register
+
+
+def mix(
+    configs: Sequence[ConfigDict],
+    weights: Sequence[float],
+    changes: Mapping[int, Sequence[float]] | None = None,
+    *,
+    size_power: float = 0.0,
+) -> ConfigDict:
+    """One endless stream from several datasets, each with its own filters, windows and transforms.
+
+    The seed, batch size, threads and workers are the mixture's own, and its `transforms` run last.
+
+    Args:
+        configs: One config for each dataset. Their batches must agree in keys and shapes.
+        weights: Any non-negative numbers; they need not sum to 1.
+        changes: From a position on, other weights. To add a dataset to a run, append it with weight 0 and a change.
+        size_power: Multiplies each weight by the dataset's number of anchors to this power.
+
+    Example:
+        gr.configs.mix([bridge, droid], [0.3, 0.7], changes={1_000_000: [0.5, 0.5]})
+    """
+    return make_config("mix", locals())
+
+
+def concat(configs: Sequence[ConfigDict]) -> ConfigDict:
+    """Several datasets as one, with every anchor once an epoch: for evaluation.
+
+    Example:
+        config = gr.configs.concat([bridge_val, droid_val])
+        config.shuffle, config.num_epochs = False, 1
+    """
+    return make_config("concat", locals())
+
+
+def contiguous(config: ConfigDict, stride: int = 1) -> ConfigDict:
+    """An order for recurrent policies: each row of the batch follows an episode, anchor after anchor.
+
+    `is_first` is True where a row starts anew, and its recurrent state must be reset. This order alone depends on the
+    batch size.
+
+    Args:
+        config: One dataset. Its seed, batch size and other settings of a run are copied.
+        stride: Keeps every `stride`-th of its anchors. Set it to the window's length, unless the preset already does.
+
+    Example:
+        gr.experimental.contiguous(gr.configs.chunks(path, {"action": range(8)}), stride=8)
+    """
+    preset_of(config)
+    return make_config("contiguous", {"config": config, "stride": stride} | {key: config[key] for key in RUN_SETTINGS})
+
+
+for _preset in (mix, concat, contiguous):
+    register(Preset(_preset))

@@ -1,0 +1,73 @@
+"""LeRobotDataset's samples."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
+from grain_robot.configs._settings import Preset, make_config, mapping, padded_resize, register
+from grain_robot.errors import ConfigError
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import Dataset
+from grain_robot.storage.location import PathLike
+from grain_robot.transforms.chunk import Chunk, Window
+from grain_robot.transforms.recipe import Recipe
+
+_log = logging.getLogger("grain_robot")
+_TOLERANCE = 1e-4  # seconds
+
+
+def lerobot(
+    path: Dataset,
+    delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+    *,
+    fields: Sequence[str] | None = None,
+    episodes: Sequence[int] | PathLike | None = None,
+    split: str | None = None,
+    image_size: tuple[int, int] | None = None,
+) -> ConfigDict:
+    """LeRobot's keys at every step, with `task`. Images are uint8, channels last.
+
+    Args:
+        path: The dataset's root, or its converted copy.
+        delta_timestamps: For any key, offsets in seconds. It gets a time axis, and `<key>_is_pad`. As in LeRobot, a
+            video key with a single offset gets no time axis.
+        fields: The other keys to give. None is all that have data.
+        episodes: The episodes to keep, or a JSON file that lists them.
+        split: A split's name, or a slice such as `train[:95%]`.
+        image_size: Resizes images to (height, width), with padding.
+
+    Example:
+        gr.configs.lerobot(path, delta_timestamps={"action": [t / 30 for t in range(50)]})
+    """
+    return make_config("lerobot", locals())
+
+
+def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[int]:
+    if source.fps is None:
+        raise ConfigError(f"{source._name} has no frame rate. Use gr.configs.chunks, whose offsets are in steps.")
+    steps = []
+    for offset in arguments.several(seconds):
+        steps.append(round(arguments.number(f"delta_timestamps[{name!r}]", offset) * source.fps))
+        if abs(steps[-1] / source.fps - offset) > _TOLERANCE:
+            raise ConfigError(f"delta_timestamps[{name!r}] has {offset}, which is no multiple of 1/{source.fps:g} s.")
+    return steps
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    deltas = mapping("delta_timestamps", config.delta_timestamps)
+    names = list(source.fields if config.fields is None else arguments.several(config.fields))
+    if config.fields is None:
+        for name in source._absent.keys() - deltas.keys():
+            _log.warning("%s It is left out.", source._absent[name][1])
+    resize = padded_resize(config)
+    readers = [Chunk(name, name, resize=resize) for name in names if name not in deltas]
+    for name, seconds in deltas.items():
+        steps = _steps(name, seconds, source)
+        window = Window(steps[0] if len(steps) == 1 and name in source._videos else steps)
+        readers.append(Chunk(name, name, window, (f"{name}_is_pad",), mask_is_pad=True, resize=resize))
+    return Recipe(readers)
+
+
+register(Preset(lerobot, _recipe))

@@ -1,0 +1,105 @@
+"""The config object, and the settings that all presets share."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
+from grain_robot.codecs.resize import Resize
+from grain_robot.errors import ConfigError, unknown
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import open_whole
+from grain_robot.sources.subset import select_split
+from grain_robot.transforms.recipe import Recipe
+
+RUN_SETTINGS = {
+    "batch_size": 32,
+    "seed": 0,
+    "shuffle": True,
+    "num_epochs": None,
+    "num_threads": None,
+    "num_workers": 0,
+}
+_DATASET_SETTINGS = {"split": None, "episodes": None, "filters": (), "derived": ()}
+
+
+class _UnknownSettingError(ConfigError, AttributeError, KeyError):
+    """Also what a plain locked ConfigDict raises."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class _Config(ConfigDict):
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.is_locked and key not in self:
+            raise _UnknownSettingError(unknown("setting", key, self.keys()))
+        super().__setitem__(key, value)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self._ensure_mutability(key)
+        self[key] = value
+
+
+def _open_split(config: ConfigDict) -> EpisodeSource:
+    return open_split(config, config.split)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    function: Callable[..., ConfigDict]
+    recipe: Callable[[ConfigDict, EpisodeSource], Recipe] | None = None  # None for those made of other configs.
+    open: Callable[[ConfigDict], EpisodeSource] = _open_split
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {"preset": self.function.__name__, **RUN_SETTINGS, "transforms": ()} | (
+            _DATASET_SETTINGS if self.recipe else {}
+        )
+
+
+_presets: dict[str, Preset] = {}
+
+
+def register(preset: Preset) -> None:
+    _presets[preset.function.__name__] = preset
+
+
+def make_config(name: str, values: Mapping[str, Any]) -> ConfigDict:
+    """`values` are the preset's arguments. Dicts stay dicts, since a ConfigDict cannot hold LeRobot's dotted keys."""
+    own = {key: dict(value) if isinstance(value, dict) else value for key, value in values.items()}
+    return _Config(_presets[name].defaults | own, type_safe=False, convert_dict=False).lock()
+
+
+def preset_of(config: Any) -> Preset:
+    """Also refuses a setting that the preset would ignore."""
+    if not isinstance(config, ConfigDict) or "preset" not in config:
+        raise ConfigError(f"Expected a config from gr.configs, such as gr.configs.droid(path), not {config!r:.80}.")
+    if config.preset not in _presets:
+        raise ConfigError(unknown("preset", config.preset, _presets))
+    preset = _presets[config.preset]
+    known = {*preset.defaults, *inspect.signature(preset.function).parameters}
+    for key in set(config) - known:
+        raise ConfigError(unknown("setting", key, known))
+    for key in known - set(config):
+        raise ConfigError(f"This config has no {key!r}. Make it with gr.configs.{config.preset}().")
+    return preset
+
+
+def open_split(config: ConfigDict, split: str | None, modalities: list[str] | None = None) -> EpisodeSource:
+    return select_split(open_whole(config.path, split, modalities, allow_lost=config.episodes is not None), split)
+
+
+def mapping(name: str, value: Any) -> dict[Any, Any]:
+    """A setting that maps names to values: a dict, a ConfigDict or pairs."""
+    try:
+        return dict(value.items() if hasattr(value, "items") else () if value is None else value)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} must be a dict, not {value!r}.") from error
+
+
+def padded_resize(config: ConfigDict) -> Resize | None:
+    return None if config.image_size is None else Resize(arguments.image_size(config.image_size))
