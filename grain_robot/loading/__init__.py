@@ -1,0 +1,1 @@
+"""From a config to a Grain dataset; its iterator and state; hosts and devices."""

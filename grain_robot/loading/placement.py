@@ -1,0 +1,78 @@
+"""Which rows of a global batch this process reads, and where they go."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.errors import ConfigError, describe
+from grain_robot.transforms.base import Flat
+
+_log = logging.getLogger("grain_robot")
+
+
+class HostRows:
+    """NumPy batches: host `i` of `n` gets the `i`-th run of rows."""
+
+    def __init__(self, batch_size: int, host_index: int, host_count: int) -> None:
+        size, rest = divmod(batch_size, arguments.integer("host_count", host_count, 1))
+        if rest:
+            raise ConfigError(
+                f"batch_size {batch_size} is global, and cannot be shared equally by host_count {host_count}."
+            )
+        self.rows = np.arange(size) + size * arguments.integer("host_index", host_index, 0, host_count - 1)
+
+    def place(self, batch: Flat) -> dict[str, Any]:
+        return batch
+
+
+class DeviceRows:
+    """Global `jax.Array`s. The rows come from the sharding: the process index says nothing about them."""
+
+    def __init__(self, batch_size: int, sharding: Any) -> None:
+        if not isinstance(sharding, jax.sharding.Sharding):
+            raise ConfigError(f"sharding must be a jax.sharding.Sharding, not {sharding!r}.")
+        self._batch_size, self._sharding = batch_size, sharding
+        self._told = False
+        held = np.zeros(batch_size, bool)
+        for index in self._layout((batch_size,), f"batch_size {batch_size}")[1].values():
+            held[index[0]] = True
+        self.rows = np.flatnonzero(held)
+
+    def _layout(self, shape: tuple[int, ...], what: str) -> tuple[Any, dict[Any, tuple[slice, ...]]]:
+        sharding = self._sharding
+        if isinstance(sharding, jax.sharding.NamedSharding) and len(sharding.spec) > len(shape):
+            spec = jax.sharding.PartitionSpec(*tuple(sharding.spec)[: len(shape)])
+            sharding = jax.sharding.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+        try:
+            sharding.shard_shape(shape)
+            return sharding, sharding.addressable_devices_indices_map(shape)
+        except ValueError as error:
+            raise ConfigError(f"{what} cannot be divided among the sharding's devices: {describe(error)}.") from error
+
+    def place(self, batch: Flat) -> dict[str, Any]:
+        text = [key for key, value in batch.items() if value.dtype.kind in "OSU"]
+        if text and not self._told:
+            self._told = True
+            _log.warning(
+                "Text cannot go to devices, so %s is left out. gr.transforms.Tokenize keeps it as tokens.", text
+            )
+        return {key: self._array(key, value) for key, value in batch.items() if key not in text}
+
+    def _array(self, key: str, value: np.ndarray) -> Any:
+        narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+        if narrow.dtype.kind in "iu" and narrow.dtype != value.dtype and not np.array_equal(narrow, value):
+            raise ConfigError(
+                f"{key!r} holds {value[narrow != value][0]}, which JAX's {narrow.dtype} would wrap. Drop or rescale it "
+                "in `transforms`, or set jax_enable_x64."
+            )
+        shape = (self._batch_size, *value.shape[1:])
+        sharding, indices = self._layout(shape, f"{key!r} of shape {shape}")
+        pieces = []
+        for device, (rows, *rest) in indices.items():
+            start, stop = np.searchsorted(self.rows, rows.indices(self._batch_size)[:2])
+            target = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+            pieces.append(jax.device_put(narrow[(slice(start, stop), *rest)], target))
+        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)

@@ -1,0 +1,88 @@
+"""A loader's state: a position, and a fingerprint of what decided the stream up to there."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from grain_robot.errors import MALFORMED, StateError, describe, some
+from grain_robot.loading.build import LAST_POSITION
+from grain_robot.loading.stream import Stream
+
+_VERSION = 1
+
+
+def state_at(stream: Stream, position: int) -> dict[str, Any]:
+    """Datasets that have had no weight yet are left out, so that a run can be given them later."""
+    shares, order = stream.order.shares(position), stream.order.describe()
+    used = [any(each[dataset] for _, each in shares) for dataset in range(len(stream.datasets))]
+    count = len(used) - used[::-1].index(True)
+    datasets = [
+        {"shuffle": order["shuffle"][number], **copy.deepcopy(stream.datasets[number].fingerprint)}
+        if used[number]
+        else None
+        for number in range(count)
+    ]
+    return {
+        "version": _VERSION,
+        "position": position,
+        "seed": stream.seed,
+        **{key: value for key, value in order.items() if key != "shuffle"},
+        "weights": [{"from": start, "shares": each[:count]} for start, each in shares],
+        "datasets": datasets,
+    }
+
+
+def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
+    """The position that a saved state continues from, if it is a state of this stream."""
+    try:
+        version, position = state["version"], state["position"]
+        if type(version) is int and version > _VERSION:
+            raise StateError(
+                f"The state has version {version}, and this grain_robot reads up to {_VERSION}. Upgrade it."
+            )
+        if (
+            version != _VERSION
+            or isinstance(position, bool)
+            or position != int(position)
+            or not 0 <= position <= LAST_POSITION
+        ):
+            raise ValueError(f"its version is {version!r} and its position {position!r}")
+        differences = list(_differences(state, state_at(stream, int(position)), stream))
+    except MALFORMED as error:
+        raise StateError(f"This is not a state from get_state(): {describe(error)}.") from error
+    if differences:
+        raise StateError(
+            f"The state belongs to another stream: {some(differences, 8)}. Restore the settings of the run that saved "
+            "it, or use seek() to go to a batch of this stream unchecked."
+        )
+    return int(position)
+
+
+def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stream) -> Iterator[str]:
+    for key in ("seed", "order", "batch_size"):
+        was = saved.get(key) if key == "batch_size" else saved[key]
+        if was != ours.get(key):
+            yield f"{key} was {was} and is {ours.get(key)}"
+    if list(saved["weights"]) != ours["weights"] and ours["order"] != "concat":
+        was, now = ("; ".join(f"{e['shares']} from {e['from']}" for e in each["weights"]) for each in (saved, ours))
+        yield f"the weights were {was} and are {now} (to reweight a run, use mix's `changes` at its position)"
+    if len(saved["datasets"]) != len(ours["datasets"]):
+        yield f"there were {len(saved['datasets'])} datasets and are {len(ours['datasets'])}"
+    for number, (was, now) in enumerate(zip(saved["datasets"], ours["datasets"], strict=False)):
+        name = f"dataset {number} ({stream.datasets[number].name})"
+        if was is None or now is None:
+            yield from [f"{name} had or has no weight"] if was != now else []
+            continue
+        if was["shuffle"] != now["shuffle"]:
+            yield f"shuffle was {was['shuffle']} and is {now['shuffle']} for {name}"
+        if (was["anchors"], was["anchors_digest"]) != (now["anchors"], now["anchors_digest"]):
+            counts = f"{was['anchors']} then, {now['anchors']} now"
+            yield f"{name} has other anchors ({counts}), so its filters, split or episodes differ"
+        elif was["samples"] != now["samples"]:
+            yield f"an epoch of {name} was {was['samples']} samples and is {now['samples']}"
+        else:
+            # A converted copy may hold only some of the fields.
+            shared = sorted(was["fields"].keys() & now["fields"].keys())
+            changed = [field for field in shared if was["fields"][field] != now["fields"][field]]
+            if changed or (was["fields"] and now["fields"] and not shared):
+                yield f"{name} holds other data in {some(changed) or 'every field'}"

@@ -1,0 +1,117 @@
+"""Builds batches in Grain's worker processes. Grain's own state is never used: it is tied to the number of workers."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import grain
+import jax
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.errors import ConfigError, Error
+from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.stream import Stream
+from grain_robot.transforms.base import Flat
+from grain_robot.transforms.chance import keys_at
+
+_SHARED_MEMORY = "/dev/shm"
+_BATCHES_A_WORKER = 4  # in shared memory at once, at most
+
+
+def check_shared_memory(stream: Stream, rows: int, workers: int) -> None:
+    """A full /dev/shm kills workers with a bus error, and containers get only 64 MB."""
+    if os.path.isdir(_SHARED_MEMORY):
+        dataset, first = stream.datasets[0], np.zeros(1, np.int64)
+        row = dataset.read(dataset.plan(first, keys_at(0, first), blank_images=True))
+        needed = sum(value.nbytes for value in row.values()) * rows * workers * _BATCHES_A_WORKER
+        free = shutil.disk_usage(_SHARED_MEMORY).free
+        if needed > free:
+            raise ConfigError(
+                f"num_workers={workers} needs about {needed >> 20} MB in {_SHARED_MEMORY}, which has {free >> 20} MB "
+                "free. Enlarge it (docker run --shm-size), or use fewer workers."
+            )
+
+
+def _start_worker(*_: int) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A transform that uses JAX must not take the accelerator's memory.
+    jax.config.update("jax_platforms", "cpu")
+
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        if parent is not None:
+            parent.join()
+            os._exit(1)  # multiprocessing's tracker then frees the shared memory.
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+class _Batches(grain.MapDataset):
+    """Runs in the workers. An error is an element, so that it arrives in its batch's turn."""
+
+    def __init__(self, stream: Stream, starts: range, rows: np.ndarray, size: int) -> None:
+        super().__init__()
+        try:
+            self._pickled = cloudpickle.dumps(stream)  # Opened only after _start_worker has run.
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(f"num_workers needs sources and transforms that can be pickled: {error}.") from error
+        self._starts, self._rows, self._size = starts, rows, size
+        self._opened: tuple[Stream, threads.Pool] | None = None
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        try:
+            stream, pool = self._opened = self._opened or (pickle.loads(self._pickled), threads.Pool(self._size))
+            return pool.submit(stream.flat, self._starts[index] + self._rows).result()
+        except Exception as error:
+            try:
+                sent = pickle.loads(cloudpickle.dumps(error))
+            except Exception:
+                sent = Error(repr(error))
+            sent.add_note(f"In a worker process:\n{traceback.format_exc()}")
+            return cloudpickle.dumps(sent)
+
+
+class WorkerPrefetch(Prefetch):
+    """One thread here takes each batch out of shared memory and finishes it, beside the training step."""
+
+    def __init__(
+        self, stream: Stream, starts: range, rows: np.ndarray, workers: int, size: int, finish: Callable[[Flat], Any]
+    ) -> None:
+        self._finish = finish
+        batches = _Batches(stream, starts, rows, size).to_iter_dataset(grain.ReadOptions(0, 0))
+        options = grain.multiprocessing.MultiprocessingOptions(min(workers, len(starts)), per_worker_buffer_size=1)
+        self._batches = iter(batches.mp_prefetch(options, worker_init_fn=_start_worker))
+        super().__init__(self._receive, starts, size=1, depth=2)
+
+    def _receive(self, _: int) -> Any:
+        try:
+            batch = next(self._batches)
+        except (RuntimeError, StopIteration) as error:
+            raise Error(
+                f"A worker process died ({error}). The state is intact, and the next call starts new workers. A script "
+                'that sets num_workers needs an `if __name__ == "__main__":` guard.'
+            ) from error
+        if isinstance(batch, bytes):
+            raise pickle.loads(batch)
+        return self._finish({key: np.array(value) for key, value in batch.items()})
+
+    def close(self, wait: bool = True) -> None:
+        def stop() -> None:
+            Prefetch.close(self)
+            if hasattr(self._batches, "close"):
+                self._batches.close()
+            self._batches = None  # Older Grain stops its workers when the iterator is dropped.
+
+        self._pool.close(wait=False)
+        stop() if wait else threading.Thread(target=stop).start()
