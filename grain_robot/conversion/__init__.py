@@ -1,0 +1,1 @@
+"""Any source to our ArrayRecord store, with local processes or Apache Beam."""

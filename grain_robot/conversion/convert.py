@@ -1,0 +1,163 @@
+"""`convert`: claims the destination, runs the unfinished shards, and publishes the store."""
+
+import contextlib
+import logging
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+from grain_robot import arguments, threads
+from grain_robot.conversion.beam import run_on_beam
+from grain_robot.conversion.job import Job, plan_job
+from grain_robot.conversion.processes import run_locally
+from grain_robot.conversion.shard import part_name, summary_name
+from grain_robot.errors import ConfigError, DatasetError, describe, some
+from grain_robot.progress import progress_bar
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import Dataset, locate_all, open_source
+from grain_robot.sources.scan import SourceScan
+from grain_robot.sources.store import manifest
+from grain_robot.sources.store.manifest import MANIFEST, TABLES, UNFINISHED
+from grain_robot.sources.store.parts import merge_parts
+from grain_robot.storage import documents
+from grain_robot.storage.local import SCRATCH_PREFIX, Local
+from grain_robot.storage.location import PathLike
+from grain_robot.storage.paths import locate
+
+_log = logging.getLogger("grain_robot")
+_STRAY_FILES = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
+
+
+def convert(
+    src: Dataset,
+    dst: PathLike,
+    image_size: tuple[int, int] | None = None,
+    num_workers: int | None = None,
+    *,
+    image_format: str | None = None,
+    fields: Sequence[str] | None = None,
+    runner: str = "local",
+    beam_options: Sequence[str] = (),
+) -> None:
+    """Converts all splits of a dataset to an ArrayRecord store. Run again after a crash, it keeps the finished shards.
+
+    Args:
+        src: A dataset's path or URL, or a source.
+        dst: A new or empty folder, or a URL. Other data is never overwritten.
+        image_size: Resizes images to fit (height, width), keeping their aspect. The loader adds the padding.
+        num_workers: Processes. None is one for each core.
+        image_format: `jpeg` stores colour images as JPEG, which is lossy and the fastest to read.
+        fields: The fields, or groups such as `observation`, to keep. None is all.
+        runner: `local` or `beam`.
+        beam_options: Beam's own flags, such as `--runner=DataflowRunner`.
+
+    Example:
+        gr.convert("~/data/droid/1.0.1", "~/data/droid-224", image_size=(224, 224))
+    """
+    workers = threads.usable_cores() if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
+    runner = arguments.choice("runner", runner, ("local", "beam"))
+    if beam_options and runner != "beam":
+        raise ConfigError(f"The options {some(beam_options)} are not convert's own, and need the runner 'beam'.")
+    destination = locate(dst)
+    for root in [locate(src._name)] if isinstance(src, EpisodeSource) else locate_all(src):
+        if destination.is_within(root):
+            raise ConfigError(f"{destination} lies in the dataset {root}. Convert into a folder outside it.")
+    job = plan_job(src, destination, image_size, image_format, fields)
+    _advise(job)
+    try:
+        with destination.locked() if isinstance(destination, Local) else contextlib.nullcontext():
+            if _claim(job):
+                _run(job, workers, runner, arguments.several(beam_options))
+            job.work.delete()
+    except OSError as error:
+        raise DatasetError(f"Cannot write to {destination}: {describe(error)}. Finished shards are kept.") from error
+
+
+def _advise(job: Job) -> None:
+    if isinstance(job.scan, SourceScan):
+        for _, reason in job.scan.source._absent.values():
+            _log.warning("%s It is left out.", reason)
+    if job.scan.videos & job.columns.keys() and not job.jpeg and not job.resize:
+        _log.warning("Video frames are stored losslessly, as PNG. image_format='jpeg' is much smaller and faster.")
+
+
+def _claim(job: Job) -> bool:
+    """Marks the destination as this job's, or refuses it. False if this very job has already finished there."""
+    destination, mark = job.destination, f"job-{job.signature}"
+    files, folders, work = destination.files(), destination.folders(), job.work.files()
+    if MANIFEST in files:
+        with contextlib.suppress(DatasetError):
+            if manifest.read_manifest(destination).get("job") == job.signature:
+                open_source(destination.path, "all")
+                _log.warning("%s already holds this conversion.", destination)
+                return False
+        raise ConfigError(f"{destination} already holds a dataset. Choose an empty folder, or delete that one.")
+    if mark in work:
+        return True
+    if any(name.startswith("job-") for name in work):
+        raise ConfigError(
+            f"{destination} holds an unfinished conversion of other data or with other options. Finish that one, "
+            "delete the folder, or choose another."
+        )
+    others = [*files, *work, *(name for name in folders if name != UNFINISHED)]
+    others += [name for name in job.work.folders() if not name.startswith(SCRATCH_PREFIX)]
+    if others := [name for name in others if name not in _STRAY_FILES]:
+        raise ConfigError(f"{destination} is not empty (it holds {some(others)}). Choose a new or empty folder.")
+    job.work.write(mark, b"")
+    return True
+
+
+def _finished(job: Job) -> dict[int, dict[str, Any]]:
+    """The summaries of the shards whose files are all there."""
+    files, work = job.destination.files(), job.work.files()
+    summaries = {}
+    for shard in range(len(job.scan.shards)):
+        if summary_name(shard) in work:
+            with contextlib.suppress(DatasetError, KeyError):
+                summary = documents.read_json(job.work / summary_name(shard))
+                if (files[job.shard_file(shard)].size, work[part_name(shard)].size) == (
+                    summary["size"],
+                    summary["part_size"],
+                ):
+                    summaries[shard] = summary
+    return summaries
+
+
+def _run(job: Job, workers: int, runner: str, beam_options: Sequence[str]) -> None:
+    shards = job.scan.shards
+    todo = sorted(set(range(len(shards))) - _finished(job).keys())
+    total, left = sum(shard.episodes for shard in shards), sum(shards[number].episodes for number in todo)
+    with job.work.locked() if isinstance(job.work, Local) else contextlib.nullcontext():
+        if runner == "local":
+            with progress_bar("Converting", total, initial=total - left) as bar:
+                run_locally(job, todo, workers, bar.update)
+        elif todo:
+            run_on_beam(job, todo, workers, beam_options)
+    summaries = _finished(job)
+    if len(summaries) < len(shards):
+        raise DatasetError(
+            f"Only {len(summaries)} of {len(shards)} shards reached {job.destination}. Can all workers write there?"
+        )
+    with job.work.scratch() as scratch:
+        tables = pathlib.Path(scratch, TABLES)
+        parts = [(job.work / part_name(number), summary["lengths"]) for number, summary in summaries.items()]
+        layout = merge_parts(parts, job.columns, tables)
+        (job.destination / TABLES).publish(tables)
+    content = {
+        "container": "array_record",
+        "job": job.signature,
+        "fps": None if job.scan.fps is None else float(job.scan.fps),
+        "videos": sorted(job.scan.videos & job.columns.keys()),
+        "fields": {name: column.to_json() for name, column in job.columns.items()},
+        "shards": [
+            {
+                "file": job.shard_file(number),
+                "split": shard.split,
+                "episodes": shard.episodes,
+                "size": summaries[number]["size"],
+            }
+            for number, shard in enumerate(shards)
+        ],
+        "tables": layout,
+    }
+    manifest.write_manifest(job.destination, content)

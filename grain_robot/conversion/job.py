@@ -1,0 +1,94 @@
+"""What a conversion is to write. Everything here is a function of the input and the options."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import google_crc32c
+
+from grain_robot import arguments
+from grain_robot.codecs import images
+from grain_robot.codecs.resize import Resize
+from grain_robot.errors import ConfigError, unknown
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.field import Field, step_bytes
+from grain_robot.sources.identity import numeric_digests, spaced
+from grain_robot.sources.opening import Dataset, locate_all, open_scan
+from grain_robot.sources.rlds.scan import RldsScan
+from grain_robot.sources.scan import Scan, SourceScan
+from grain_robot.sources.store import manifest
+from grain_robot.sources.store.manifest import UNFINISHED, Column
+from grain_robot.storage import documents
+from grain_robot.storage.local import Local
+from grain_robot.storage.location import Location
+
+
+@dataclasses.dataclass
+class Job:
+    scan: Scan
+    destination: Location
+    columns: dict[str, Column]
+    resize: Resize | None
+    jpeg: bool
+    signature: str  # The same job, and no other, may keep the shards that a run of it has finished.
+
+    @property
+    def work(self) -> Location:
+        return self.destination / UNFINISHED
+
+    def shard_file(self, shard: int) -> str:
+        split = re.sub(r"[^\w-]", "_", self.scan.shards[shard].split)
+        return f"{split}-{shard:05d}-of-{len(self.scan.shards):05d}.array_record"
+
+
+def plan_job(
+    src: Dataset, destination: Location, image_size: Any, image_format: str | None, fields: Sequence[str] | None
+) -> Job:
+    resize = None if image_size is None else Resize(arguments.image_size(image_size), "fit")
+    jpeg = image_format is not None and bool(arguments.choice("image_format", image_format, ("jpeg", "jpg")))
+    wanted = None if fields is None else [str(name) for name in arguments.several(fields)]
+    scan = open_scan(src, wanted, keep_all=True)
+    names = sorted(scan.fields if wanted is None else {each for name in wanted for each in _matching(name, scan)})
+    if not names:
+        raise ConfigError("fields is empty. Leave it out to convert every field.")
+    columns = {name: _column(scan, name, resize) for name in names}
+    described = {name: column.to_json() for name, column in columns.items()}
+    shards = [dataclasses.astuple(shard) for shard in scan.shards]
+    signature = documents.digest([_input_signature(src, scan), shards, described, resize and resize.size, jpeg])
+    return Job(scan, destination, columns, resize, jpeg, signature)
+
+
+def _matching(name: str, scan: Scan) -> list[str]:
+    """A field, or all the fields in a group."""
+    found = [each for each in scan.fields if each == name or each.startswith(f"{name}/")]
+    if not found and isinstance(scan, SourceScan) and name in scan.source._absent:
+        scan.source._require(name)
+    if not found:
+        raise ConfigError(f"{scan.name}: {unknown('field', name, scan.fields)}")
+    return found
+
+
+def _column(scan: Scan, name: str, resize: Resize | None) -> Column:
+    field = scan.fields[name]
+    if field.kind == "image":
+        resized = Field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
+        return Column(resized, "image" if images.can_encode(field.shape, field.dtype, "png") else "zlib", field.dtype)
+    stored = scan.stored_dtype(name) if isinstance(scan, RldsScan) else field.dtype
+    if field.kind == "array" and step_bytes(field) >= manifest.RECORD_STEP_BYTES:
+        return Column(field, "zlib", stored)
+    return manifest.table_column(field, stored)
+
+
+def _input_signature(src: Dataset, scan: Any) -> Any:
+    if isinstance(scan, RldsScan):
+        return scan.signature()
+    source: EpisodeSource = scan.source
+    rows = spaced(len(source))
+    content = [google_crc32c.value(source.episode_lengths.tobytes()), numeric_digests(source, rows)]
+    if isinstance(src, EpisodeSource):  # It has no files to look at, so a few of its frames are compared too.
+        cameras = [name for name, field in source.fields.items() if field.kind == "image"]
+        return content, [google_crc32c.value(source._read(name, rows[::4]).tobytes()) for name in cameras]
+    return content, [
+        root.stamp() if isinstance(root, Local) else sorted(root.files().items()) for root in locate_all(src)
+    ]

@@ -1,0 +1,100 @@
+"""Converts one shard: the pure function that every runner maps.
+
+Its output depends on nothing but the job, and each file appears whole or not at all. So a task may be retried, or run
+twice at once. The shard's summary is written last, and marks it as finished.
+"""
+
+import json
+import pathlib
+import zlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from grain_robot.codecs import images
+from grain_robot.conversion.job import Job
+from grain_robot.errors import DatasetError, describe
+from grain_robot.sources.scan import Episode
+from grain_robot.sources.store.manifest import MANIFEST, RANGE, RECORD_ENCODINGS
+from grain_robot.sources.store.parts import PartWriter
+from grain_robot.sources.store.records import RecordWriter
+
+
+def summary_name(shard: int) -> str:
+    return f"{shard:05d}.json"
+
+
+def part_name(shard: int) -> str:
+    return f"{shard:05d}.part"
+
+
+def convert_shard(job: Job, shard: int, episode_done: Callable[[], object] = lambda: None) -> None:
+    target, info = job.destination / job.shard_file(shard), job.scan.shards[shard]
+    try:
+        if (job.destination / MANIFEST).size() is not None:  # A late copy of a task that has long succeeded.
+            return
+        with job.work.scratch() as scratch:
+            shard_file, part_file = pathlib.Path(scratch, "shard"), pathlib.Path(scratch, "part")
+            records = RecordWriter(shard_file)
+            with part_file.open("wb") as file:
+                part = PartWriter(file, job.columns)
+                for episode in job.scan.episodes(shard):
+                    if isinstance(episode, DatasetError):
+                        raise episode
+                    try:
+                        _add_episode(job, episode, records, part)
+                    except (ValueError, TypeError) as error:
+                        where = f"{job.scan.name}, episode {info.first + len(part.lengths)} of split {info.split!r}"
+                        raise DatasetError(f"Cannot convert {where}: {describe(error)}.") from error
+                    del episode
+                    episode_done()
+            records.close()
+            summary = {
+                "lengths": part.lengths,
+                "size": shard_file.stat().st_size,
+                "part_size": part_file.stat().st_size,
+            }
+            target.publish(shard_file)
+            (job.work / part_name(shard)).publish(part_file)
+        job.work.write(summary_name(shard), json.dumps(summary).encode())
+    except OSError as error:
+        if (job.destination / MANIFEST).size() is None:
+            raise DatasetError(
+                f"Cannot write {target}: {describe(error)}. Make room and run this again; finished shards are kept."
+            ) from error
+
+
+def _add_episode(job: Job, episode: Episode, records: RecordWriter, part: PartWriter) -> None:
+    values = {}
+    for name, column in job.columns.items():
+        if column.encoding not in RECORD_ENCODINGS:
+            values[name] = episode.values(name)
+        else:
+            items = _images(job, episode, name) if column.field.kind == "image" else episode.values(name)
+            encoded = (item if isinstance(item, bytes) else _deflate(item, column.stored) for item in items)
+            values[name] = np.array([records.write(record) for record in encoded], RANGE)
+    part.add(episode.length, episode.metadata(), values)
+
+
+def _deflate(array: np.ndarray, dtype: np.dtype) -> bytes:
+    return zlib.compress(array.astype(dtype.newbyteorder("<")).tobytes(), 1)
+
+
+def _images(job: Job, episode: Episode, name: str) -> Iterator[bytes | np.ndarray]:
+    before, column = job.scan.fields[name], job.columns[name]
+    resized = column.field.shape != before.shape
+    can_jpeg = images.can_encode(before.shape, before.dtype, "jpeg")
+    for frame in episode.images(name):
+        was_jpeg = isinstance(frame, bytes) and images.codec_of(frame) == "jpeg"
+        # Unasked, JPEG is only for resized pictures that were JPEG or video, and so had lost such detail already.
+        as_jpeg = can_jpeg and (job.jpeg or (resized and (was_jpeg or name in job.scan.videos)))
+        if isinstance(frame, bytes):
+            if not resized and (was_jpeg or not as_jpeg) and column.encoding == "image":
+                yield frame
+                continue
+            data, frame = frame, np.empty(before.shape, before.dtype)
+            images.decode(data, frame)
+        if job.resize and resized:
+            original, frame = frame, np.empty(column.field.shape, before.dtype)
+            job.resize.scale(original, frame)
+        yield images.encode(frame, "jpeg" if as_jpeg else "png") if column.encoding == "image" else frame
