@@ -1,0 +1,5 @@
+"""Adapters to training frameworks. Each imports its framework only when it is called."""
+
+from grain_robot.integrations import openpi
+
+__all__ = ["openpi"]

@@ -1,0 +1,64 @@
+"""Hands openpi's per-sample transforms the samples that its own loaders would, at the least cost."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot.transforms.base import flatten, nest
+
+_OURS = ("valid", "origin/", "masks/")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    transforms: Sequence[Callable[[dict[str, Any]], dict[str, Any]]]
+    cameras: Sequence[str]
+    is_lerobot: bool
+    prompt_from_task: bool
+    float_images: bool = True  # LeRobot gives float32 in [0, 1], which most transforms turn straight back into bytes.
+    unread: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # The shapes of unused cameras.
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        flat: dict[str, Any] = {key: value for key, value in flatten(sample).items() if not key.startswith(_OURS)}
+        flat |= {key: np.zeros(shape, np.uint8) for key, shape in self.unread.items()}
+        if self.is_lerobot:
+            for key in self.cameras:
+                image = np.moveaxis(flat[key], -1, -3)
+                flat[key] = image.astype(np.float32) / 255 if self.float_images else image
+            flat |= {"prompt": flat["task"]} if self.prompt_from_task else {}
+        else:
+            flat |= {
+                key: value.encode(errors="surrogateescape") for key, value in flat.items() if isinstance(value, str)
+            }
+        data = nest(flat)
+        for transform in self.transforms:
+            data = transform(data)
+        return data
+
+
+def economise(pipeline: Pipeline, sample: dict[str, Any]) -> Pipeline:
+    """Finds, by trying them on pictures of noise, the cameras that the transforms ignore and whether bytes will do."""
+    rng = np.random.default_rng(0)
+    sample = sample | {key: rng.integers(256, size=sample[key].shape, dtype=np.uint8) for key in pipeline.cameras}
+
+    def result(candidate: Pipeline) -> dict[str, np.ndarray]:
+        fresh = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in sample.items()}
+        return {key: np.asarray(value) for key, value in flatten(candidate(nest(fresh))).items()}
+
+    expected = result(pipeline)
+    for key in [*pipeline.cameras, None]:
+        change: Any = (
+            {"float_images": False} if key is None else {"unread": {**pipeline.unread, key: sample[key].shape}}
+        )
+        candidate = dataclasses.replace(pipeline, **change)
+        try:
+            found = result(candidate)
+        except Exception:
+            continue  # The transforms need what was changed.
+        if found.keys() == expected.keys() and all(
+            found[name].dtype == value.dtype and np.array_equal(found[name], value) for name, value in expected.items()
+        ):
+            pipeline = candidate
+    return pipeline
