@@ -1,0 +1,4 @@
+from grain_robot.cli import run
+
+if __name__ == "__main__":
+    run()

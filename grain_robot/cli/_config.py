@@ -1,0 +1,109 @@
+"""The one way in which commands take a dataset or config."""
+
+import argparse
+import ast
+import inspect
+import os
+import re
+import runpy
+from typing import Any
+
+from grain_robot.errors import ConfigError, unknown
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", nargs="?", metavar="PATH", help="a dataset's folder, zip or URL")
+    parser.add_argument(
+        "--config",
+        metavar="PRESET|FILE.py",
+        help="a preset to use on PATH, or a file with get_config(); by default, the preset that `inspect` suggests. "
+        "--config.NAME=VALUE overrides a setting",
+    )
+    parser.set_defaults(rest=[])
+
+
+def dataset_of(args: argparse.Namespace) -> tuple[Any, str | None]:
+    """The path and split, for a command that looks at a dataset itself."""
+    overrides = _overrides(args)
+    if args.path is not None and args.config is None and overrides.keys() <= {"split"}:
+        return args.path, overrides.get("split")
+    config = config_of(args)
+    if "path" not in config:
+        raise ConfigError(f"This command reads one dataset, and the config is a {config.preset}. Give it a PATH.")
+    return config.path, config.split
+
+
+def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
+    """`defaults` apply where the user gave nothing but a path."""
+    from grain_robot import configs
+    from grain_robot.inspection.summary import suggest_preset
+    from grain_robot.sources.opening import open_whole
+
+    overrides = _overrides(args)
+    if args.config is not None and re.search(r"\.py(:|$)", args.config, re.IGNORECASE):
+        config = _from_file(args.config)
+        overrides = ({} if args.path is None else {"path": args.path}) | overrides
+    elif args.path is None:
+        raise ConfigError("Give a dataset's PATH, or --config FILE.py.")
+    else:
+        if args.config is None:
+            name, given = suggest_preset(open_whole(args.path, allow_lost=True))
+            overrides = defaults | overrides
+        else:
+            name, given = args.config.lower().replace("-", "_"), {}
+        presets = [each for each in configs.__all__ if each not in ("mix", "concat")]
+        if name not in presets:
+            raise ConfigError(f"{unknown('preset', args.config, presets)} A config file's name ends in .py.")
+        for parameter in list(inspect.signature(getattr(configs, name)).parameters.values())[1:]:
+            if parameter.default is parameter.empty and parameter.name not in given:
+                if parameter.name not in overrides:
+                    raise ConfigError(f"The preset {name} needs --config.{parameter.name}=VALUE.")
+                given[parameter.name] = None
+        config = getattr(configs, name)(args.path, **given)
+    for dotted, value in overrides.items():
+        *parents, key = re.findall(r"\w+", dotted)
+        node = config
+        try:
+            for parent in parents:
+                node = node[int(parent) if parent.isdigit() else parent]
+            node[key] = value
+        except ConfigError:
+            raise
+        except (KeyError, IndexError, TypeError) as error:
+            raise ConfigError(f"--config.{dotted} names no setting.") from error
+    return config
+
+
+def _from_file(argument: str) -> Any:
+    """ml_collections' convention: `file.py`, or `file.py:text` to call `get_config(text)`."""
+    file, *text = re.split(r"(?<=\.py):", argument, maxsplit=1)
+    file = os.path.expanduser(file)
+    if not os.path.isfile(file):
+        raise ConfigError(f"The config file {file} does not exist.")
+    names = runpy.run_path(file)
+    if "get_config" not in names:
+        raise ConfigError(f"{file} must define get_config(), returning a config from gr.configs.")
+    return names["get_config"](*text)
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    overrides = {}
+    for word in args.rest:
+        match = re.fullmatch(r"--config\.(\w[\w.\[\]]*)=(.*)", word, re.DOTALL)
+        if not match:
+            raise ConfigError(f"Unrecognized argument {word!r}. A setting is given as --config.NAME=VALUE.")
+        overrides[match[1]] = _value(match[2])
+    return overrides
+
+
+def _value(text: str) -> Any:
+    """A Python literal, in which `range(...)` may stand too. Anything else is text."""
+
+    def expand(match: re.Match[str]) -> str:
+        return str(list(range(*ast.literal_eval(f"[{match[1]}]"))[: 1 << 17]))
+
+    words = {"true": True, "false": False, "none": None, "null": None}
+    try:
+        return ast.literal_eval(re.sub(r"\brange\(([-\d, ]+)\)", expand, text))
+    except (ValueError, SyntaxError, TypeError):
+        return words.get(text.lower(), text)

@@ -1,0 +1,41 @@
+"""Convert a dataset to an ArrayRecord store.
+
+Run again after a crash, it keeps the finished shards. With --runner beam, all other flags go to Beam, and so does a
+second --runner, such as --runner=DataflowRunner.
+"""
+
+import argparse
+import re
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", nargs="+", help="a dataset's folder, zip or URL; or MineStudio roots")
+    parser.add_argument("dst", metavar="DST", help="a new or empty folder, or a URL")
+    parser.add_argument(
+        "--image-size", nargs="+", metavar="SIDE", help="resize to fit HEIGHT WIDTH, keeping the aspect"
+    )
+    parser.add_argument("--image-format", metavar="jpeg", help="store colour images as JPEG: lossy, and fastest")
+    parser.add_argument("--fields", nargs="+", metavar="NAME", help="the fields, or groups of fields, to keep")
+    parser.add_argument("--num-workers", type=int, metavar="N", help="processes; by default one for each core")
+    parser.add_argument("--runner", action="append", metavar="local|beam", help="what runs the shards")
+    parser.set_defaults(rest=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    from grain_robot.conversion.convert import convert
+
+    # 224 224, 224x224 and 224,224 are all typed.
+    words = re.split(r"[\sxX,]+", " ".join(args.image_size or []).strip("() "))
+    size = None if args.image_size is None else tuple(int(word) if word.isdecimal() else word for word in words)
+    runner, *beam_runners = args.runner or ["local"]
+    convert(
+        args.src if len(args.src) > 1 else args.src[0],
+        args.dst,
+        size,  # type: ignore[arg-type]
+        args.num_workers,
+        image_format=args.image_format,
+        fields=args.fields and [name for word in args.fields for name in word.split(",") if name],
+        runner=runner,
+        beam_options=[*args.rest, *(f"--runner={name}" for name in beam_runners)],
+    )
+    print(f"Converted to {args.dst}")

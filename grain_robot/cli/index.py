@@ -1,0 +1,37 @@
+"""Index an RLDS dataset now, rather than on first use."""
+
+import argparse
+import os
+
+from grain_robot.errors import DatasetError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
+    parser.add_argument(
+        "--out",
+        metavar="FOLDER",
+        default=os.environ.get("GRAIN_ROBOT_INDEX") or None,
+        help="a shared folder or URL to put it in; hosts find it there through GRAIN_ROBOT_INDEX",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from grain_robot.sources.opening import open_scan, refuse_lost
+    from grain_robot.sources.rlds.index import RldsSource, ensure_index
+    from grain_robot.sources.rlds.scan import RldsScan
+    from grain_robot.storage.paths import locate
+
+    scan = open_scan(args.path)
+    if not isinstance(scan, RldsScan):
+        print(f"{scan.name} is not RLDS, and needs no index.")
+        return
+    for file in scan.files:
+        if file not in scan.listing:
+            raise DatasetError(f"The shard {scan.root / file} is missing. Finish the download.")
+    index = ensure_index(scan, args.out and locate(args.out))
+    source = RldsSource(scan.root, index)
+    refuse_lost(source, range(len(source.episode_lengths)))
+    print(f"{len(source.episode_lengths)} episodes and {len(source)} steps are indexed in {index}")
+    if args.out:
+        print(f"Set GRAIN_ROBOT_INDEX={locate(args.out)} on every host.")

@@ -1,0 +1,30 @@
+"""Compute normalisation statistics of what the model sees."""
+
+import argparse
+
+from grain_robot.cli._config import add_config_arguments, config_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--keys", nargs="+", metavar="KEY", help="keys of the batch; by default all that hold floats")
+    parser.add_argument("--out", metavar="FILE", help="a .json file, or a folder for openpi's norm_stats.json")
+    parser.add_argument("--dataset", type=int, metavar="N", help="describe only this dataset of a mixture")
+
+
+def run(args: argparse.Namespace) -> None:
+    import numpy as np
+
+    from grain_robot.statistics.compute import compute_stats, float_keys
+    from grain_robot.transforms.stats import save_stats
+
+    config = config_of(args)
+    keys = [key for word in args.keys for key in word.split(",") if key] if args.keys else float_keys(config)
+    stats = compute_stats(config, keys, dataset=args.dataset)
+    for key, each in stats.items():
+        print(f"{key} ({each.count} rows)")
+        for name in ("mean", "std", "min", "max", "q01", "q99"):
+            print(f"  {name:4} {np.array2string(getattr(each, name), 120, 4, True, threshold=64, prefix=' ' * 7)}")
+    if args.out:
+        save_stats(stats, args.out)
+        print(f"Saved to {args.out}")

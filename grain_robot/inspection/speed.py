@@ -1,0 +1,106 @@
+"""How fast a config loads, where the time goes, and what to change."""
+
+import cProfile
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot import threads
+from grain_robot.codecs import images
+from grain_robot.codecs.resize import Resize
+from grain_robot.codecs.video import Video
+from grain_robot.loading.dataset import Dataset
+from grain_robot.loading.loader import Loader, make_loader
+from grain_robot.loading.stream import Stream
+from grain_robot.sources.zarr.chunks import ChunkDecoder
+from grain_robot.transforms.base import run_transforms
+
+
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    samples_per_second: float
+    first_batch_seconds: float
+    cores: int
+    stages: dict[str, float]  # Seconds a sample, on one thread.
+    codec_limit: float | None  # Samples a second, if the cores did nothing but decode.
+    advice: list[str]
+
+
+def measure(config: ConfigDict, seconds: float) -> Speed:
+    began = time.perf_counter()
+    loader = make_loader(config)
+    with iter(loader) as it:
+        next(it)
+        first = time.perf_counter()
+        count = 0
+        while time.perf_counter() - first < seconds and next(it, None) is not None:
+            count += 1
+        rate = it.metrics()["samples_per_second"]
+    stages = _stages(loader, count + 8, seconds / 2)
+    cores = min(threads.usable_cores(), loader._threads * max(1, loader._workers))
+    limit = cores / stages["decode"] if stages["decode"] else None
+    return Speed(rate, first - began, cores, stages, limit, _advice(loader, stages, rate, cores))
+
+
+def _stages(loader: Loader, first: int, seconds: float) -> dict[str, float]:
+    """Profiles batches that the timed run has not cached."""
+    profile, samples, transfer, began = cProfile.Profile(), 0, 0.0, time.perf_counter()
+    jax.device_put(np.zeros(1)).block_until_ready()
+    while not samples or time.perf_counter() - began < seconds:
+        positions = first * loader._batch_size + samples + np.arange(loader._batch_size)
+        batch = profile.runcall(loader._stream.flat, positions)
+        start = time.perf_counter()
+        jax.block_until_ready(jax.device_put([value for value in batch.values() if not value.dtype.hasobject]))
+        transfer += time.perf_counter() - start
+        samples += len(positions)
+    totals = {entry.code: entry.totaltime for entry in profile.getstats()}
+
+    def spent(*functions: Callable[..., Any]) -> float:
+        return sum(totals.get(function.__code__, 0.0) for function in functions) / samples
+
+    decode = spent(images.decode, ChunkDecoder.decode, Video.frames_at, Video.frames_numbered)
+    resize, reading, transform = spent(Resize.scale), spent(Dataset.read), spent(run_transforms)
+    return {
+        "plan": spent(Stream.flat) - reading - transform,
+        "read": reading - decode - resize,
+        "decode": decode,
+        "resize": resize,
+        "transform": transform,
+        "transfer": transfer / samples,
+    }
+
+
+def _advice(loader: Loader, stages: dict[str, float], rate: float, cores: int) -> list[str]:
+    sources = [dataset.source for dataset in loader._stream.datasets]
+    fields = [(each.source, name) for each in loader._stream.datasets for r in each.readers for name in r.fields()]
+    codecs = {source._codec(name) for source, name in fields if source.fields[name].kind == "image"}
+    share = {name: value / sum(stages.values()) for name, value in stages.items()}
+    advice = []
+    if cores < threads.usable_cores():
+        advice.append(f"Only {cores} of {threads.usable_cores()} cores are used: raise num_threads, or leave it None.")
+    if share["decode"] > 0.4 and codecs - {"jpeg"}:
+        advice.append("JPEG decodes several times faster: grain-robot convert SRC DST --image-format jpeg")
+    if share["resize"] > 0.15:
+        advice.append("Resize once, not every epoch: grain-robot convert SRC DST --image-size HEIGHT WIDTH")
+    elif share["decode"] > 0.4 and codecs == {"jpeg"}:
+        advice.append(
+            "JPEG decoding is the limit. Add cores, read fewer cameras, or convert with a smaller --image-size."
+        )
+    if share["transform"] > 0.3 and not loader._workers:
+        advice.append(f"Transforms take {share['transform']:.0%}. If they are Python loops, set num_workers={cores}.")
+    if share["read"] > 0.4 and any(source._remote for source in sources):
+        advice.append(
+            "Requests dominate: raise num_threads or batch_size to have more in flight, or use a nearer bucket."
+        )
+    elif share["read"] > 0.4 and codecs:
+        advice.append("Reading dominates: use a local SSD, raise GRAIN_ROBOT_MEMORY_CACHE_MB, or convert the dataset.")
+    if share["plan"] + share["read"] > 0.5 and loader._batch_size < 1024 and not codecs:
+        advice.append("Fixed costs dominate: a larger batch_size gives more samples a second.")
+    if cores > 4 and not loader._workers and rate * sum(stages.values()) < cores / 2:
+        advice.append(f"Threads are waiting for each other: set num_workers={-(-cores // 8)}.")
+    return advice or ["No setting stands out. More cores will raise the rate."]

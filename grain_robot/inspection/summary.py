@@ -1,0 +1,91 @@
+"""What a dataset holds, and a config to start from."""
+
+import collections
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.field import Field
+from grain_robot.sources.identity import spaced
+from grain_robot.sources.opening import Dataset, open_whole, refuse_lost
+
+_MOST_STEPS_READ = 100_000
+_CHUNK = 16
+
+
+def instruction_fields(fields: Mapping[str, Field]) -> list[str]:
+    return [n for n, f in fields.items() if f.kind == "text" and re.search("instruction|language|task|prompt", n, re.I)]
+
+
+def action_fields(fields: Mapping[str, Field]) -> list[str]:
+    names = [name for name, field in fields.items() if field.kind == "array" and re.match(r"actions?($|[/._])", name)]
+    return [name for name in names if name in ("action", "actions")] or names
+
+
+def suggest_preset(source: EpisodeSource) -> tuple[str, dict[str, Any]]:
+    """A preset's name and its arguments after the path."""
+    fields = source.fields
+    split = {} if "train" in source._splits else {"split": next(iter(source._splits))}
+    if {"action_dict/joint_position", "observation/exterior_image_2_left", "language_instruction_3"} <= fields.keys():
+        return "droid", split
+    if {"robot0_eef_pos", "robot0_demo_start_pose"} <= fields.keys():
+        return "umi", {} if source.episode_lengths.max() > 45 else {"action_padding": True}
+    if {"action/camera", "image"} <= fields.keys():
+        return "minestudio", {"win_len": _CHUNK}
+    actions = action_fields(fields)
+    if source.fps and "task_index" in fields:
+        offsets = [round(step / source.fps, 6) for step in range(_CHUNK // 2)]
+        return "lerobot", {"delta_timestamps": dict.fromkeys(actions, offsets), **split}
+    usable = [
+        name
+        for name, field in fields.items()
+        if field.kind != "ragged" and name.partition("/")[0] not in ("valid", "masks", "origin")
+    ]
+    states = [name for name in usable if fields[name].dtype.kind == "f" and re.search("state|pos|proprio", name)]
+    now = [*(name for name in usable if fields[name].kind == "image"), *states[:2], *instruction_fields(fields)[:1]]
+    windows: dict[str, Any] = dict.fromkeys(now, 0) | dict.fromkeys(actions, range(_CHUNK))
+    return "chunks", {"windows": windows or dict.fromkeys(usable, range(_CHUNK)), **split}
+
+
+def summarise(path: Dataset) -> dict[str, Any]:
+    source = open_whole(path)
+    lengths = source.episode_lengths
+    refuse_lost(source, range(len(lengths)))
+    splits = {name: np.concatenate(shards) for name, shards in source._splits.items()}
+    preset, arguments = suggest_preset(source)
+    call = ", ".join([repr(source._name), *(f"{name}={value!r}" for name, value in arguments.items())])
+    return {
+        "path": source._name,
+        "format": source._format,
+        "fps": source.fps,
+        "episodes": len(lengths),
+        "steps": len(source),
+        "episode_length": {"min": int(lengths.min()), "median": float(np.median(lengths)), "max": int(lengths.max())},
+        "splits": {name: {"episodes": len(each), "steps": int(lengths[each].sum())} for name, each in splits.items()},
+        "fields": {
+            name: {
+                "kind": field.kind,
+                "dtype": "str" if field.dtype.hasobject else field.dtype.name,
+                "shape": list(field.shape),
+                "codec": source._codec(name),
+            }
+            for name, field in source.fields.items()
+        },
+        "fields_without_data": {name: reason for name, (_, reason) in source._absent.items()},
+        "episodes_left_out": source._left_out,
+        "metadata_keys": sorted(source.episode_metadata(0)),
+        "tasks": _tasks(source),
+        "config": f"gr.configs.{preset}({call})",
+    }
+
+
+def _tasks(source: EpisodeSource) -> list[str]:
+    """The commonest first. A large dataset is sampled."""
+    names = instruction_fields(source.fields)
+    if not names or not len(source):
+        return []
+    rows = np.arange(len(source)) if len(source) <= _MOST_STEPS_READ else spaced(len(source), 512)
+    return [text for text, _ in collections.Counter(source._read(names[0], rows).flat).most_common() if text]
