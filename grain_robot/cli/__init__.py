@@ -29,7 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             "--traceback", action="store_true", default=argparse.SUPPRESS, help="show where an error came from"
         )
         command.set_defaults(module=module, parser=command)
-    args, rest = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # argparse would take an override with a space in it for a path.
+    args, rest = parser.parse_known_args([word for word in words if not word.startswith("--config.")])
+    rest += [word for word in words if word.startswith("--config.")]
     if rest and "rest" not in args:
         args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.rest = rest

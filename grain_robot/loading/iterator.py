@@ -144,7 +144,8 @@ class LoaderIterator(grain.DatasetIterator):
     def __enter__(self) -> "LoaderIterator":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stop(wait=kind is not KeyboardInterrupt)
         self.close()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:

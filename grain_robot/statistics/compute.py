@@ -1,6 +1,5 @@
 """`compute_stats`: two passes over every anchor of a config, with no image read."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -103,10 +102,13 @@ def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Ite
         return len(numbers), {key: _rows(batch, key, dataset.name) for key in keys}
 
     starts = range(0, len(dataset), rows)
-    with contextlib.closing(Prefetch(make, starts, size, size + 1)) as prefetch:
+    prefetch = Prefetch(make, starts, size, size + 1)
+    try:
         for _ in starts:
             yield prefetch.peek()
             prefetch.advance()
+    finally:
+        prefetch.close(wait=False)
 
 
 def _rows(batch: Flat, key: str, name: str) -> np.ndarray:

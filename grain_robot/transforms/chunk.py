@@ -88,7 +88,9 @@ class Chunk(Reader):
         values = self._at(plan, np.minimum(np.maximum(times, 0), last), real)
         has_time = isinstance(self.window.offsets, tuple)
         masks = (f"masks/{self.key}",) * has_time if self.masks is None else self.masks
-        return {self.key: values if has_time else values[:, 0]} | dict.fromkeys(masks, real ^ self.mask_is_pad)
+        return {self.key: values if has_time else values[:, 0]} | {
+            key: np.logical_xor(real, self.mask_is_pad) for key in masks
+        }
 
     def _at(self, plan: Plan, times: np.ndarray, real: np.ndarray) -> np.ndarray:
         names, choices = self.fields(), None

@@ -49,7 +49,9 @@ def array_record_reader(file: Location) -> Iterator[Any]:
     if file.size() is None:
         raise FileNotFoundError(file.path)
     try:
-        reader = ArrayRecordReader(file.path, "readahead_buffer_size:0,max_parallelism:0", 32768)
+        reader = ArrayRecordReader(
+            file.path, "readahead_buffer_size:0,max_parallelism:0", file_reader_buffer_size=32768
+        )
         if not reader.ok():
             raise ValueError("the file is cut short or damaged")
         yield reader
