@@ -1,0 +1,102 @@
+import os
+import pathlib
+import shutil
+import types
+
+import hypothesis
+import pytest
+
+from grain_robot.sample_data.arm import arm_episode
+from grain_robot.sample_data.rlds import write_rlds
+from tests.writers import lerobot, minestudio, replay_buffer
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["SVT_LOG"] = "1"
+os.environ["NO_GCE_CHECK"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in [name for name in os.environ if name.startswith("GRAIN_ROBOT_")]:
+    del os.environ[name]
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure():
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Datasets written by the original tools, with their loaders' outputs."""
+    folder = pathlib.Path(__file__).parents[2] / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the reference and real datasets are not beside this clone, in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """One small dataset of each format. Tests that change one take a `copy`."""
+    import grain_robot as gr
+
+    root = tmp_path_factory.mktemp("data") / "robot données"
+    episodes = [arm_episode(number, 5 + 7 * number % 30, (18, 32)) for number in range(12)]
+    droid = write_rlds(root / "droid", "droid", {"train": [episodes[:4], episodes[4:10]], "val": [episodes[10:]]})
+    gr.convert(droid, root / "store", num_workers=1)
+    mined = {name: minestudio.episode(e, n) for e, (name, n) in enumerate({"B": 27, "a": 152, "c": 16}.items())}
+    events = {
+        "minecraft.mine:log": [("a", 100), ("a", 130), ("a", 133), ("a", 150)],
+        "minecraft.use:door": [("a", 140)],
+    }
+    return types.SimpleNamespace(
+        root=root,
+        droid=droid,
+        store=root / "store",
+        pusht=replay_buffer.write_buffer(
+            root / "pusht.zarr", replay_buffer.pusht_arrays([23, 6, 34, 19]), [23, 6, 34, 19]
+        ),
+        umi=replay_buffer.write_umi(root / "umi.zarr.zip", replay_buffer.umi_arrays([60, 1, 52]), [60, 1, 52]),
+        two_arms=replay_buffer.write_umi(root / "two.zarr.zip", replay_buffer.umi_arrays([50], arms=2), [50]),
+        minestudio=minestudio.write_store(root / "minestudio", mined, events=events),
+        lerobot=lerobot.write_lerobot(root / "lerobot", [13, 5, 20, 9, 16]),
+    )
+
+
+@pytest.fixture
+def copy(tmp_path):
+    def copied(path):
+        target = tmp_path / path.name
+        for file in [
+            each for each in (path, *path.rglob("*")) if each.is_file()
+        ]:  # Writable, whatever the original is.
+            (target / file.relative_to(path)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target / file.relative_to(path))
+        return target
+
+    return copied
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and returns its exit code and all that it printed."""
+    from grain_robot.cli import main
+
+    def run(*words):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        return types.SimpleNamespace(code=code, **capsys.readouterr()._asdict())
+
+    return run

@@ -1,0 +1,138 @@
+import shutil
+
+import av
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import grain_robot as gr
+from tests.support import assert_same_source, edit_json, everything
+from tests.writers import pictures
+from tests.writers.lerobot import STILL, TASKS, VIDEO, write_lerobot
+
+LENGTHS = [13, 5, 20, 9]
+EPISODES = "meta/episodes/chunk-000/file-000.parquet"
+
+
+def assert_shows_itself(root):
+    rows = everything(gr.configs.lerobot(root), shuffle=True, batch_size=7)
+    origin = np.stack([rows["origin/episode"], rows["origin/step"]])
+    assert (origin == rows["observation.state"].T).all() and (rows["frame_index"] == origin[1]).all()
+    assert rows["task"].tolist() == [TASKS[episode % 2] for episode in origin[0]]
+    for camera in (VIDEO, STILL):
+        assert (np.stack(pictures.read_back(rows[camera])) == origin % [[8], [64]]).all()
+
+
+def edit_table(file, change):
+    pq.write_table(change(pq.read_table(file)), file)
+
+
+def replace(name, function):
+    return lambda table: table.set_column(table.column_names.index(name), name, [function(table[name].to_numpy())])
+
+
+@pytest.mark.parametrize("version", ["v2.0", "v2.1", "v3.0"])
+@pytest.mark.parametrize("codec", ["libx264", "libsvtav1"])
+def test_every_step_gets_its_own_frame(tmp_path, version, codec):
+    assert_shows_itself(write_lerobot(tmp_path, LENGTHS, version, codec))
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libsvtav1"])
+def test_drifting_clocks_pick_no_wrong_frame(tmp_path, codec):
+    root = write_lerobot(tmp_path, LENGTHS, codec=codec, times=[frame + frame // 4 for frame in range(40)])
+    edit_table(root / EPISODES, replace(f"videos/{VIDEO}/from_timestamp", lambda seconds: seconds * 1.1))
+    edit_table(root / "data/chunk-000/file-000.parquet", replace("timestamp", lambda seconds: seconds + 7))
+    assert_shows_itself(root)
+
+
+def test_rows_and_files_that_no_episode_lists_are_ignored(tmp_path):
+    root = write_lerobot(tmp_path, LENGTHS)
+    edit_table(root / EPISODES, lambda table: table.take([3, 2, 1]))
+    shutil.copy(root / "data/chunk-000/file-000.parquet", root / "data/chunk-000/file-007.parquet")
+    (root / "meta/episodes/chunk-000/._file-000.parquet").write_text("left by macOS")
+    source = gr.open_source(root)
+    for number, stored in enumerate([1, 2, 3]):
+        episode = source.episode(number)
+        assert (episode["observation.state"][:, 0] == stored).all()
+        assert (np.stack(pictures.read_back(episode[VIDEO])) == episode["observation.state"].T).all()
+
+
+def test_other_writers_quirks(tmp_path):
+    root = write_lerobot(tmp_path, LENGTHS)
+    for file in root.glob("data/*/*"):
+        edit_table(file, lambda table: table.drop_columns("frame_index"))
+    edit_table(root / EPISODES, lambda table: table.drop_columns(f"videos/{VIDEO}/from_timestamp"))
+    edit_table(root / "meta/tasks.parquet", lambda table: table.rename_columns(["task_index", "task"]))
+    (root / "meta/episodes.jsonl").write_text("left over from v2")
+    edit_json(
+        root / "meta/info.json",
+        lambda info: info.update(
+            data_path="data/chunk-{episode_chunk:03d}/file-{file_idx:03d}.parquet",
+            total_episodes=99,
+            fps=10.0,
+            chunks_size=None,
+        ),
+    )
+    assert_shows_itself(root)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        (EPISODES, replace("length", lambda lengths: lengths + 1), "13 rows with episode_index 0, but meta/ lists 14"),
+        (EPISODES, replace("data/file_index", lambda files: 1 - files), "0 rows with episode_index 0"),
+        (EPISODES, lambda table: table.drop_columns("data/file_index"), "no 'data/file_index'"),
+        (EPISODES, lambda table: pa.concat_tables([table, table[:1]]), "listed twice"),
+        (EPISODES, replace(f"videos/{VIDEO}/file_index", lambda files: 1 - files), "mp4.*frames"),
+        ("meta/tasks.parquet", lambda table: table[:1], "tasks.parquet.*no task_index 0"),
+    ],
+)
+def test_wrong_metadata_is_named(tmp_path, file, change, message):
+    edit_table(write_lerobot(tmp_path, LENGTHS) / file, change)
+    with pytest.raises(gr.DatasetError, match=message):
+        gr.open_source(tmp_path).episode(0)
+
+
+def test_a_video_with_too_few_frames_is_an_error(tmp_path):
+    root = write_lerobot(tmp_path, LENGTHS, "v2.1")
+    next(root.rglob("episode_000000.mp4")).write_bytes(pictures.video(pictures.frames(0, 12, (64, 96)), rate=10))
+    with pytest.raises(gr.DatasetError, match="episode_000000.mp4.*12 frames"):
+        gr.open_source(root)[0]
+
+
+def test_a_camera_without_files_fails_only_those_who_ask(data, copy, caplog):
+    root = copy(data.lerobot)
+    shutil.rmtree(root / "videos")
+    assert VIDEO not in everything(gr.configs.lerobot(root)) and "left out" in caplog.text
+    with pytest.raises(gr.DatasetError, match=f"'{VIDEO}', but it has no files"):
+        gr.make_loader(gr.configs.lerobot(root, {VIDEO: [0]}))
+
+
+def test_named_splits(data, copy):
+    root = copy(data.lerobot)
+    edit_json(root / "meta/info.json", lambda info: info.update(splits={"train": "0:3", "val": "3:5"}))
+    assert_same_source(gr.open_source(root, "val"), gr.open_source(data.lerobot, "train[3:]"))
+    assert len(gr.open_source(root).episode_lengths) == 3
+
+
+def test_open_decoders_are_bounded(tmp_path):
+    assert_shows_itself(write_lerobot(tmp_path, [2] * 45, "v2.1"))
+    assert 0 < sum(file.path.endswith(".mp4") for file in psutil.Process().open_files()) <= 32
+
+
+@pytest.mark.parametrize("name", ["agilex_v21", "gr1_picknplace_v20", "pusht_scripted_v30"])
+def test_real_datasets(shared, name):
+    root = shared / "real/lerobot" / name
+    source = gr.open_source(root)
+    config = gr.configs.lerobot(root, {"action": [0, 1 / source.fps]})
+    config.batch_size = 2
+    assert gr.make_loader(config).batch(0)["action"].shape[:2] == (2, 2)
+    for camera in [name for name, field in source.fields.items() if field.kind == "image"][:1]:
+        steps = np.array([0, 249, 251, 397, 120])
+        with av.open(next(root.glob(f"videos/*/{camera}/episode_000000.mp4"))) as video:
+            frames = {
+                i: frame.to_ndarray(format="rgb24") for i, frame in enumerate(video.decode(video=0)) if i in steps
+            }
+        assert (source.read(camera, steps) == np.stack([frames[step] for step in steps])).all()

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+import grain_robot as gr
+from tests.support import Numbers, everything
+
+T = gr.transforms
+
+
+def derived(values, *derivations, key="a", lengths=None, **more):
+    source = Numbers(lengths or [len(values)], a=np.float32(values), **more)
+    return everything(gr.configs.chunks(source, {key: 0}), derived=derivations)[key]
+
+
+def test_octos_gripper_rules():
+    binary = derived([[9, g] for g in (1, 0.5, 0, 0.95, 1, 0.6, 0.4)], T.BinarizeGripper("a"))
+    np.testing.assert_allclose(binary, [[9, g] for g in (1, 0, 0, 1, 1, 0.4, 0.4)])
+    assert derived([0, 0.5, 0.05, -1, 0], T.GripperFromCommands("a")).tolist() == [1, 0, 0, 1, 1]
+    assert derived([0, -1, 0, 0, 0], T.GripperFromCommands("a"), lengths=[3, 2]).tolist() == [0, 1, 1, 1, 1]
+
+
+def test_actions_from_states():
+    found = derived([[0, 7]] * 3, T.ActionsFromStates("a", "s", 1), s=[[1.0, 0], [3, 0], [8, 0]])
+    assert found.tolist() == [[2, 7], [5, 7], [5, 7]]
+
+
+def test_derivations_see_one_episode_and_each_other():
+    steps = T.Derive("b", ["a"], np.cumsum), T.Derive("c", ["a", "b"], np.add)
+    assert derived([1, 2, 3, 4], *steps, key="c", lengths=[0, 2, 2]).tolist() == [2, 5, 6, 11]
+
+
+def test_a_derivation_of_another_length_is_refused():
+    with pytest.raises(gr.ConfigError, match="Deriving 'b'"):
+        derived([1, 2], T.Derive("b", ["a"], np.diff))

@@ -1,0 +1,1 @@
+"""Small datasets of each format, written with that format's own libraries."""
