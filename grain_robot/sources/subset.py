@@ -46,7 +46,13 @@ def select_split(source: EpisodeSource, split: str | None) -> EpisodeSource:
 
 def _sliced(source: EpisodeSource, split: str) -> list[np.ndarray]:
     # TFDS defines this syntax and its rounding. It takes a second to import, so only slices do.
-    from tensorflow_datasets.core import naming, splits
+    try:
+        from tensorflow_datasets.core import naming, splits
+    except ImportError as error:
+        raise ConfigError(
+            f"The slice {split!r} needs tensorflow_datasets, which cannot be imported ({error}). With protobuf 4, as "
+            "openpi has it, install tensorflow-metadata==1.17.1."
+        ) from error
 
     infos = []
     shards: dict[str, np.ndarray] = {}

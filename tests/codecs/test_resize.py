@@ -19,7 +19,7 @@ def resized(image, size):
 
 @pytest.mark.parametrize("size", [(180, 320), (480, 640), (320, 180), (96, 96), (720, 1280)])
 def test_it_stays_close_to_pillow_and_pads_with_black(size):
-    image = next(photo_frames(0, 1, size))
+    image = next(photo_frames(0, 1, size)).clip(8)  # Only the padding is black.
     height, width = fitted_size(size, (224, 224))
     expected = Image.new("RGB", (224, 224))
     expected.paste(

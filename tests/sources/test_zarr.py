@@ -15,7 +15,7 @@ from tests.writers.replay_buffer import JPEG_2000, JPEG_XL, write_buffer, zip_fo
 LENGTHS = [9, 0, 11]
 ARRAYS = {
     "img": np.random.default_rng(0).integers(256, size=(20, 10, 12, 3), dtype="u1"),
-    "obs/state": np.arange(20 * 3, dtype=">f8").reshape(20, 3),
+    "obs/state": np.arange(20 * 3, dtype="f8").reshape(20, 3),
 }
 
 
@@ -39,14 +39,15 @@ def everything_in(path):
     ],
 )
 def test_any_layout_as_folder_and_zip(tmp_path, zarr_format, options):
-    folder = write_buffer(tmp_path / "x.zarr", ARRAYS, LENGTHS, zarr_format, {"img": options})
+    big_endian = {"obs/state": ARRAYS["obs/state"].astype(">f8")} if zarr_format == 2 else {}
+    folder = write_buffer(tmp_path / "x.zarr", ARRAYS | big_endian, LENGTHS, zarr_format, {"img": options})
     (folder / "data/.DS_Store").write_text("x")
     zips = (
         zip_folder(folder, tmp_path / "a.zarr.zip"),
         zip_folder(folder, tmp_path / "B.ZIP", "x.zarr/", zipfile.ZIP_DEFLATED),
     )
     for path in (folder, *zips):
-        assert_same(everything_in(path), ARRAYS | {"obs/state": ARRAYS["obs/state"].astype("f8")})
+        assert_same(everything_in(path), ARRAYS)
 
 
 @pytest.mark.parametrize("codec", [JPEG_XL, JPEG_2000])

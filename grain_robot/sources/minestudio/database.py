@@ -21,10 +21,11 @@ def reading(file: Location) -> Iterator[Callable[[str], bytes]]:
     """Gives a function from a key to a copy of its value. Damage and missing keys raise ValueError."""
     path = os.path.realpath(file.path)
     try:
-        with _environment(path) as environment, environment.begin() as transaction:
+        with _environment(path) as environment:
 
             def get(key: str) -> bytes:
-                value = transaction.get(key.encode())
+                # No name holds the transaction: py-lmdb 1.6 crashes if one outlives its environment.
+                value = environment.begin().get(key.encode())
                 if value is None:
                     raise LookupFailed(f"it has no key {key}")
                 return value
@@ -58,7 +59,7 @@ def _connect(path: str) -> Any:
     size = os.path.getsize(path)
     if size < 8192:
         raise ValueError("the file is cut short")
-    environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False, create=False)
+    environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False, create=False, max_spare_txns=0)
     needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
     if size < needed:  # Touching a page past the end would kill the process.
         environment.close()
