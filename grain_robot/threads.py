@@ -10,6 +10,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
+
+from grain_robot.buffers import Buffers
+
 T = TypeVar("T")
 _current = threading.local()
 
@@ -31,6 +35,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.closed = False
+        self.buffers = Buffers()
         self._executor = futures.ThreadPoolExecutor(size, "grain_robot", setattr, (_current, "pool", self))
 
     def submit(self, job: Callable[..., T], *args: Any) -> futures.Future[T]:
@@ -38,7 +43,7 @@ class Pool:
 
     def close(self, wait: bool = True) -> None:
         """Drops the waiting jobs; running ones end at their next `spread` task."""
-        self.closed = True
+        self.closed, self.buffers = True, Buffers()
         self._executor.shutdown(wait=wait, cancel_futures=True)
 
     def __enter__(self) -> "Pool":
@@ -78,6 +83,12 @@ def spread(work: Callable[[T], object], tasks: Iterable[T]) -> None:
             helper.result()
     if errors:
         raise errors[min(errors)]
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new array. On a pool's thread, it may take the memory of a batch that is gone."""
+    pool: Pool | None = getattr(_current, "pool", None)
+    return np.empty(shape, dtype) if pool is None else pool.buffers.empty(shape, dtype)
 
 
 def pieces(count: int, size: int) -> list[slice]:

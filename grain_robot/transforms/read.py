@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grain_robot import limits
+from grain_robot import limits, threads
 from grain_robot.codecs.resize import Resize
 from grain_robot.errors import ConfigError
 from grain_robot.sources.base import EpisodeSource
@@ -62,7 +62,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype, zeros: bool = False) -> np
         raise ConfigError(
             f"An array of {shape} is over the limit of {limits.BATCH_BYTES} bytes. Lower batch_size or the window."
         )
-    return np.zeros(shape, dtype) if zeros else np.empty(shape, dtype)
+    return np.zeros(shape, dtype) if zeros else threads.empty(shape, dtype)
 
 
 def read_rows(
