@@ -1,6 +1,6 @@
 """Memory for large batch arrays, used again once nothing refers to it.
 
-New pages cost the kernel a fault and a wipe each, which is a tenth of a JPEG batch's time and more in a virtual machine.
+New pages cost the kernel a fault and a wipe each, which is a tenth or more of a JPEG batch's time.
 """
 
 import collections

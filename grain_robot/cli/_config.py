@@ -33,6 +33,14 @@ def dataset_of(args: argparse.Namespace) -> tuple[Any, str | None]:
     return config.path, config.split
 
 
+def source_of(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The path, and the source whose episodes are numbered as in that config's batches."""
+    from grain_robot.configs._settings import preset_of
+
+    path, config = dataset_of(args)[0], config_of(args)
+    return path, preset_of(config).open(config)
+
+
 def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
     """`defaults` apply where the user gave nothing but a path."""
     from grain_robot import configs

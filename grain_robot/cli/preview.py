@@ -2,7 +2,7 @@
 
 import argparse
 
-from grain_robot.cli._config import add_config_arguments, config_of, dataset_of
+from grain_robot.cli._config import add_config_arguments, config_of, source_of
 from grain_robot.cli._output import write_output
 from grain_robot.errors import ConfigError
 
@@ -18,10 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.out.lower().endswith(".mp4") and args.batch is None:
         from grain_robot.inspection.movie import export_episode
-        from grain_robot.sources.opening import open_source
 
-        path, split = dataset_of(args)
-        source = open_source(path, split)
+        path, source = source_of(args)
         file = write_output(args.out, path, lambda out: export_episode(source, args.episode or 0, str(out)))
     elif args.out.lower().endswith((".html", ".htm")) and args.episode is None:
         from grain_robot.inspection.page import batch_page

@@ -36,7 +36,13 @@ class Video:
             # Only plain containers: a playlist under a video's name could make FFmpeg open other files or URLs.
             options = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
             source = io.BytesIO(file) if isinstance(file, bytes) else file
-            self._container = av.open(source, container_options=options, metadata_errors="ignore")
+            # Left alone, FFmpeg decodes several frames to learn what the header already says: six times the cost.
+            self._container = av.open(
+                source,
+                options={"skip_frame": "all"},
+                container_options={**options, "probesize": "32"},
+                metadata_errors="ignore",
+            )
         if not self._container.streams.video or self._container.streams.video[0].codec_context is None:
             raise ValueError("the file holds no video that can be decoded")
         self._stream = self._container.streams.video[0]
@@ -57,9 +63,16 @@ class Video:
     def listed_times(self) -> Sequence[int] | None:
         """Each frame's time in ticks, where the container's index gives them. Valid while the video is open."""
         entries = self._stream.index_entries
-        if self.codec in _IN_ORDER and 0 < len(entries) == self._stream.frames and not entries[0].is_discard:
-            return _Times(entries)
-        return None
+        if not 1 < len(entries) == self._stream.frames or entries[0].is_discard or entries[len(entries) - 1].is_discard:
+            return None
+        times = _Times(entries)
+        if self.codec in _IN_ORDER:
+            return times
+        # Otherwise it lists when frames are decoded. If those times are evenly spaced, so are the times shown.
+        step, start = times[1] - times[0], self._stream.start_time or 0
+        checked = np.linspace(0, len(times) - 1, 64).astype(int).tolist()
+        is_even = step > 0 and all(times[number] == times[0] + number * step for number in checked)
+        return range(start, start + len(times) * step, step) if is_even else None
 
     def scan_times(self) -> np.ndarray:
         """Each frame's time in ticks, from one pass over the packets."""
@@ -96,16 +109,6 @@ class Video:
                 yield first
                 yield from frames
                 return
-
-    def frames_numbered(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
-        """The pictures with these ascending numbers, decoding a newly opened clip from its start."""
-        frames = enumerate(self._container.decode(self._stream))
-        with _as_value_errors():
-            for number in numbers:
-                frame = next((each for count, each in frames if count == number), None)
-                if frame is None:
-                    raise ValueError(f"the video ends before its frame {number}")
-                yield self._rgb(frame)
 
     def _rgb(self, frame: Any) -> np.ndarray:
         if frame.is_corrupt or (frame.height, frame.width) != self.size:

@@ -47,14 +47,15 @@ def contiguous(config: ConfigDict, stride: int = 1) -> ConfigDict:
     batch size.
 
     Args:
-        config: One dataset. Its seed, batch size and other settings of a run are copied.
+        config: One dataset. It is copied, and its seed, batch size and so on become the new config's.
         stride: Keeps every `stride`-th of its anchors. Set it to the window's length, unless the preset already does.
 
     Example:
         gr.experimental.contiguous(gr.configs.chunks(path, {"action": range(8)}), stride=8)
     """
     preset_of(config)
-    return make_config("contiguous", {"config": config, "stride": stride} | {key: config[key] for key in RUN_SETTINGS})
+    member = make_config(config.preset, dict(config.items()) | RUN_SETTINGS)
+    return make_config("contiguous", {"config": member, "stride": stride} | {key: config[key] for key in RUN_SETTINGS})
 
 
 for _preset in (mix, concat, contiguous):

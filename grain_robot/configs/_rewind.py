@@ -33,7 +33,8 @@ def rewind(
 ) -> ConfigDict:
     """Clips with progress targets: a uniform episode of 3 or more steps, then a uniform end, which is the anchor.
 
-    Gives `video`, `frames` (the steps shown), `progress`, `matched`, and `prompt` where the dataset has one.
+    Gives `video`, `frames` (the steps shown), `progress`, `matched`, and `prompt` where the dataset has one. The draws
+    are random whatever `shuffle` is.
 
     Args:
         path: Any dataset.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -37,7 +37,7 @@ class _Config(ConfigDict):
     def __setitem__(self, key: str, value: Any) -> None:
         if self.is_locked and key not in self:
             raise _UnknownSettingError(unknown("setting", key, self.keys()))
-        super().__setitem__(key, value)
+        super().__setitem__(key, tuple(value) if isinstance(value, Iterator) else value)  # It is read many times.
 
     def __setattr__(self, key: str, value: Any) -> None:
         self._ensure_mutability(key)

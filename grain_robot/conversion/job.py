@@ -74,6 +74,8 @@ def _column(scan: Scan, name: str, resize: Resize | None) -> Column:
     if field.kind == "image":
         resized = Field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
         return Column(resized, "image" if images.can_encode(field.shape, field.dtype, "png") else "zlib", field.dtype)
+    if field.kind == "ragged" and scan.holds_image_files(name):
+        return Column(field, "image", field.dtype)
     stored = scan.stored_dtype(name) if isinstance(scan, RldsScan) else field.dtype
     if field.kind == "array" and step_bytes(field) >= manifest.RECORD_STEP_BYTES:
         return Column(field, "zlib", stored)

@@ -43,13 +43,13 @@ def run_locally(job: Job, shards: Sequence[int], workers: int, episode_done: Cal
         raise ConfigError(f"The source cannot be pickled for worker processes ({error}). Use num_workers=1.") from error
     waiting = collections.deque(shards)
 
-    def drive(process: Any) -> None:
+    def drive(process: Any, replies: IO[bytes]) -> None:
         try:
             _send(process.stdin, pickled)
             with contextlib.suppress(IndexError):
                 while True:
                     _send(process.stdin, waiting.popleft())
-                    while (message := pickle.load(process.stdout)) != _SHARD:
+                    while (message := pickle.load(replies)) != _SHARD:
                         if isinstance(message, Error):
                             raise message
                         episode_done()
@@ -60,11 +60,17 @@ def run_locally(job: Job, shards: Sequence[int], workers: int, episode_done: Cal
             ) from error
 
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path)}
-    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-    processes = [subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) for _ in shards[:workers]]
-    with futures.ThreadPoolExecutor(len(processes)) as pool:
+    processes = []
+    with contextlib.ExitStack() as pipes, futures.ThreadPoolExecutor(workers) as pool:
         try:
-            for done in futures.as_completed([pool.submit(drive, process) for process in processes]):
+            jobs = []
+            for _ in shards[:workers]:
+                reading, writing = os.pipe()  # Not stdout, where a user's source may print.
+                command = [sys.executable, "-P", "-m", __name__, str(writing)]
+                processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[writing]))
+                os.close(writing)
+                jobs.append(pool.submit(drive, processes[-1], pipes.enter_context(os.fdopen(reading, "rb"))))
+            for done in futures.as_completed(jobs):
                 done.result()
         finally:
             for process in processes:
@@ -72,13 +78,12 @@ def run_locally(job: Job, shards: Sequence[int], workers: int, episode_done: Cal
             pool.shutdown()
             for process in processes:
                 with contextlib.suppress(OSError), process:
-                    pass  # Leaving the block closes its pipes and reaps it.
+                    pass  # Leaving the block closes its pipe and reaps it.
 
 
 def _work() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a user's source prints must not mix with the replies.
+    replies = os.fdopen(int(sys.argv[1]), "wb")
     orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:

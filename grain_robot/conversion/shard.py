@@ -70,7 +70,9 @@ def _add_episode(job: Job, episode: Episode, records: RecordWriter, part: PartWr
         if column.encoding not in RECORD_ENCODINGS:
             values[name] = episode.values(name)
         else:
-            items = _images(job, episode, name) if column.field.kind == "image" else episode.values(name)
+            items = (
+                _images(job, episode, name) if "image" in (column.field.kind, column.encoding) else episode.values(name)
+            )
             encoded = (item if isinstance(item, bytes) else _deflate(item, column.stored) for item in items)
             values[name] = np.array([records.write(record) for record in encoded], RANGE)
     part.add(episode.length, episode.metadata(), values)
@@ -83,7 +85,7 @@ def _deflate(array: np.ndarray, dtype: np.dtype) -> bytes:
 def _images(job: Job, episode: Episode, name: str) -> Iterator[bytes | np.ndarray]:
     before, column = job.scan.fields[name], job.columns[name]
     resized = column.field.shape != before.shape
-    can_jpeg = images.can_encode(before.shape, before.dtype, "jpeg")
+    can_jpeg = before.kind == "image" and images.can_encode(before.shape, before.dtype, "jpeg")
     for frame in episode.images(name):
         was_jpeg = isinstance(frame, bytes) and images.codec_of(frame) == "jpeg"
         # Unasked, JPEG is only for resized pictures that were JPEG or video, and so had lost such detail already.

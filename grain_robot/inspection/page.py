@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grain_robot.codecs import images
-from grain_robot.transforms.base import Flat
+from grain_robot.transforms.base import Flat, is_pictures, mask_of
 
 _LOSSLESS_BYTES = 128 << 20  # A larger batch is shown as JPEG, or no browser would open it.
 _WIDTH, _HEIGHT = 300, 100
@@ -42,26 +42,16 @@ def _frames_of(key: str, value: np.ndarray) -> np.ndarray | None:
     """One row's value as `[T, H, W, C]`, if it is pictures."""
     if key.endswith("obj_mask"):
         value = value[..., None]
-    if (
-        value.ndim in (3, 4)
-        and value.shape[-1] in (1, 3, 4)
-        and (value.dtype.kind == "u" or min(value.shape[-3:-1]) >= 8)
-    ):
-        return value.reshape(-1, *value.shape[-3:])
-    return None
+    return value.reshape(-1, *value.shape[-3:]) if is_pictures(value[None]) else None
 
 
 def _is_mask(key: str) -> bool:
     return key.startswith("masks/") or key.endswith("_is_pad") or ("/" not in key and key.split("_")[-1] == "mask")
 
 
-def _real_steps(row: Flat, key: str, steps: int) -> np.ndarray | None:
-    """The key's mask, under our name or a preset's."""
-    group = key.partition("/")[0]
-    for name in (f"masks/{key}", f"{key}_is_pad", f"{'action' if group.endswith('action') else group}_mask", "mask"):
-        if name in row and row[name].shape == (steps,):
-            return row[name].astype(bool) ^ name.endswith("_is_pad")
-    return None
+def _real_steps(row: Flat, key: str) -> np.ndarray | None:
+    mask = mask_of({name: value[None] for name, value in row.items()}, key)
+    return None if mask is None else mask[0]
 
 
 def _plot(values: np.ndarray, real: np.ndarray | None) -> str:
@@ -98,19 +88,14 @@ def _row(row: Flat, number: int, names: Sequence[str], codec: str) -> str:
             shown = "\n".join(dict.fromkeys(map(str, value.flat)))
             texts.append(f"<dt>{html.escape(key)}</dt><dd>{html.escape(shown[:2000]) or '<i>empty</i>'}</dd>")
         elif (frames := _frames_of(key, value)) is not None:
-            real = _real_steps(row, key, len(frames))
+            real = _real_steps(row, key) if len(frames) == len(value) else None
             tags = (
                 f'<img class="{"" if real is None or real[i] else "pad"}" alt="" '
                 f'src="data:image/{codec};base64,{base64.b64encode(images.encode(as_rgb(frame), codec)).decode()}">'
                 for i, frame in enumerate(frames)
             )
             pictures.append(_figure("".join(tags), key, value.shape, real))
-        elif (
-            value.size
-            and value.ndim
-            and len(value) > 1
-            and (value.ndim > 1 or _real_steps(row, key, len(value)) is not None)
-        ):
+        elif value.size and value.ndim and len(value) > 1 and (value.ndim > 1 or _real_steps(row, key) is not None):
             series[key.rpartition("/")[0] + "/*" if value.ndim == 1 and "/" in key else key][key] = value
         else:
             shown = np.array2string(value, precision=4, threshold=64, max_line_width=10_000, suppress_small=True)
@@ -118,7 +103,7 @@ def _row(row: Flat, number: int, names: Sequence[str], codec: str) -> str:
     for title, members in series.items():  # Keys of one number a step share their group's plot.
         for steps in {len(value) for value in members.values()}:
             same = {key: value.reshape(steps, -1) for key, value in members.items() if len(value) == steps}
-            values, real = np.concatenate(list(same.values()), axis=1), _real_steps(row, next(iter(same)), steps)
+            values, real = np.concatenate(list(same.values()), axis=1), _real_steps(row, next(iter(same)))
             pictures.append(
                 _figure(_plot(values, real), title if len(same) > 1 else next(iter(same)), values.shape, real)
             )

@@ -2,6 +2,7 @@
 
 import cProfile
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -37,11 +38,13 @@ def measure(config: ConfigDict, seconds: float) -> Speed:
     with iter(loader) as it:
         next(it)
         first = time.perf_counter()
-        count = 0
-        while time.perf_counter() - first < seconds and next(it, None) is not None:
-            count += 1
-        rate = it.metrics()["samples_per_second"]
-    stages = _stages(loader, count + 8, seconds / 2)
+        # Starting workers, and the batches begun beside the first, say nothing of the steady rate.
+        count = 1 + sum(1 for _ in itertools.islice(it, min(loader._threads, 4) * max(1, loader._workers) - 1))
+        steady, timed = time.perf_counter(), 0
+        while time.perf_counter() - steady < seconds and next(it, None) is not None:
+            timed += 1
+        rate = timed * loader._batch_size / (time.perf_counter() - steady) or it.metrics()["samples_per_second"]
+    stages = _stages(loader, count + timed + 8, seconds / 2)
     cores = min(threads.usable_cores(), loader._threads * max(1, loader._workers))
     limit = cores / stages["decode"] if stages["decode"] else None
     return Speed(rate, first - began, cores, stages, limit, _advice(loader, stages, rate, cores))
@@ -63,7 +66,7 @@ def _stages(loader: Loader, first: int, seconds: float) -> dict[str, float]:
     def spent(*functions: Callable[..., Any]) -> float:
         return sum(totals.get(function.__code__, 0.0) for function in functions) / samples
 
-    decode = spent(images.decode, ChunkDecoder.decode, Video.frames_at, Video.frames_numbered)
+    decode = spent(images.decode, ChunkDecoder.decode, Video.frames_at)
     resize, reading, transform = spent(Resize.scale), spent(Dataset.read), spent(run_transforms)
     return {
         "plan": spent(Stream.flat) - reading - transform,

@@ -34,7 +34,7 @@ class Problem:
 @dataclasses.dataclass(frozen=True)
 class Report:
     problems: list[Problem]
-    good: dict[str, list[int]]  # Each split's episodes that have no damage and no NaN.
+    good: dict[str, list[Any]]  # Each split's episodes that have no damage and no NaN.
     episodes: int
 
 
@@ -65,6 +65,7 @@ class _Checker:
         self._found: dict[tuple[bool, str, str], list[int]] = collections.defaultdict(list)  # to the episodes
         self._ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._digests: dict[bytes, list[tuple[str, int]]] = collections.defaultdict(list)
+        self._episodes_read: collections.Counter[str] = collections.Counter()
         self._not_finite: dict[str, set[tuple[str, int]]] = collections.defaultdict(set)
 
     def check(self, episode: Episode | DatasetError, file: str, split: str, number: int) -> None:
@@ -106,6 +107,8 @@ class _Checker:
         if values.dtype.hasobject or not values.size:
             return
         digest.update(values.tobytes())
+        with self._lock:
+            self._episodes_read[name] += 1
         if not np.isfinite(values).all():
             yield _NOT_FINITE
         if values.dtype.kind in "fb" and values.ndim <= 2:
@@ -164,11 +167,16 @@ class _Checker:
             )
             problems.append(Problem(False, message, second, tuple(sorted(a for a, _ in pairs))))
         bad = {(problem.split, episode) for problem in problems if problem.is_damage for episode in problem.episodes}
-        # NaN in every episode is how a dataset marks something, not a fault of any one of them.
-        bad.update(*(places for places in self._not_finite.values() if len(places) < total))
-        good: dict[str, list[int]] = {shard.split: [] for shard in scan.shards}
+        # NaN in every episode read is how a dataset marks something, and in meta_info it is how we mark a missing key.
+        for name, holders in self._not_finite.items():
+            if len(holders) < self._episodes_read[name] and not name.startswith("meta_info/"):
+                bad.update(holders)
+        good: dict[str, list[Any]] = {shard.split: [] for shard in scan.shards}
         for shard in scan.shards:
             good[shard.split] += [
                 e for e in range(shard.first, shard.first + shard.episodes) if (shard.split, e) not in bad
             ]
+        if isinstance(scan, SourceScan) and scan.source._left_out:  # With other modalities, the numbers would differ.
+            names = scan.source._metadata_values("name")
+            good = {split: [names[episode] for episode in episodes] for split, episodes in good.items()}
         return Report(sorted(problems, key=lambda problem: not problem.is_damage), good, total)

@@ -1,5 +1,6 @@
 """Hands openpi's per-sample transforms the samples that its own loaders would, at the least cost."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -38,14 +39,14 @@ class Pipeline:
         return data
 
 
-def economise(pipeline: Pipeline, sample: dict[str, Any]) -> Pipeline:
+def economise(pipeline: Pipeline, samples: Sequence[dict[str, Any]]) -> Pipeline:
     """Finds, by trying them on pictures of noise, the cameras that the transforms ignore and whether bytes will do."""
-    rng = np.random.default_rng(0)
-    sample = sample | {key: rng.integers(256, size=sample[key].shape, dtype=np.uint8) for key in pipeline.cameras}
+    rng, sample = np.random.default_rng(0), samples[0]
+    noise = {key: rng.integers(256, size=sample[key].shape, dtype=np.uint8) for key in pipeline.cameras}
 
     def result(candidate: Pipeline) -> dict[str, np.ndarray]:
-        fresh = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in sample.items()}
-        return {key: np.asarray(value) for key, value in flatten(candidate(nest(fresh))).items()}
+        outputs = {str(i): candidate(nest(copy.deepcopy(each | noise))) for i, each in enumerate(samples)}
+        return {key: np.asarray(value) for key, value in flatten(outputs).items()}
 
     expected = result(pipeline)
     for key in [*pipeline.cameras, None]:

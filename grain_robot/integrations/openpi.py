@@ -1,5 +1,6 @@
 """A drop-in for `openpi.training.data_loader.create_data_loader`."""
 
+import contextlib
 import importlib
 import itertools
 import logging
@@ -15,9 +16,11 @@ from grain_robot.errors import ConfigError, DatasetError
 from grain_robot.integrations._openpi_samples import Pipeline, economise
 from grain_robot.loading.build import build_stream
 from grain_robot.loading.loader import Loader, make_loader
+from grain_robot.sources.identity import spaced
 from grain_robot.sources.opening import open_source
 from grain_robot.statistics.compute import compute_stats
 from grain_robot.storage.paths import locate
+from grain_robot.transforms.chance import keys_at
 from grain_robot.transforms.per_sample import PerSample
 from grain_robot.transforms.stage import row_of
 from grain_robot.transforms.stats import Stats
@@ -25,6 +28,7 @@ from grain_robot.transforms.stats import Stats
 __all__ = ["compute_norm_stats", "create_data_loader"]
 
 _log = logging.getLogger("grain_robot")
+_PROBES = 8
 
 
 def _openpi(module: str) -> Any:
@@ -146,10 +150,16 @@ def _attach(config: ConfigDict, transforms: list[Any], data_config: Any, fast_re
     resizes = [each for each in transforms if type(each).__name__ == "ResizeImages"]
     if fast_resize and resizes:
         config.image_size = resizes[0].height, resizes[0].width
-    sample = row_of(build_stream(config).example(0), 0)
-    cameras = [key for key, value in sample.items() if getattr(value, "ndim", 0) >= 3 and value.dtype == "uint8"]
+    stream = build_stream(config)
+    samples = [row_of(stream.example(0), 0)]
+    for number in spaced(len(stream.datasets[0]), _PROBES)[:, None]:
+        with contextlib.suppress(DatasetError):
+            samples.append(row_of(stream.blank_samples(0, number, keys_at(0, number)), 0))
+    cameras = [key for key, value in samples[0].items() if getattr(value, "ndim", 0) >= 3 and value.dtype == "uint8"]
     is_lerobot = config.preset == "lerobot"
-    pipeline = economise(Pipeline(transforms, cameras, is_lerobot, data_config.prompt_from_task), sample)
+    pipeline = economise(Pipeline(transforms, cameras, is_lerobot, data_config.prompt_from_task), samples)
+    if pipeline.unread:
+        _log.warning("%s changes no output of the transforms, so it is not read.", ", ".join(pipeline.unread))
     if is_lerobot:
         config.fields = [name for name in config.fields if name not in pipeline.unread]
     else:

@@ -35,7 +35,7 @@ def build_stream(config: ConfigDict) -> Stream:
         order = Mixed([Shuffle(len(datasets[0]), seed, 0, shuffle)], [1], seed, {})
     elif config.preset == "contiguous":
         datasets = [build_dataset(config.config, [EveryNth(config.stride)])]
-        _note_unused(config, [config.config])
+        _check_run_settings(config, [config.config])
         if datasets[0].draws or any("is_first" in reader.check(datasets[0].source) for reader in datasets[0].readers):
             raise ConfigError("A contiguous order needs a preset that visits its anchors, and no field `is_first`.")
         order = Following(datasets[0].anchors, batch_size, seed, shuffle)
@@ -56,11 +56,15 @@ def _members(config: ConfigDict) -> list[ConfigDict]:
         raise ConfigError(f"{config.preset} needs a list of one or more configs.")
     for member in config.configs:
         preset_of(member)
-    _note_unused(config, list(config.configs))
+    _check_run_settings(config, list(config.configs))
     return list(config.configs)
 
 
-def _note_unused(config: ConfigDict, members: list[ConfigDict]) -> None:
+def _check_run_settings(config: ConfigDict, members: list[ConfigDict]) -> None:
+    if config.preset == "mix" and any(each.num_epochs is not None for each in (config, *members)):
+        raise ConfigError("A mixture is endless, so num_epochs must be None. gr.configs.concat makes finite passes.")
+    if any(member.num_epochs not in (None, config.num_epochs) for member in members):
+        raise ConfigError(f"Set num_epochs on the {config.preset} config itself, not on the configs in it.")
     own = [key for key in RUN_SETTINGS if (config.preset, key) != ("mix", "shuffle")]
     unused = sorted({key for member in members for key in own if member[key] not in (RUN_SETTINGS[key], config[key])})
     if unused:
@@ -69,8 +73,6 @@ def _note_unused(config: ConfigDict, members: list[ConfigDict]) -> None:
 
 def _mixture(config: ConfigDict, seed: int, shuffle: bool) -> tuple[list[Dataset], Order]:
     members = _members(config)
-    if any(each.num_epochs is not None for each in (config, *members)):
-        raise ConfigError("A mixture is endless, so num_epochs must be None. gr.configs.concat makes finite passes.")
     power = arguments.number("size_power", config.size_power, -8, 8)
 
     def checked(name: str, weights: Any) -> list[float]:

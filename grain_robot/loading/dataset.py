@@ -78,12 +78,15 @@ def build_dataset(config: ConfigDict, more_filters: Sequence[Filter] = ()) -> Da
         raise ConfigError(f"A {config.preset} config cannot be part of another. List its datasets there instead.")
     stored = preset.open(config)
     listed = None if config.episodes is None else listed_episodes(config.episodes, stored)
-    refuse_lost(stored, range(len(stored.episode_lengths)) if listed is None else listed)
-    if not len(stored):
-        raise ConfigError(f"{stored._name} has no steps.")
-    source = functools.reduce(DerivedSource, _listed("derived", config.derived, Derivation), stored)
+    wanted = range(len(stored.episode_lengths)) if listed is None else sorted(listed)
+    refuse_lost(stored, wanted)
+    example = next((episode for episode in wanted if stored.episode_lengths[episode]), None)
+    if example is None:
+        raise ConfigError(f"No sample is left: the {len(wanted)} episodes chosen from {stored._name} have no steps.")
+    derive = functools.partial(DerivedSource, example=example)
+    source = functools.reduce(derive, _listed("derived", config.derived, Derivation), stored)
     recipe = preset.recipe(config, source)
-    source = functools.reduce(DerivedSource, recipe.derived, source)
+    source = functools.reduce(derive, recipe.derived, source)
     filters = [*([] if listed is None else [Episodes(listed)]), *recipe.filters]
     filters += [*_listed("filters", config.filters, Filter), *more_filters]
     anchors = _filter(

@@ -48,12 +48,16 @@ class Stream(Stage):
         threads.spread(read, parts)
         first = parts[0][0]
         batch = {
-            key: np.empty((len(positions), *v.shape[1:]), self._dtypes.get(key, v.dtype))
+            key: threads.empty((len(positions), *v.shape[1:]), self._dtypes.get(key, v.dtype))
             for key, v in samples[first].items()
         }
         for dataset, where in parts:
             self._compare(first, batch, dataset, samples[dataset])
             for key, value in samples.pop(dataset).items():
+                if not np.can_cast(value.dtype, batch[key].dtype):
+                    raise ConfigError(
+                        f"{key!r} was {batch[key].dtype}, and is now {value.dtype}. Give it one type with Cast."
+                    )
                 batch[key][where] = value
         return self.finish(batch, keys)
 

@@ -76,9 +76,12 @@ class _Memory:
                 value = load()
                 entry = value, _size(value) + 256
                 with self._lock:
-                    self._values[key] = entry
-                    self._held += entry[1]
-                    self._trim()
+                    if (
+                        entry[1] <= self._limit() - self._reserved
+                    ):  # Or it would push out all the rest, and then go too.
+                        self._values[key] = entry
+                        self._held += entry[1]
+                        self._trim()
             return entry[0]
 
     def _trim(self) -> None:

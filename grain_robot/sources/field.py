@@ -41,6 +41,8 @@ class Field:
             raise DatasetError(f"Only a ragged field may have unknown sizes, unlike {self}.")
         if kind == "image" and (len(sizes) != 3 or sizes[2] not in (1, 3, 4) or 0 in sizes):
             raise DatasetError(f"An image is [height, width, 1, 3 or 4 channels], unlike {self}.")
+        if kind == "image" and type_.name not in ("uint8", "uint16", "float32"):
+            raise DatasetError(f"An image is uint8, uint16 or float32, unlike {self}.")
         if len(sizes) > limits.NESTING - 2 or step_bytes(self) > limits.STEP_BYTES:
             raise DatasetError(f"{self} is over the limit of {limits.STEP_BYTES} bytes a step.")
 

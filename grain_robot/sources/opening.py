@@ -84,6 +84,10 @@ def open_scan(path: Dataset, fields: Sequence[str] | None = None, keep_all: bool
                 from grain_robot.sources.rlds.scan import RldsScan
 
                 return RldsScan(roots[0])
+            if format_ == "store" and keep_all:
+                from grain_robot.sources.store.source import open_store
+
+                return SourceScan(open_store(roots[0]))
             if format_ == "minestudio" and keep_all:
                 from grain_robot.sources.minestudio.source import open_all_episodes
 

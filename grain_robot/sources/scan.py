@@ -48,6 +48,9 @@ class Scan(Protocol):
     @property
     def fields(self) -> Mapping[str, Field]: ...
 
+    def holds_image_files(self, name: str) -> bool:
+        """Whether each step of a field is one image file, which `Episode.images` gives even if its size varies."""
+
     def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
         """One item for each of the shard's episodes: an error in the place of one that is lost."""
 
@@ -73,6 +76,9 @@ class SourceScan:
     @property
     def fields(self) -> Mapping[str, Field]:
         return self.source.fields
+
+    def holds_image_files(self, name: str) -> bool:
+        return self.source._codec(name) in ("jpeg", "png")
 
     def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
         for episode in self._members[shard].tolist():

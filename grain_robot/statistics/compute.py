@@ -13,7 +13,7 @@ from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
 from grain_robot.progress import progress_bar
 from grain_robot.statistics.accumulators import Histogram, Moments
-from grain_robot.transforms.base import Flat, RandomTransform, Transform
+from grain_robot.transforms.base import Flat, RandomTransform, Transform, is_pictures, is_scalar
 from grain_robot.transforms.chance import keys_at
 from grain_robot.transforms.normalize import warn_if_constant
 from grain_robot.transforms.per_sample import PerSample
@@ -75,13 +75,7 @@ def float_keys(config: ConfigDict) -> list[str]:
     """The keys that have statistics worth computing."""
     stream = build_stream(config)
     example = stream.finish(stream.example(0), keys_at(0, np.zeros(1, np.int64)), blank_images=True)
-    return [key for key, value in example.items() if value.dtype.kind == "f" and not _is_image(value)]
-
-
-def _is_image(value: np.ndarray) -> bool:
-    return (
-        value.ndim >= 4 and value.shape[-1] in (1, 3, 4) and (value.dtype.kind == "u" or min(value.shape[-3:-1]) >= 8)
-    )
+    return [key for key, value in example.items() if value.dtype.kind == "f" and not is_pictures(value)]
 
 
 def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Iterator[tuple[int, Flat]]:
@@ -91,7 +85,7 @@ def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Ite
     touched = any(
         isinstance(t, PerSample) or not isinstance(t, ours) for t in (*dataset.transforms, *stream.transforms)
     )
-    row_bytes = sum(value.nbytes for value in stream.example(number).values() if touched or not _is_image(value))
+    row_bytes = sum(value.nbytes for value in stream.example(number).values() if touched or not is_pictures(value))
     all_bytes = sum(value.nbytes for value in stream.example(number).values())
     rows = max(1, min(_MOST_ROWS, _BATCH_BYTES // row_bytes, (2 << 30) // all_bytes))
 
@@ -116,14 +110,11 @@ def _rows(batch: Flat, key: str, name: str) -> np.ndarray:
     if key not in batch:
         raise ConfigError(f"{name}: {unknown('key', key, batch)}")
     value = batch[key]
-    if value.dtype.hasobject or _is_image(value) or (value.ndim > 1 and value.shape[-1] > _MOST_DIMENSIONS):
+    if value.dtype.hasobject or is_pictures(value) or (value.ndim > 1 and value.shape[-1] > _MOST_DIMENSIONS):
         raise ConfigError(
             f"{key!r} is text, an image, or has over {_MOST_DIMENSIONS} dimensions, so it has no statistics."
         )
-    is_scalar = value.ndim == 1 or any(
-        np.shape(batch.get(mask, 0)) == value.shape for mask in (f"masks/{key}", f"{key}_is_pad")
-    )
-    rows = value.reshape(-1, 1 if is_scalar else value.shape[-1]).astype(np.float64)
+    rows = value.reshape(-1, 1 if is_scalar(batch, key) else value.shape[-1]).astype(np.float64)
     if not np.isfinite(rows).all():
         row = int(np.argmin(np.isfinite(rows.reshape(len(value), -1)).all(axis=1)))
         raise DatasetError(

@@ -7,6 +7,7 @@ import logging
 import os
 import pathlib
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
@@ -15,6 +16,7 @@ from grain_robot.storage.location import Entry, Location, Range
 
 _log = logging.getLogger("grain_robot")
 SCRATCH_PREFIX = ".grain_robot-scratch-"
+_OWN_SCRATCH = f"{SCRATCH_PREFIX}{socket.gethostname()}~"
 
 
 class Local(Location):
@@ -71,7 +73,7 @@ class Local(Location):
 
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
         os.makedirs(self.path, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=self.path, ignore_cleanup_errors=True)
+        return tempfile.TemporaryDirectory(prefix=_OWN_SCRATCH, dir=self.path, ignore_cleanup_errors=True)
 
     def publish(self, finished: pathlib.Path) -> None:
         with finished.open("rb") as file:
@@ -97,10 +99,11 @@ class Local(Location):
                 _log.warning("Waiting for another process that is writing %s.", self)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             except OSError:
-                pass  # NFS and bucket mounts have no such locks. Writes are atomic, so the lock only saves work.
+                pass  # Some mounts have no locks. Writes are atomic, so the lock only saves work.
             else:
-                for name in self.folders():  # With the lock held, these can only be a killed process's.
-                    if name.startswith(SCRATCH_PREFIX):
+                # These can only be a killed process's. Other hosts' may be live: on NFS the lock does not reach them.
+                for name in self.folders():
+                    if name.startswith(_OWN_SCRATCH):
                         (self / name).delete()
             yield
         finally:

@@ -14,10 +14,11 @@ class _ShiftActions(Transform):
     mask: Sequence[bool]
     actions: str = "actions"
     state: str = "state"
+    slot: int = -1
 
     def _shifted(self, batch: Flat, sign: int) -> Flat:
         actions, state, width = get(batch, self.actions), get(batch, self.state), len(self.mask)
-        state = state[:, -1] if state.ndim == 3 else state  # A history ends with the current state.
+        state = state[:, self.slot] if state.ndim == 3 else state
         if width > min(actions.shape[-1], state.shape[-1]):
             raise ConfigError(f"{self} has a mask longer than the actions {actions.shape} or the state {state.shape}.")
         shift = sign * np.where(self.mask, state[..., :width], 0)
@@ -28,6 +29,8 @@ class _ShiftActions(Transform):
 
 class DeltaActions(_ShiftActions):
     """Subtracts the current state from every step of a chunk, where the mask is True. The mask may be short.
+
+    If the state has a time axis, `slot` is its current step: the last of a history, `pad_before` in `diffusion_policy`.
 
     Example:
         DeltaActions([True] * 7, actions="actions", state="observation/joint_position")

@@ -42,6 +42,27 @@ def get(batch: Flat, key: str) -> np.ndarray:
     return batch[key]
 
 
+def mask_of(batch: Flat, key: str) -> np.ndarray | None:
+    """Where a key's window is real, `[B, T]`: under our name for its mask, or LeRobot's, or MineStudio's."""
+    group = key.partition("/")[0]
+    for name in (f"masks/{key}", f"{key}_is_pad", f"{'action' if group.endswith('_action') else group}_mask", "mask"):
+        if name in batch and name != key and batch[name].ndim == 2 and batch[name].shape == batch[key].shape[:2]:
+            return batch[name].astype(bool) ^ name.endswith("_is_pad")
+    return None
+
+
+def is_scalar(batch: Flat, key: str) -> bool:
+    """Whether a key is one number a step, so that its last axis is not dimensions."""
+    return batch[key].ndim == 1 or (batch[key].ndim == 2 and mask_of(batch, key) is not None)
+
+
+def is_pictures(value: np.ndarray) -> bool:
+    """Whether `[B, ..., H, W, C]` is images. Small grids of floats, such as chunks of keypoints, are not."""
+    return (
+        value.ndim >= 4 and value.shape[-1] in (1, 3, 4) and (value.dtype.kind == "u" or min(value.shape[-3:-1]) >= 64)
+    )
+
+
 class Transform(grain.transforms.Map):
     """A Grain transform of a whole batch, which treats each row alone and leaves its input as it was.
 
@@ -109,7 +130,14 @@ def run_transforms(transforms: Sequence[Any], batch: Flat, keys: Keys, skip_imag
             own_keys = keys.fold(f"{name} {seen[name]}")
         if isinstance(transform, Transform | RandomTransform):
             if not (skip_images and transform._images_only):
-                batch = transform.apply(batch) if isinstance(transform, Transform) else transform.apply(batch, own_keys)
+                result = (
+                    transform.apply(batch) if isinstance(transform, Transform) else transform.apply(batch, own_keys)
+                )
+                batch = (
+                    result
+                    if type(transform).__module__.startswith("grain_robot.")
+                    else _checked(transform, result, len(keys))
+                )
         elif hasattr(transform, "random_map"):
             batch = _row_by_row(transform, batch, own_keys)
         else:

@@ -22,7 +22,7 @@ class Window:
     Args:
         offsets: In steps. A fractional one interpolates between the two steps around it.
         padding: Past the episode's ends, `edge` repeats its first or last step, `stride` repeats the nearest step that
-            the window itself reaches, and `zero` gives zeros.
+            the window itself reaches (the edge, if it reaches none), and `zero` gives zeros.
         rotation: The field holds rotation vectors or (x, y, z, w) quaternions, and is interpolated along the arc.
 
     Example:
@@ -84,7 +84,8 @@ class Chunk(Reader):
         if self.window.padding == "stride":
             earliest = np.where(real, times, last).min(axis=1, keepdims=True)
             latest = np.where(real, times, 0).max(axis=1, keepdims=True)
-            times = np.where(times < 0, earliest, np.where(times > last, latest, times))
+            nearest = np.where(times < 0, earliest, np.where(times > last, latest, times))
+            times = np.where(real.any(axis=1, keepdims=True), nearest, times)
         values = self._at(plan, np.minimum(np.maximum(times, 0), last), real)
         has_time = isinstance(self.window.offsets, tuple)
         masks = (f"masks/{self.key}",) * has_time if self.masks is None else self.masks

@@ -70,7 +70,7 @@ class BinarizeGripper(_Gripper):
     """
 
     def _rewrite(self, gripper: np.ndarray) -> np.ndarray:
-        opened, closed = gripper > gripper.dtype.type(0.95), gripper < gripper.dtype.type(0.05)
+        opened, closed = gripper > 0.95, gripper < 0.05
         decided = np.flatnonzero(opened | closed)
         return np.append(opened[decided], gripper[-1])[np.searchsorted(decided, np.arange(len(gripper)))]
 
@@ -83,7 +83,7 @@ class GripperFromCommands(_Gripper):
     """
 
     def _rewrite(self, gripper: np.ndarray) -> np.ndarray:
-        commands = np.flatnonzero(np.abs(gripper) > gripper.dtype.type(0.1))
+        commands = np.flatnonzero(np.abs(gripper) > 0.1)
         opens = gripper[commands] < 0
         states = np.append(not opens[:1].any(), opens)  # It starts as the opposite of the first command.
         return states[np.searchsorted(commands, np.arange(len(gripper)), side="right")]
@@ -116,19 +116,19 @@ class ActionsFromStates(Derivation):
 class DerivedSource(EpisodeSource):
     """A source with one field added or replaced."""
 
-    def __init__(self, inner: EpisodeSource, derivation: Derivation) -> None:
+    def __init__(self, inner: EpisodeSource, derivation: Derivation, example: int) -> None:
+        """The episode `example` shows the field's shape and type."""
         super().__init__(inner.fields, inner.episode_lengths, inner.fps, inner._name)
-        self._inner, self._derivation = inner, derivation
+        self._inner, self._derivation, self._example = inner, derivation, example
         self._format, self._remote = inner._format, inner._remote
         self._absent, self._lost, self._videos = inner._absent, inner._lost, inner._videos
         self._output, self._inputs = derivation._signature()
-        usable = (e for e in np.flatnonzero(self._lengths).tolist() if e not in self._lost)
-        first = self._compute(next(usable, 0))
+        first = self._compute(example)
         self._fields[self._output] = Field(first.shape[1:], first.dtype)
         self._column = BlockColumn(self._fields[self._output], self._starts, self._checked)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DerivedSource, (self._inner, self._derivation)
+        return DerivedSource, (self._inner, self._derivation, self._example)
 
     def _compute(self, episode: int) -> np.ndarray:
         rows = self._episode_rows(episode)

@@ -47,13 +47,17 @@ class Episodes(Filter):
 
 
 def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> list[int]:
-    """Checks the `episodes` setting: numbers, or a JSON file of them."""
+    """Checks the `episodes` setting: numbers or names, or a JSON file of them."""
     name = "each of episodes"
     if isinstance(listed, str | os.PathLike):
         file = locate(listed)
         listed, name = documents.read_json(file, ConfigError), f"each entry of {file}"
     count = len(source.episode_lengths)
-    numbers = [arguments.integer(name, number) for number in arguments.several(listed)]
+    entries = arguments.several(listed)
+    if any(isinstance(entry, str) for entry in entries):
+        named = {each: number for number, each in enumerate(source._metadata_values("name"))}
+        entries = tuple(named.get(entry, entry) if isinstance(entry, str) else entry for entry in entries)
+    numbers = [arguments.integer(name, number) for number in entries]
     if numbers and max(numbers) >= count:
         raise ConfigError(f"episodes lists {max(numbers)}, but {source._name} has episodes 0 to {count - 1}.")
     return numbers

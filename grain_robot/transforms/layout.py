@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from grain_robot import arguments
 from grain_robot.errors import ConfigError
-from grain_robot.transforms.base import Flat, Transform, get
+from grain_robot.transforms.base import Flat, Transform, get, mask_of
 
 _MASK_GROUPS = ("masks/", "dimension_masks/", "camera_masks/")
 
@@ -17,12 +17,13 @@ def _family(batch: Flat, key: str) -> dict[str, tuple[str, str]]:
     """The key or the group of keys with this name, and their masks. Each comes with what stands around the name."""
     if not any(each == key or each.startswith(f"{key}/") for each in batch):
         get(batch, key)
-    return {
+    family = {
         each: (prefix, each.removeprefix(prefix + key))
         for each in batch
         for prefix in ("", *_MASK_GROUPS)
         if each == prefix + key or each.startswith(f"{prefix}{key}/")
     }
+    return family | {key + suffix: ("", suffix) for suffix in ("_is_pad", "_mask") if key + suffix in batch}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,15 +93,15 @@ class Concatenate(Transform):
 
     def apply(self, batch: Flat) -> Flat:
         parts = [get(batch, key) for key in self.keys]
-        masks = [batch[f"masks/{key}"] for key in self.keys if f"masks/{key}" in batch]
+        masks = [mask for key in self.keys if (mask := mask_of(batch, key)) is not None]
         rank = max(3 if masks else 2, *(part.ndim for part in parts))
         parts = [part[..., None] if part.ndim == rank - 1 else part for part in parts]
         if len({part.shape[:-1] for part in parts}) > 1:
             raise ConfigError(f"{self} cannot join the shapes {[part.shape for part in parts]}.")
-        used = {prefix + key for key in self.keys for prefix in ("", *_MASK_GROUPS)}
+        used = {name for key in self.keys for name in (key, f"{key}_is_pad", *(each + key for each in _MASK_GROUPS))}
         rest = {key: value for key, value in batch.items() if key not in used}
-        mask = {f"masks/{self.into}": np.logical_and.reduce(masks)} if masks else {}
-        return {**rest, self.into: np.concatenate(parts, axis=-1), **mask}
+        joined = {f"masks/{self.into}": np.logical_and.reduce(masks)} if masks else {}
+        return {**rest, self.into: np.concatenate(parts, axis=-1), **joined}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.errors import ConfigError, unknown
-from grain_robot.transforms.base import Flat, Transform, get
+from grain_robot.transforms.base import Flat, Transform, get, is_scalar
 from grain_robot.transforms.stats import Stats
 
 _log = logging.getLogger("grain_robot")
@@ -58,7 +58,8 @@ class _Affine(Transform):
         out = dict(batch)
         for key in self.stats:
             value, (centre, scale) = get(batch, key), self._coefficients(key)
-            if scale.size > 1 or not (value.ndim == 1 or value.shape == np.shape(batch.get(f"masks/{key}", 0))):
+            # A prediction comes without the mask that would show a window of scalars for what it is.
+            if scale.size > 1 or not (is_scalar(batch, key) or (inverse and f"dimension_masks/{key}" not in batch)):
                 # Statistics padded to a model's width are cut; a model's padding dimensions pass through.
                 extra = [(0, 0)] * (scale.ndim - 1) + [(0, max(value.shape[-1] - scale.shape[-1], 0))]
                 if extra[-1][1] and not (inverse or f"dimension_masks/{key}" in batch):

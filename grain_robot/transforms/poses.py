@@ -49,7 +49,8 @@ class _PoseTransform(Transform):
 class RelativePoses(_PoseTransform):
     """Turns poses `[B, T, 6]` (position, rotation vector) into float32 `[B, T, 9]` (position, two matrix rows).
 
-    With several bases, the columns are shared equally among that many arms. Columns after an arm's pose, such as a
+    A base with a time axis counts by its last slot. With several bases, the columns
+    are shared equally among that many arms. Columns after an arm's pose, such as a
     gripper's width, pass through. The representations are UMI's: `relative` is in the base's frame; `absolute`
     ignores the base; `rel` subtracts it in the world's axes; `delta` does that from each step to the next.
 

@@ -9,6 +9,7 @@ from grain_robot.codecs import images
 from grain_robot.sample_data.arm import arm_episode
 from grain_robot.sample_data.rlds import write_rlds
 from tests.support import everything, flip
+from tests.writers import minestudio
 
 
 @pytest.mark.parametrize("name", ["droid", "store", "pusht", "umi", "minestudio", "lerobot"])
@@ -56,6 +57,14 @@ def test_all_damage_is_listed_and_the_rest_trains(data, copy, cli, tmp_path):
         range(1, 9)
     )
     assert "lies in the dataset" in cli("validate", root, "--good-episodes", root / "features.json").err
+
+
+def test_good_minestudio_episodes_are_named_where_numbers_depend_on_modalities(cli, tmp_path):
+    episodes = {name: minestudio.episode(e, 8) for e, name in enumerate("abc")}
+    del episodes["a"]["segmentation"]
+    root = minestudio.write_store(tmp_path / "store", episodes)
+    assert cli("validate", root, "--good-episodes", tmp_path / "good.json").code == 0
+    assert everything(gr.configs.minestudio(root, 8), episodes=tmp_path / "good.json")["episode"].tolist() == ["b", "c"]
 
 
 SHARED = {

@@ -95,3 +95,20 @@ def test_four_real_and_reference_sets_in_one_layout(shared):
         shared / "reference/umi/one_arm.zarr.zip",
         shared / "reference/minestudio/store",
     )
+
+
+def test_a_members_transform_is_never_cut_to_its_first_result():
+    class Spell(T.Transform):
+        def apply(self, batch):
+            return batch | {"text": np.array(["x" * row for row in batch["row"]])}
+
+    rows = everything(gr.configs.concat([rows_config([30], transforms=Spell())] * 2))
+    assert list(map(len, rows["text"])) == rows["row"].tolist()
+    sometimes = T.PerSample(lambda sample: {"x": 0.5 if sample["row"] == 0 else 1})
+    with pytest.raises(gr.ConfigError, match="'x' was int64"):
+        everything(gr.configs.concat([rows_config([30], transforms=sometimes)] * 2))
+
+
+def test_a_members_num_epochs_is_not_ignored():
+    with pytest.raises(gr.ConfigError, match="Set num_epochs on the concat"):
+        gr.make_loader(gr.configs.concat([rows_config([3], num_epochs=1)]))

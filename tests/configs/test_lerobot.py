@@ -38,3 +38,13 @@ def test_any_subset_in_any_order_gives_the_full_sets_samples(data, episodes):
     assert_same(
         everything(PRESETS["lerobot"](data), episodes=episodes), {key: value[kept] for key, value in full.items()}
     )
+
+
+def test_transforms_know_lerobots_masks(data):
+    T, config = gr.transforms, gr.configs.lerobot(data.lerobot, {"timestamp": [0, 0.1, 0.2]}, fields=[])
+    stats, raw = gr.compute_stats(config, ["timestamp"]), everything(config)
+    rows = everything(config, transforms=(T.Normalize(stats), T.Rename({"timestamp": "t"}), T.Select("t")))
+    assert abs(rows["t"].std() - 1) < 1e-4 and (rows["t_is_pad"] == raw["timestamp_is_pad"]).all()
+    np.testing.assert_allclose(
+        T.Unnormalize(stats).map({"timestamp": rows["t"]})["timestamp"], raw["timestamp"], atol=1e-6
+    )

@@ -19,7 +19,7 @@ def either_type(data):
     ("transform", "floats"), [(either_type, False), (lambda data: {"image": 2 * data["used"]}, True)]
 )
 def test_only_what_changes_no_result_is_saved(transform, floats):
-    pipeline = economise(Pipeline([transform], ["used", "unused"], is_lerobot=True, prompt_from_task=True), SAMPLE)
+    pipeline = economise(Pipeline([transform], ["used", "unused"], is_lerobot=True, prompt_from_task=True), [SAMPLE])
     assert (list(pipeline.unread), pipeline.float_images) == (["unused"], floats)
 
 

@@ -95,6 +95,17 @@ def test_wrong_metadata_is_named(tmp_path, file, change, message):
         gr.open_source(tmp_path).episode(0)
 
 
+def test_a_miscounted_episode_spares_the_others_in_its_files(tmp_path):
+    edit_table(
+        write_lerobot(tmp_path, LENGTHS) / EPISODES, replace("length", lambda lengths: np.add(lengths, [1, 0, 0, 0]))
+    )
+    rows = everything(gr.configs.lerobot(tmp_path, episodes=[1, 2]))
+    assert (np.stack(pictures.read_back(rows[VIDEO])) == rows["observation.state"].T).all()
+    for name in ("action", STILL, VIDEO):
+        with pytest.raises(gr.DatasetError, match="episode 0.*13 (rows|frames)"):
+            gr.open_source(tmp_path).episode(0, [name])
+
+
 def test_a_video_with_too_few_frames_is_an_error(tmp_path):
     root = write_lerobot(tmp_path, LENGTHS, "v2.1")
     next(root.rglob("episode_000000.mp4")).write_bytes(pictures.video(pictures.frames(0, 12, (64, 96)), rate=10))

@@ -61,6 +61,13 @@ def test_left_out_episodes_are_reported_and_survive_conversion(tmp_path, caplog)
         assert_same_source(original, converted)
 
 
+def test_a_button_that_some_parts_lack_is_released_there(tmp_path):
+    episodes = {name: minestudio.episode(e, 8) for e, name in enumerate("ab")}
+    del episodes["a"]["action"]["drop"]
+    source = gr.open_source(minestudio.write_store(tmp_path, episodes, ["action"]))
+    assert source.read("action/drop", np.arange(16)).tolist() == [0] * 8 + episodes["b"]["action"]["drop"].tolist()
+
+
 def test_a_requested_modality_without_a_folder_is_named(data, copy):
     root = copy(data.minestudio)
     shutil.rmtree(root / "action")

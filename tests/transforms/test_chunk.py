@@ -35,6 +35,13 @@ def test_windows_against_a_plain_loop(lengths, offsets, padding):
         assert rows["masks/row"][i].tolist() == real
 
 
+def test_a_strided_window_wholly_outside_takes_the_near_edge():
+    rows = everything(
+        gr.configs.chunks(Numbers([5]), {"row": Window([-4, -2], "stride"), "image": Window(1, "stride")})
+    )
+    assert rows["row"][0].tolist() == [0, 0] and rows["image"][-1].max() == 4
+
+
 def test_each_frame_is_read_once_and_other_fields_not_at_all():
     source = Numbers([4])
     gr.make_loader(having(gr.configs.chunks(source, {"row": 0}), batch_size=4)).batch(0)

@@ -32,3 +32,14 @@ def test_derivations_see_one_episode_and_each_other():
 def test_a_derivation_of_another_length_is_refused():
     with pytest.raises(gr.ConfigError, match="Deriving 'b'"):
         derived([1, 2], T.Derive("b", ["a"], np.diff))
+
+
+@pytest.mark.parametrize("dtype", [int, bool])
+def test_a_gripper_that_is_already_binary_stays(dtype):
+    assert derived([0] * 4, T.BinarizeGripper("g"), key="g", g=np.array([1, 0, 0, 1], dtype)).tolist() == [1, 0, 0, 1]
+
+
+def test_an_episode_left_out_is_never_derived_from():
+    config = gr.configs.chunks(Numbers([1, 1]), {"inverse": 0}, episodes=[1])
+    config.derived = (each for each in [T.Derive("inverse", ["row"], lambda rows: [1 / int(rows[0])])])
+    assert everything(config)["inverse"].tolist() == everything(config)["inverse"].tolist() == [1]

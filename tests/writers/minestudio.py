@@ -7,6 +7,7 @@ from tests.writers import pictures
 
 BUTTONS = ["attack", "back", "forward", "jump", "left", "right", "sneak", "sprint", "use", "drop", "inventory"]
 BUTTONS += [f"hotbar.{slot}" for slot in range(1, 10)]
+_BIT_RATE = 1_024_000  # as MineStudio's converter encodes
 MODALITIES = ("image", "action", "meta_info", "segmentation")
 
 
@@ -49,7 +50,9 @@ def write_part(folder, episodes, chunk_size=8):
         for first in range(0, count, chunk_size):
             span = slice(first, first + chunk_size)
             chunk = {key: each[span] for key, each in frames.items()} if isinstance(frames, dict) else frames[span]
-            values[str((number, first))] = pictures.video(chunk) if isinstance(chunk, np.ndarray) else chunk
+            values[str((number, first))] = (
+                pictures.video(chunk, b=_BIT_RATE) if isinstance(chunk, np.ndarray) else chunk
+            )
     write_database(folder, values | {"__chunk_size__": chunk_size, "__chunk_infos__": infos})
 
 

@@ -10,7 +10,7 @@ import zarr
 from tests.writers import pictures
 
 imagecodecs.numcodecs.register_codecs(["imagecodecs_jpegxl", "imagecodecs_jpeg2k"], verbose=False)
-JPEG_XL = imagecodecs.numcodecs.Jpegxl(level=99, numthreads=1)
+JPEG_XL = imagecodecs.numcodecs.Jpegxl(level=99, lossless=False, numthreads=1)
 JPEG_2000 = imagecodecs.numcodecs.Jpeg2k(level=50)
 
 

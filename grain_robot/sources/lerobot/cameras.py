@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -49,6 +50,7 @@ class Camera:
         self.files = [meta.root / path for path in paths.tolist()]
         self._episodes_in = dict(groups(self.file_of_episode))
         self._first_frames = np.full(len(meta.lengths), -1)
+        self._stops = np.full(len(meta.lengths), sys.maxsize)  # Where the next episode begins, if the times say so.
 
     def describe(self, file: int) -> tuple[tuple[int, int], str]:
         with _borrowed(self.files[file]) as (_, video):
@@ -62,10 +64,8 @@ class Camera:
             if self._first_frames[episode] < 0:
                 self._place_episodes(file, video, times)  # type: ignore[arg-type]
             first, length = int(self._first_frames[episode]), int(self._meta.lengths[episode])
-            if first + length > len(times):
-                raise ValueError(
-                    f"the video has {len(times)} frames, and the episode needs {first} to {first + length}"
-                )
+            if (found := min(len(times), self._stops[episode]) - first) < length:
+                raise ValueError(f"the video has {found} frames for this episode, which has {length} steps")
             yield from video.frames_at([int(times[first + step]) for step in steps.tolist()])
 
     def _place_episodes(self, file: int, video: Video, times: Sequence[int]) -> None:
@@ -84,6 +84,5 @@ class Camera:
             raise ValueError(f"it has {len(times)} frames for {counted[-1]} rows, and no {column} places the episodes")
         else:
             firsts = np.array([nearest(times, times[0] + start / video.tick) for start in seconds[order].tolist()])
-            if (np.diff(firsts) < np.diff(counted)[:-1]).any():
-                raise ValueError(f"it has {len(times)} frames for {counted[-1]} rows, and by {column} episodes overlap")
+            self._stops[episodes[order[:-1]]] = firsts[1:]
             self._first_frames[episodes[order]] = firsts

@@ -79,11 +79,10 @@ class Meta:
     def splits(self) -> dict[str, np.ndarray]:
         """The named splits, if there are several. A lone `train` range is often wrong, and means everything."""
         with documents.parsing(self._file):
-            ranges = {
-                name: [int(each) for each in text.split(":")] for name, text in self.info.get("splits", {}).items()
-            }
-            if len(ranges) < 2:
+            named = self.info.get("splits") or {}
+            if len(named) < 2:
                 return {"train": np.arange(len(self.indices))}
+            ranges = {name: [int(each) for each in text.split(":")] for name, text in named.items()}
             splits = {name: np.flatnonzero((a <= self.indices) & (self.indices < b)) for name, (a, b) in ranges.items()}
         rest = np.setdiff1d(np.arange(len(self.indices)), np.concatenate(list(splits.values())))
         if len(rest):

@@ -40,6 +40,7 @@ class LeRobotSource(DecodingSource):
         super().__init__({}, self._meta.lengths, self._meta.fps, str(root))
         self._splits = {name: [episodes] for name, episodes in self._meta.splits().items()}
         self._key = object()
+        self._miscounted: dict[int, tuple[Location, str]] = {}
         for line in self._meta.disagreements():
             _log.warning(line)
         # A block is a run of episodes in one data file.
@@ -91,15 +92,15 @@ class LeRobotSource(DecodingSource):
         first = next(table.iter_batches(1, columns=[name], use_threads=False), None)
         if first is None:
             raise ValueError("it has no rows")
-        if feature["dtype"] == "image":
-            data = self._image_bytes(first.column(name)[0].as_py())
-            deep = images.codec_of(data) == "png" and data[24:26] == b"\x10\x00"  # 16 bits, grey: a depth image
-            shape = (*images.declared_size(data), 1 if deep else _declared_image(feature).shape[2])
-            self._fields[name] = Field(shape, np.uint16 if deep else np.uint8, "image")
-            self._codecs[name] = images.codec_of(data)
-            return
         try:
-            self._fields[name] = parquet.field_of(first.column(name), feature["shape"])
+            if feature["dtype"] == "image":
+                data = self._image_bytes(first.column(name)[0].as_py())
+                deep = images.codec_of(data) == "png" and data[24:26] == b"\x10\x00"  # 16 bits, grey: a depth image
+                shape = (*images.declared_size(data), 1 if deep else _declared_image(feature).shape[2])
+                self._fields[name] = Field(shape, np.uint16 if deep else np.uint8, "image")
+                self._codecs[name] = images.codec_of(data)
+            else:
+                self._fields[name] = parquet.field_of(first.column(name), feature["shape"])
         except ValueError as error:
             self._absent[name] = _INTEGER, f"{file}: cannot read {name!r}: {describe(error)}."
 
@@ -139,8 +140,8 @@ class LeRobotSource(DecodingSource):
     def _places(self, block: int) -> np.ndarray:
         """The row in the block's file of each of its steps. Rows that no episode record covers are passed over."""
 
-        def find() -> np.ndarray:
-            episodes = slice(*self._block_episodes[block : block + 2])
+        def find() -> np.ndarray | int:
+            episodes = np.arange(*self._block_episodes[block : block + 2])
             indices, lengths = self._meta.indices[episodes], self._lengths[episodes]
             with parquet.opened(self._files[block]) as table:
                 if "episode_index" not in table.schema_arrow.names and len(indices) == 1:
@@ -149,12 +150,25 @@ class LeRobotSource(DecodingSource):
                     stored = parquet.to_numpy(parquet.column(table, "episode_index"), _INTEGER)
             order = np.argsort(stored, kind="stable")
             firsts, stops = (np.searchsorted(stored[order], indices, side) for side in ("left", "right"))
-            for index, found, listed in zip(indices, stops - firsts, lengths, strict=True):
-                if found != listed:
-                    raise ValueError(f"it has {found} rows with episode_index {index}, but meta/ lists {listed}")
-            return order[expand(firsts, lengths)]
+            for i in np.flatnonzero(stops - firsts != lengths).tolist():
+                counts = f"{stops[i] - firsts[i]} rows with episode_index {indices[i]}, but meta/ lists {lengths[i]}"
+                self._miscounted[int(episodes[i])] = self._files[block], f"it has {counts}"
+            places = order.take(expand(firsts, lengths), mode="clip")
+            return int(places[0]) if (np.diff(places) == 1).all() else places  # Nearly always one run.
 
-        return memory.get((self._key, block), find)
+        found = memory.get((self._key, block), find)
+        return found + np.arange(np.ptp(self._block_rows[block : block + 2])) if isinstance(found, int) else found
+
+    def _refuse_miscounted(self, name: str, rows: np.ndarray) -> None:
+        """Called once the rows' files have been looked at. The other episodes in those files stay readable."""
+        for episode, where, _ in self.by_episode(rows) if self._miscounted else ():
+            if episode in self._miscounted:
+                raise self._damaged(*self._miscounted[episode], name, rows[where[0]])
+
+    def _column(self, name: str, rows: np.ndarray) -> np.ndarray:
+        values = self._columns[name].read(rows)
+        self._refuse_miscounted(name, rows)
+        return values
 
     def _block(self, name: str, block: int, row: int) -> np.ndarray:
         with self._reading(self._files[block], name, row):
@@ -164,10 +178,10 @@ class LeRobotSource(DecodingSource):
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         if name in self._columns:
-            return self._columns[name].read(rows)
+            return self._column(name, rows)
         if name == "frame_index":
             return rows - self._starts[block_of(self._starts, rows)]
-        indices, inverse = np.unique(self._columns["task_index"].read(rows).ravel(), return_inverse=True)
+        indices, inverse = np.unique(self._column("task_index", rows).ravel(), return_inverse=True)
         for number, index in enumerate(indices.tolist()):
             if index not in self._meta.tasks:
                 row = rows[np.argmax(inverse == number)]
@@ -225,6 +239,7 @@ class LeRobotSource(DecodingSource):
                 places = self._places(block)[rows[where] - self._block_rows[block]]
                 starts = memory.get((self._key, block, "groups"), functools.partial(group_starts, block))
             tasks += [(block, g, where[i], places[i] - starts[g]) for g, i in groups(block_of(starts, places))]
+        self._refuse_miscounted(name, rows)
         threads.spread(work, tasks)
 
     def _image_bytes(self, cell: Any) -> bytes:

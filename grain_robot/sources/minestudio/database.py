@@ -59,7 +59,9 @@ def _connect(path: str) -> Any:
     size = os.path.getsize(path)
     if size < 8192:
         raise ValueError("the file is cut short")
-    environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False, create=False, max_spare_txns=0)
+    environment = lmdb.open(
+        path, subdir=False, readonly=True, lock=False, readahead=False, create=False, max_spare_txns=0
+    )
     needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
     if size < needed:  # Touching a page past the end would kill the process.
         environment.close()

@@ -9,7 +9,9 @@ import numpy as np
 from grain_robot.sources.field import Field, objects
 from grain_robot.sources.minestudio import pickles
 
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+
+def _is_number(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
 def columns(modality: str, decoded: Any) -> dict[str, np.ndarray]:
@@ -35,7 +37,7 @@ def meta_info_fields(chunks: Iterable[bytes]) -> dict[str, Field]:
         for frame in pickles.loads(chunk):
             for key, value in frame.items():
                 name = f"meta_info/{key}"
-                numeric[name] = numeric.get(name, True) and (value is None or isinstance(value, _NUMBERS))
+                numeric[name] = numeric.get(name, True) and _is_number(value)
     return {name: Field((), np.float64 if is_number else str) for name, is_number in numeric.items()}
 
 
@@ -45,7 +47,7 @@ def decode_meta_info(data: bytes, fields: Mapping[str, Field]) -> dict[str, np.n
     decoded = {}
     for name in {*(name for name in fields if name.startswith("meta_info/")), *(k for each in frames for k in each)}:
         values = [frame.get(name) for frame in frames]
-        if name in fields and fields[name].kind == "array":
+        if name in fields and fields[name].kind == "array" and all(map(_is_number, values)):
             decoded[name] = np.array(values, np.float64)
         else:
             decoded[name] = objects(["" if value is None else _json(value) for value in values])

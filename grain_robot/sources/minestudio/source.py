@@ -120,15 +120,13 @@ class MineStudioSource(DecodingSource):
         data = self._bytes(modality, first_row)
         if modality == "meta_info":
             decoded = decoders.decode_meta_info(data, self._fields)
-            if unseen := decoded.keys() - self._fields.keys() - self._warned:
-                self._warned |= unseen
-                _log.warning(
-                    "%s: %s is too rare to have been found at opening, and is no field.", self._name, some(unseen)
-                )
         elif modality in self._custom:
             decoded = decoders.columns(modality, self._custom[modality](data))
         else:
             decoded = (decoders.decode_action if modality == "action" else decoders.decode_segmentation)(data)
+        if self._fields and (unseen := decoded.keys() - self._fields.keys() - self._warned):
+            self._warned |= unseen
+            _log.warning("%s: %s is too rare to have been found at opening, and is no field.", self._name, some(unseen))
         entry, frame = self._entry(modality, first_row)
         count = min(entry.chunk_size, entry.frames - frame)
         if any(not count <= len(values) <= entry.chunk_size for values in decoded.values()):
@@ -145,21 +143,29 @@ class MineStudioSource(DecodingSource):
                     found = decoders.meta_info_fields([self._bytes(modality, row)])
                 fields |= {name: each for name, each in found.items() if name not in fields or each.kind == "text"}
             return fields
-        with documents.parsing(self._entry(modality, 0)[0].file):
-            if modality == "image":
+        if modality == "image":
+            with documents.parsing(self._entry(modality, 0)[0].file):
                 video = Video(self._bytes(modality, 0))
                 video.close()
                 return {modality: Field((*video.size, 3), np.uint8, "image")}
-            return {name: Field(each.shape[1:], each.dtype) for name, each in self._decode(modality, 0).items()}
+        # The converter keeps whatever keys it is given, so each part may have others.
+        entries, fields = list(enumerate(self._entries[modality])), {}
+        for episode in sorted({entry.file.path: e for e, entry in reversed(entries) if entry.frames}.values()):
+            with documents.parsing(entries[episode][1].file):
+                columns = self._decode(modality, int(self._starts[episode]))
+                fields = {name: Field(each.shape[1:], each.dtype) for name, each in columns.items()} | fields
+        return fields
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         modality, field = name.partition("/")[0], self._fields[name]
         out = empty_rows(field, len(rows))
         for first, where in self._chunks(modality, rows):
             try:
-                values = memory.get((self._key, modality, first), functools.partial(self._decode, modality, first))[
-                    name
-                ]
+                chunk = memory.get((self._key, modality, first), functools.partial(self._decode, modality, first))
+                if modality == "action" and name not in chunk and not field.shape:  # A button with no key is released.
+                    out[where] = 0
+                    continue
+                values = chunk[name]
                 if values.shape[1:] != field.shape or not np.can_cast(values.dtype, field.dtype, "same_kind"):
                     raise ValueError(f"it is {values.dtype}{values.shape[1:]} here, but {field} in the first chunk")
                 out[where] = values[rows[where] - first]
@@ -174,7 +180,11 @@ class MineStudioSource(DecodingSource):
             try:
                 video = Video(self._bytes(name, first))
                 try:
-                    for (_, same), frame in zip(wanted, video.frames_numbered([n for n, _ in wanted]), strict=True):
+                    times = video.listed_times() or video.scan_times()
+                    if wanted[-1][0] >= len(times):
+                        raise ValueError(f"the chunk's video has only {len(times)} frames")
+                    frames = video.frames_at([int(times[number]) for number, _ in wanted])
+                    for (_, same), frame in zip(wanted, frames, strict=True):
                         for i in where[same].tolist():
                             sink.put(i, frame)
                 finally:

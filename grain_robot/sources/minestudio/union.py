@@ -4,6 +4,7 @@ Which episodes are usable depends on the modalities that a run joins. So a conve
 for a modality that an episode lacks, and makes the same choice when it is opened.
 """
 
+import logging
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot import arguments
+from grain_robot.errors import some
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.field import empty_rows
 from grain_robot.sources.minestudio import events
@@ -18,6 +20,7 @@ from grain_robot.sources.minestudio.modalities import canonical
 from grain_robot.sources.subset import Subset
 from grain_robot.storage.location import Location
 
+_log = logging.getLogger("grain_robot")
 MODALITIES_KEY = "_modalities"
 
 
@@ -32,7 +35,8 @@ class AllEpisodes(EpisodeSource):
         self._usable, lengths = [], []
         for name in self._names:
             frames = {m: sources[m].episode_lengths[each[name]] for m, each in numbers.items() if name in each}
-            lengths.append(max(statistics.multimode(frames.values())))
+            # An episode has one length here: that of the pictures, which nearly every run reads.
+            lengths.append(frames.get("image") or statistics.mode(frames.values()))
             self._usable.append({m: numbers[m][name] for m, count in frames.items() if count == lengths[-1]})
         first = next(iter(sources.values()))
         super().__init__(
@@ -68,4 +72,7 @@ def join(store: EpisodeSource, modalities: Sequence[str] | None) -> EpisodeSourc
     joined = Subset(store, np.flatnonzero([not each for each in lacking]))
     joined._fields = {name: field for name, field in store.fields.items() if name.partition("/")[0] in wanted}
     joined._left_out = {name: f"no usable {', '.join(each)}" for name, each in zip(names, lacking, strict=True) if each}
+    if joined._left_out:
+        reasons = some(f"{name} ({reason})" for name, reason in joined._left_out.items())
+        _log.warning("%s: left out %d of %d episodes: %s.", store._name, len(joined._left_out), len(names), reasons)
     return joined

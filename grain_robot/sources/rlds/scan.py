@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from grain_robot.errors import DatasetError
+from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.rlds import shards
 from grain_robot.sources.rlds.episode import RldsEpisode
 from grain_robot.sources.rlds.features import read_features
@@ -55,6 +55,9 @@ class RldsScan:
             self.shards.append(Shard(split["name"], first, count))
             first += count
 
+    def holds_image_files(self, name: str) -> bool:
+        return any(leaf.name == name and leaf.encoding == "image" and len(leaf.sequences) == 1 for leaf in self.leaves)
+
     def stored_dtype(self, name: str) -> np.dtype:
         """TFDS has already narrowed listed float64 values to float32."""
         leaf = next(leaf for leaf in self.leaves if leaf.in_steps and leaf.name == name)
@@ -65,7 +68,11 @@ class RldsScan:
         files = [(name, self.listing.get(name)) for name in self.files]
         # Copies can give different datasets the same sizes and times, but not the same last checksums.
         tails = [(name, max(entry.size - 4, 0), min(entry.size, 4)) for name, entry in files if entry][:8]
-        ends = [data.hex() if isinstance(data, bytes) else None for data in self.root.read_ranges(tails)]
+        ends = []
+        for (name, _, _), data in zip(tails, self.root.read_ranges(tails), strict=True):
+            if isinstance(data, OSError):
+                raise DatasetError(f"Cannot read {self.root / name}: {describe(data)}.") from data
+            ends.append(data.hex())
         leaves = [[leaf.key, leaf.shape, leaf.dtype.name, leaf.encoding, leaf.sequences] for leaf in self.leaves]
         return documents.digest([files, ends, leaves, [shard.episodes for shard in self.shards]])
 

@@ -1,5 +1,6 @@
 """Writes the tables: each shard leaves a part, and the parts are merged into one file."""
 
+import array
 import hashlib
 import json
 import os
@@ -18,6 +19,7 @@ from grain_robot.sources.store.values import encode_values
 from grain_robot.storage.location import Location
 
 _FRAME = struct.Struct("<QQI")  # the sizes of an episode's header and cells, and their checksum
+_MOST_REMEMBERED = 1 << 21  # Distinct strings. Past this, text differs by step, and memory must not follow it.
 
 
 class PartWriter:
@@ -89,11 +91,13 @@ def merge_parts(
             end = _aligned(end + int(lengths.sum()) * column.cell_bytes)
         heap = _Section(file, end)
         string_ids: dict[bytes, int] = {}
-        string_starts = [heap.offset]
+        string_starts = array.array("q", [heap.offset])
 
         def intern(text: str) -> int:
             data = text.encode(errors="surrogatepass")
-            string_id = string_ids.setdefault(hashlib.blake2b(data, digest_size=16).digest(), len(string_ids))
+            if len(string_ids) >= _MOST_REMEMBERED:
+                string_ids.clear()
+            string_id = string_ids.setdefault(hashlib.blake2b(data, digest_size=16).digest(), len(string_starts) - 1)
             if string_id == len(string_starts) - 1:
                 heap.write(data)
                 string_starts.append(heap.end)
@@ -115,9 +119,9 @@ def merge_parts(
         for section in [*sections.values(), heap]:
             section.flush()
 
-        def append(array: np.ndarray) -> int:
+        def append(table: np.ndarray) -> int:
             offset = file.seek(_aligned(max(file.seek(0, os.SEEK_END), heap.end)))
-            file.write(array.tobytes())
+            file.write(table.tobytes())
             return offset
 
         layout = {
@@ -125,7 +129,7 @@ def merge_parts(
             "columns": {name: section.offset for name, section in sections.items()},
             "metadata": {key: append(ids) for key, ids in sorted(metadata.items())},
             "lengths": append(lengths),
-            "strings": len(string_ids),
+            "strings": len(string_starts) - 1,
             "string_starts": append(np.array(string_starts, "<i8")),
             "size": file.tell(),
         }

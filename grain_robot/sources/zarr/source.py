@@ -60,20 +60,26 @@ class ZarrSource(DecodingSource):
         for name in self._files.folders(key):
             child = f"{key}/{name}"
             try:
-                document = None if name.startswith(".") else read_document(self._files, child)
-                if document is not None:
-                    yield child.partition("/")[2], Array(self._files, child, document)
-                    continue
-            except (OSError, ArithmeticError, *MALFORMED) as error:
-                file = self._root / child / (".zarray" if self._files.has(f"{child}/.zarray") else "zarr.json")
-                raise DatasetError(f"Cannot read {file}: {documents.explain(file, error)}.") from error
-            if not name.startswith("."):
-                below = list(self._find(child, depth + 1))
-                if not below and not any(self._files.has(f"{child}/{each}") for each in (".zgroup", "zarr.json")):
-                    raise DatasetError(
-                        f"{self._root / child} has no .zarray or zarr.json. Were files starting with a dot not copied?"
-                    )
-                yield from below
+                yield from () if name.startswith((".", "@", "__")) else self._arrays_at(child, depth)
+            except DatasetError as error:
+                if child.startswith("data/") or child == "meta/episode_ends":
+                    raise
+                _log.warning("%s It is left out of the episodes' metadata.", error)
+
+    def _arrays_at(self, key: str, depth: int) -> list[tuple[str, Array]]:
+        try:
+            document = read_document(self._files, key)
+            if document is not None:
+                return [(key.partition("/")[2], Array(self._files, key, document))]
+        except (OSError, ArithmeticError, *MALFORMED) as error:
+            file = self._root / key / (".zarray" if self._files.has(f"{key}/.zarray") else "zarr.json")
+            raise DatasetError(f"Cannot read {file}: {documents.explain(file, error)}.") from error
+        below = list(self._find(key, depth + 1))
+        if not below and not any(self._files.has(f"{key}/{each}") for each in (".zgroup", "zarr.json")):
+            raise DatasetError(
+                f"{self._root / key} has no .zarray or zarr.json. Were files starting with a dot not copied?"
+            )
+        return below
 
     def _read_meta(self, name: str, must_exist: bool = False) -> np.ndarray:
         try:

@@ -1,0 +1,111 @@
+"""What every later release must keep: the public names, the stream, and the files that users stored.
+
+Never regenerate `stored/` or a digest here. A new format version adds its own sample beside the old.
+"""
+
+import hashlib
+import importlib
+import inspect
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import grain_robot as gr
+from tests.support import ROOT, Numbers, having, join, take
+
+STORED = ROOT / "tests/stored/v1"
+PUBLIC = {
+    "": "ConfigError DatasetError Error StateError Stats checkpoint compute_stats configs convert experimental "
+    "integrations load_stats make_dataset make_loader open_source save_stats sources transforms",
+    ".checkpoint": "restore_args save_args",
+    ".configs": "chunks concat diffusion_policy droid lerobot minestudio minestudio_events mix rewind umi umi_steps",
+    ".integrations.openpi": "compute_norm_stats create_data_loader",
+    ".sources": "EpisodeSource Field register_modality",
+    ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast "
+    "ColorJitter Concatenate DeltaActions Derive Drop EnvActions EveryNth FillCamera GripperFromCommands Keys "
+    "Normalize PadDimensions PerSample RandomCrop RandomTransform RelativePoses Rename Select SkipUnlabelled Split "
+    "Tokenize Transform Trim Unnormalize Where Window",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_are_these_and_the_reference_has_their_signatures(name):
+    module, reference = importlib.import_module(f"grain_robot{name}"), (ROOT / "docs/api.md").read_text()
+    assert module.__all__ == PUBLIC[name].split()
+    for each in module.__all__:
+        value = getattr(module, each)
+        assert value.__doc__ and re.search(rf"[`.]{each}\b", reference)
+        if inspect.isfunction(value) or f"`{each}(" in reference:
+            parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+            assert f"`{each}{inspect.Signature(parameters)}`" in reference
+
+
+def digest(rows, keys=None):
+    return hashlib.sha256(json.dumps({key: rows[key].tolist() for key in keys or sorted(rows)}).encode()).hexdigest()[
+        :16
+    ]
+
+
+class Draws(gr.transforms.RandomTransform):
+    def apply(self, batch, keys):
+        draws = {"uniform": keys.uniform("a", (2,)), "integer": keys.integers("b", 1000)}
+        return batch | draws | {"normal": keys.normal("c").astype(np.float16)}
+
+
+def numbers(count, **settings):
+    return having(gr.configs.chunks(Numbers([7] * count), {"row": 0}), transforms=Draws(), **settings)
+
+
+STREAMS = {
+    "shuffle": (lambda data: numbers(9363, seed=5), "96e2cba463e93349"),
+    "split": (lambda data: numbers(40, filters=gr.transforms.Split("val", 0.2, seed=1)), "8350b0cc982cbc10"),
+    "mix": (
+        lambda data: gr.configs.mix([numbers(3), numbers(9), numbers(1)], [0.7, 0.3, 0], {50: [1, 1.009, 2]}),
+        "ba020beee4641270",
+    ),
+    "concat": (
+        lambda data: having(gr.configs.concat([numbers(3), numbers(4)]), transforms=Draws()),
+        "cb610c62e79983a0",
+    ),
+    "droid": (lambda data: gr.configs.droid(data.droid, cameras=()), "5c8826f419fb7f35"),
+    "rewind": (
+        lambda data: gr.configs.rewind(
+            Numbers([9, 30, 4], task=list("a" * 9 + "b" * 30 + "cccc")), "row", 6, True, 0.5, 0.5
+        ),
+        "b2865b83fa1b8c51",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_origins_and_draws_are_the_same_on_every_stack(data, name):
+    rows = take(STREAMS[name][0](data), 4)
+    assert digest(rows, ["step_id", "prompt"] if name == "droid" else None) == STREAMS[name][1]
+
+
+def stored_config(path):
+    return having(gr.configs.droid(path, action_horizon=3), seed=7, batch_size=5)
+
+
+@pytest.mark.parametrize("form", ["store", "rlds"])
+def test_version_1_files_continue_the_same_stream(form, tmp_path, monkeypatch):
+    root = shutil.copytree(STORED / form, tmp_path / form)
+    for file in root.iterdir():
+        os.utime(file, (0, 0))  # An index is named for its shards' times, which git does not keep.
+    monkeypatch.setenv("GRAIN_ROBOT_INDEX", str(shutil.copytree(STORED / "indexes", tmp_path / "indexes")))
+    monkeypatch.setenv("GRAIN_ROBOT_CACHE", str(tmp_path / "cache"))
+    with iter(gr.make_loader(stored_config(root))) as it:
+        it.set_state(json.loads((STORED / "state.json").read_text()))
+        assert digest(join(next(it) for _ in range(4))) == "2eec250ac38086a6"
+    assert gr.open_source(root, "val").episode_metadata(0)["calibration"].tolist() == [[1, 0], [0, 1]]
+    assert not (tmp_path / "cache").exists(), "the stored index was not used"
+
+
+def test_version_1_statistics():
+    stored, computed = gr.load_stats(STORED)["actions"], gr.compute_stats(stored_config(STORED / "store"), ["actions"])
+    for name, value in vars(computed["actions"]).items():
+        np.testing.assert_allclose(getattr(stored, name), value, atol=1e-9)
