@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import json
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -57,6 +58,8 @@ def describe(error: BaseException) -> str:
     """Words a library's exception as the end of one of our sentences."""
     if isinstance(error, FileNotFoundError):
         return "the file is missing"
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not valid JSON ({error})"
     if isinstance(error, KeyError):
         return f"{error} is missing"
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")

@@ -33,7 +33,7 @@ class Meta:
             self.features: dict[str, dict[str, Any]] = {
                 name: {
                     **feature,
-                    "dtype": str(feature["dtype"]),
+                    "dtype": feature["dtype"].strip().lower(),
                     "shape": [int(n or 0) for n in feature.get("shape") or []],
                 }
                 for name, feature in info["features"].items()
@@ -62,11 +62,13 @@ class Meta:
     def _tasks(self) -> dict[int, str]:
         with documents.parsing(self.tasks_file):
             if not self.v3:
-                return {int(row["task_index"]): str(row["task"]) for row in documents.read_json_lines(self.tasks_file)}
+                return {
+                    int(row["task_index"]): str(row["task"] or "") for row in documents.read_json_lines(self.tasks_file)
+                }
             with parquet.opened(self.tasks_file) as file:
                 table = file.read(use_threads=False).to_pydict()
             texts = table["task" if "task" in table else "__index_level_0__"]
-            return dict(zip(map(int, table["task_index"]), map(str, texts), strict=True))
+            return dict(zip(map(int, table["task_index"]), (str(text or "") for text in texts), strict=True))
 
     def disagreements(self) -> list[str]:
         totals = {"total_episodes": len(self.lengths), "total_frames": int(self.lengths.sum())}

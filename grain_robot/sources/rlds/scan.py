@@ -28,7 +28,7 @@ class RldsScan:
         info_file = root / "dataset_info.json"
         info = documents.read_json(info_file)
         with documents.parsing(info_file):
-            self.container = info.get("fileFormat") or "tfrecord"
+            self.container = (info.get("fileFormat") or "tfrecord").strip().lower()
             if self.container not in ("tfrecord", "array_record"):
                 raise ValueError(f"the file format {self.container!r} is not supported, only tfrecord and array_record")
             for split in info["splits"]:

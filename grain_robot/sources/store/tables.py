@@ -17,6 +17,7 @@ from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 
 BLOCK = 1 << 14
+_GROUP = 4
 _BLOCKS_A_REQUEST = 256
 
 
@@ -42,9 +43,9 @@ class Tables:
         self._checksums = np.frombuffer(checksums, "<u4")
         self._ready = np.zeros(blocks, bool)
         self._mirror = Mirror(documents.digest([self.file.path, layout]), self._size) if folder.remote else None
-        self._descriptor = self._mirror.descriptor if self._mirror else os.open(self.file.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._map = mmap.mmap(self._descriptor, self._size, access=mmap.ACCESS_READ)
+        descriptor = self._mirror.descriptor if self._mirror else os.open(self.file.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        self._map = mmap.mmap(descriptor, self._size, access=mmap.ACCESS_READ)
 
     def take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         """Rows of the table of this shape that begins at `offset`."""
@@ -77,13 +78,8 @@ class Tables:
         if not len(first) or ((last - first).max() <= 1 and self._ready[first].all() and self._ready[last].all()):
             return {}
         blocks = expand(first, last - first + 1)
-        missing = []
-        for block in np.unique(blocks[~self._ready[blocks]]).tolist():
-            # A mirror needs no record of what it holds: a block is there if it matches its checksum.
-            if self._is_intact(block, os.pread(self._descriptor, self._block_size(block), block * BLOCK)):
-                self._ready[block] = True
-            else:
-                missing.append(block)
+        self._check(blocks[~self._ready[blocks]])
+        missing = np.unique(blocks[~self._ready[blocks]]).tolist()
         loose = {}
         for block, data in self._fetch(missing).items() if self._mirror else ((block, b"") for block in missing):
             if isinstance(data, OSError) or not self._is_intact(block, data):
@@ -94,6 +90,22 @@ class Tables:
             else:
                 loose[block] = data
         return loose
+
+    def _check(self, blocks: np.ndarray) -> None:
+        """Marks the blocks that match their checksums. That is also how a mirror knows which ones it holds."""
+        if self._mirror:  # Not through the map: reading a hole there could fill it, and so use up the disk.
+            for block in np.unique(blocks).tolist():
+                if self._is_intact(block, os.pread(self._mirror.descriptor, BLOCK, block * BLOCK)):
+                    self._ready[block] = True
+            return
+        # The kernel reads and maps the blocks around one anyway, so they are checked now, at little cost.
+        groups = np.unique(blocks // _GROUP)
+        for group in groups.tolist():  # A cold disk then gets all its requests at once.
+            self._map.madvise(mmap.MADV_WILLNEED, group * _GROUP * BLOCK, _GROUP * BLOCK)
+        blocks = (groups[:, None] * _GROUP + np.arange(_GROUP)).clip(max=len(self._ready) - 1)
+        blocks, content, crc = np.unique(blocks), np.frombuffer(self._map, np.uint8), google_crc32c.value
+        found = np.array([crc(content[start : start + BLOCK]) for start in (blocks * BLOCK).tolist()], np.uint32)
+        self._ready[blocks[found == self._checksums[blocks]]] = True
 
     def _block_size(self, block: int) -> int:
         return min(BLOCK, self._size - block * BLOCK)
