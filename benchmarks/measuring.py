@@ -1,0 +1,132 @@
+"""What every benchmark needs: a data folder, timing in fresh processes, and baselines in their own environments."""
+
+import argparse
+import concurrent.futures as futures
+import json
+import multiprocessing
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from grain_robot import threads
+
+CORES = threads.usable_cores()
+
+
+def arguments(description: str | None, **parts: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    default = pathlib.Path("~/.cache/grain_robot_benchmarks").expanduser()
+    parser.add_argument("--data", type=pathlib.Path, default=default, help="where generated data is kept")
+    parser.add_argument("--seconds", type=float, default=8, help="the length of each timing")
+    parser.add_argument("--rounds", type=int, default=3, help="timings of each case, taken in turn")
+    for name, text in parts.items():
+        parser.add_argument(f"--{name}", help=text)
+    args = parser.parse_args()
+    args.data.mkdir(parents=True, exist_ok=True)
+    os.environ["GRAIN_ROBOT_CACHE"] = str(args.data / "cache")
+    return args
+
+
+def once(path: pathlib.Path, make: Callable[[pathlib.Path], object]) -> pathlib.Path:
+    """Makes a dataset unless an earlier run finished it."""
+    mark = path.with_name(f"{path.name}.done")
+    if not mark.exists():
+        make(path)
+        mark.touch()
+    return path
+
+
+def page_in(path: Any) -> None:
+    """Reads a local dataset once, so that every case finds it in the page cache. One of over 6 GB is left cold."""
+    files = list(filter(pathlib.Path.is_file, (pathlib.Path(path), *pathlib.Path(path).rglob("*"))))
+    for file in files if sum(file.stat().st_size for file in files) < 6e9 else ():
+        with file.open("rb", buffering=0) as stream:
+            while stream.read(1 << 22):
+                pass
+
+
+def fresh(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function in a new process, so that no cache or memory carries over."""
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def megabytes(kind: str) -> float:
+    """`VmHWM` is the most memory that was ever resident, and `RssAnon` what is now, without the page cache."""
+    return int(pathlib.Path("/proc/self/status").read_text().split(f"{kind}:")[1].split()[0]) / 1024
+
+
+def load(preset: str, path: Any, seconds: float, warm: int = 4, settings: Any = None, **given: Any) -> dict[str, float]:
+    """Times a preset with nothing else running."""
+    import grain_robot as gr
+
+    page_in(path)
+    config = getattr(gr.configs, preset)(path, **given)
+    config.update(settings or {})
+    make_loader = gr.make_loader
+    began = time.perf_counter()
+    with iter(make_loader(config)) as it:
+        next(it)
+        first = time.perf_counter() - began
+        for _ in range(warm):
+            next(it)
+        began, cpu, batches = time.perf_counter(), time.process_time(), 0
+        # Threads finish their batches together, so only whole rounds of them are counted.
+        while time.perf_counter() - began < seconds or batches % CORES:
+            next(it)
+            batches += 1
+        samples = batches * config.batch_size
+        times = {"rate": samples / (time.perf_counter() - began), "cpu_us": 1e6 * (time.process_time() - cpu) / samples}
+    return times | {"first_batch": first, "peak_mb": megabytes("VmHWM"), "private_mb": megabytes("RssAnon")}
+
+
+def codec_limit(decode_sample: Callable[[int], object], seconds: float = 2) -> dict[str, float]:
+    """Samples a second if every core did nothing but these codec calls."""
+    began, samples = time.thread_time(), 0
+    while time.thread_time() - began < seconds:
+        decode_sample(samples)
+        samples += 1
+    return {"rate": CORES * samples / (time.thread_time() - began)}
+
+
+def in_turn(cases: dict[str, Callable[[], dict[str, float]]], rounds: int) -> dict[str, float]:
+    """Runs the cases round after round, so that a noisy machine treats them alike. Prints and returns median rates."""
+    results = [{name: case() for name, case in cases.items()} for _ in range(rounds)]
+    rates = {}
+    for name in cases:
+        found = {key: statistics.median(each[name][key] for each in results) for key in results[0][name]}
+        rates[name] = found.pop("rate")
+        spread = [round(each[name]["rate"]) for each in results]
+        extras = "  ".join(f"{key} {value:.4g}" for key, value in found.items())
+        print(f"{name:36}{rates[name]:10,.0f}/s {spread}  {extras}", flush=True)
+    return rates
+
+
+def target(name: str, value: float, at_least: float | None = None, at_most: float | None = None) -> None:
+    met = value >= at_least if at_least is not None else at_most is not None and value <= at_most
+    wanted = f">= {at_least}" if at_least is not None else f"<= {at_most}"
+    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g} (target {wanted})", flush=True)
+
+
+def environment(folder: pathlib.Path, *requirements: str) -> str:
+    """The Python of an environment that holds a baseline."""
+
+    def install(_: pathlib.Path) -> None:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "-q", *requirements], check=True)
+
+    return str(once(folder, install) / "bin/python")
+
+
+def baseline(python: str, script: str, *args: object) -> dict[str, float]:
+    page_in(args[0])
+    command = [python, pathlib.Path(__file__).with_name("baselines") / script, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    return json.loads(done.stdout.splitlines()[-1])
