@@ -153,11 +153,15 @@ class EpisodeSource(abc.ABC):
             raise IndexError(f"Episode {episode} is outside {self._name}, which has {count} episodes.")
         return int(episode) % count
 
+    def _check_rows(self, rows: np.ndarray) -> None:
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"Rows {rows.min()} to {rows.max()} are outside {self._name}, which has {len(self)}.")
+
     def _episode_rows(self, episode: int) -> np.ndarray:
         return np.arange(self._starts[episode], self._starts[episode + 1])
 
     def _damaged(self, file: object, reason: BaseException | str, field: str, row: int) -> DamagedRowError:
-        episode = int(np.searchsorted(self._starts, row, side="right")) - 1
+        episode = int(block_of(self._starts, np.array(row)))
         words = reason if isinstance(reason, str) else describe(reason)
         return DamagedRowError(str(file), words, field, int(row), episode, int(row - self._starts[episode]))
 
@@ -168,8 +172,7 @@ class DecodingSource(EpisodeSource):
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
         spec = self._require(field)
         rows = np.asarray(rows, np.int64)
-        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
-            raise IndexError(f"Rows {rows.min()} to {rows.max()} are outside {self._name}, which has {len(self)}.")
+        self._check_rows(rows)
         if spec.kind != "image" and len(rows):
             return self._values(field, rows)
         out = empty_rows(spec, len(rows))

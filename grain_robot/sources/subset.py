@@ -82,8 +82,7 @@ class Subset(EpisodeSource):
 
     @contextlib.contextmanager
     def _whole_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
-            raise IndexError(f"Rows {rows.min()} to {rows.max()} are outside {self._name}, which has {len(self)}.")
+        self._check_rows(rows)
         whole_rows = rows + self._shifts[0 if self._one_run else block_of(self._starts, rows)]
         try:
             yield whole_rows

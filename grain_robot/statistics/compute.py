@@ -85,8 +85,9 @@ def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Ite
     touched = any(
         isinstance(t, PerSample) or not isinstance(t, ours) for t in (*dataset.transforms, *stream.transforms)
     )
-    row_bytes = sum(value.nbytes for value in stream.example(number).values() if touched or not is_pictures(value))
-    all_bytes = sum(value.nbytes for value in stream.example(number).values())
+    example = stream.example(number).values()
+    row_bytes = sum(value.nbytes for value in example if touched or not is_pictures(value))
+    all_bytes = sum(value.nbytes for value in example)
     rows = max(1, min(_MOST_ROWS, _BATCH_BYTES // row_bytes, (2 << 30) // all_bytes))
 
     def make(start: int) -> tuple[int, Flat]:
