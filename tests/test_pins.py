@@ -1,0 +1,62 @@
+"""Whole batches and saved states of the first release. Never regenerate `stored/v1/streams.json`."""
+
+import hashlib
+import json
+
+import pytest
+
+import grain_robot as gr
+from tests.pinned_streams import STREAMS, config_of, digest
+from tests.support import ROOT, join, take
+
+PINS = json.loads((ROOT / "tests/stored/v1/streams.json").read_text())
+
+
+def test_every_preset_and_augmentation_is_pinned(data):
+    released = "chunks concat contiguous diffusion_policy droid lerobot minestudio minestudio_events mix rewind umi"
+    assert {make(data).preset for make in STREAMS.values()} == {*released.split(), "umi_steps"}
+    classes = {name: getattr(gr.transforms, name) for name in gr.transforms.__all__ if name != "RandomTransform"}
+    assert {name for name, each in classes.items() if issubclass(each, gr.transforms.RandomTransform)} <= PINS.keys()
+    assert PINS.keys() == STREAMS.keys()
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_the_batches_and_the_state_are_those_of_the_first_release(data, name):
+    loader, pin = gr.make_loader(config_of(name, data)), PINS[name]
+    with iter(loader) as it:
+        assert digest(join([next(it), next(it)])) == pin["before"]
+        assert json.dumps(it.get_state()) == json.dumps(pin["state"])
+    with iter(loader) as it:
+        it.set_state(pin["state"])
+        assert digest(join([next(it), next(it)])) == pin["after"]
+
+
+PURPOSES = {
+    "chunks": ["11/shuffle/0"],
+    "chunks, filtered": ["0/split"],
+    "droid": ["11/position", "choose observation/image", "choose prompt"],
+    "umi": ["AddNoise work/robot0_start 1"],
+    "umi, two arms": ["AddNoise work/robot1_start 1"],
+    "umi, repeated frames": ["RepeatLastFrame  1", "repeat"],
+    "minestudio, objects": ["object"],
+    "minestudio, augmented": ["RandomCrop image 1", "ColorJitter image 1"],
+    "rewind": ["episode", "anchor", "clip", "start", "rewind", "rewind length", "mismatch", "other task"],
+    "RandomCrop": ["RandomCrop image 1", "scale", "corner"],
+    "ColorJitter": ["ColorJitter image 1", "colour"],
+    "AddNoise": ["AddNoise state 1", "AddNoise state 2", "noise"],
+    "own transforms": ["Shift  1", "Shift  2", "GrainShift  1"],
+    "mix": ["11/mix/0/0", "11/mix/20/0", "11/shuffle/2", "joined"],
+    "concat": ["11/shuffle/0", "joined"],
+    "contiguous": ["11/contiguous/0", "joined"],
+}
+
+
+@pytest.mark.parametrize(("name", "purpose"), [(name, each) for name, listed in PURPOSES.items() for each in listed])
+def test_a_pin_fails_when_one_of_its_purposes_changes(data, monkeypatch, name, purpose):
+    blake2b = hashlib.blake2b
+
+    def changed(text, **options):
+        return blake2b(text + b"!" if text == purpose.encode() else text, **options)
+
+    monkeypatch.setattr(hashlib, "blake2b", changed)
+    assert digest(take(config_of(name, data), 2)) != PINS[name]["before"]
