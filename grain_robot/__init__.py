@@ -15,11 +15,11 @@ from grain_robot.errors import ConfigError, DatasetError, Error, StateError
 
 if TYPE_CHECKING:
     from grain_robot import checkpoint, configs, experimental, integrations, sources, transforms
+    from grain_robot.batch.stats import Stats, load_stats, save_stats
     from grain_robot.conversion.convert import convert
     from grain_robot.loading.loader import make_dataset, make_loader
     from grain_robot.sources.opening import open_source
     from grain_robot.statistics.compute import compute_stats
-    from grain_robot.transforms.stats import Stats, load_stats, save_stats
 
 __version__ = "0.1.0"
 
@@ -46,14 +46,14 @@ __all__ = [
 
 # Importing Grain takes seconds, which the command line and conversion workers should not pay.
 _HOMES = {
-    "Stats": "transforms.stats",
+    "Stats": "batch.stats",
     "compute_stats": "statistics.compute",
     "convert": "conversion.convert",
-    "load_stats": "transforms.stats",
+    "load_stats": "batch.stats",
     "make_dataset": "loading.loader",
     "make_loader": "loading.loader",
     "open_source": "sources.opening",
-    "save_stats": "transforms.stats",
+    "save_stats": "batch.stats",
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 import grain_robot as gr
-from grain_robot.transforms.base import flatten
+from grain_robot.core.tree import flatten
 from tests.writers.lerobot import VIDEO
 
 ROOT = pathlib.Path(__file__).parents[1]

@@ -44,7 +44,7 @@ def _examples(batch: dict[str, Any]) -> tuple[list[Any], Any]:
     """The policy's inputs and its target: the widest key of actions, or failing that of floats."""
     import numpy as np
 
-    from grain_robot.transforms.base import flatten
+    from grain_robot.core.tree import flatten
 
     flat = {
         key: value

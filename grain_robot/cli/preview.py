@@ -22,9 +22,9 @@ def run(args: argparse.Namespace) -> None:
         path, source = source_of(args)
         file = write_output(args.out, path, lambda out: export_episode(source, args.episode or 0, str(out)))
     elif args.out.lower().endswith((".html", ".htm")) and args.episode is None:
+        from grain_robot.core.tree import flatten
         from grain_robot.inspection.page import batch_page
         from grain_robot.loading.loader import make_loader
-        from grain_robot.transforms.base import flatten
 
         config = config_of(args, batch_size=8)
         loader, n = make_loader(config), args.batch or 0

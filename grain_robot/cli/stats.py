@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
+    from grain_robot.batch.stats import save_stats
     from grain_robot.statistics.compute import compute_stats, float_keys
-    from grain_robot.transforms.stats import save_stats
 
     config = config_of(args)
     keys = [key for word in args.keys for key in word.split(",") if key] if args.keys else float_keys(config)

@@ -2,12 +2,12 @@
 
 from grain_robot.configs._chunks import chunks
 from grain_robot.configs._combine import concat, mix
-from grain_robot.configs._diffusion_policy import diffusion_policy
-from grain_robot.configs._droid import droid
+from grain_robot.configs._diffusion_policy.preset import diffusion_policy
+from grain_robot.configs._droid.preset import droid
 from grain_robot.configs._lerobot import lerobot
-from grain_robot.configs._minestudio import minestudio, minestudio_events
-from grain_robot.configs._rewind import rewind
-from grain_robot.configs._umi import umi, umi_steps
+from grain_robot.configs._minestudio.preset import minestudio, minestudio_events
+from grain_robot.configs._rewind.preset import rewind
+from grain_robot.configs._umi.preset import umi, umi_steps
 
 __all__ = [
     "chunks",

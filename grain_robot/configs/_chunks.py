@@ -6,11 +6,11 @@ from ml_collections import ConfigDict
 
 from grain_robot.configs._settings import Preset, make_config, mapping, padded_resize, register
 from grain_robot.errors import ConfigError
+from grain_robot.readers.chunk import Chunk, Window
+from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import Dataset
 from grain_robot.storage.location import PathLike
-from grain_robot.transforms.chunk import Chunk, Window
-from grain_robot.transforms.recipe import Recipe
 
 
 def chunks(

@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 from grain_robot import arguments
 from grain_robot.codecs.resize import Resize
 from grain_robot.errors import ConfigError, unknown
+from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import open_whole
 from grain_robot.sources.subset import select_split
-from grain_robot.transforms.recipe import Recipe
 
 RUN_SETTINGS = {
     "batch_size": 32,

@@ -10,9 +10,9 @@ import google_crc32c
 from grain_robot import arguments
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
+from grain_robot.core.field import Field, step_bytes
 from grain_robot.errors import ConfigError, unknown
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.field import Field, step_bytes
 from grain_robot.sources.identity import numeric_digests, spaced
 from grain_robot.sources.opening import Dataset, locate_all, open_scan
 from grain_robot.sources.rlds.scan import RldsScan

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from grain_robot.batch.base import is_pictures, mask_of
 from grain_robot.codecs import images
-from grain_robot.transforms.base import Flat, is_pictures, mask_of
+from grain_robot.core.tree import Flat
 
 _LOSSLESS_BYTES = 128 << 20  # A larger batch is shown as JPEG, or no browser would open it.
 _WIDTH, _HEIGHT = 300, 100

@@ -12,6 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import threads
+from grain_robot.batch.base import run_transforms
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.codecs.video import Video
@@ -19,7 +20,6 @@ from grain_robot.loading.dataset import Dataset
 from grain_robot.loading.loader import Loader, make_loader
 from grain_robot.loading.stream import Stream
 from grain_robot.sources.zarr.chunks import ChunkDecoder
-from grain_robot.transforms.base import run_transforms
 
 
 @dataclasses.dataclass(frozen=True)

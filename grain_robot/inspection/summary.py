@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from grain_robot.core.field import Field
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.field import Field
 from grain_robot.sources.identity import spaced
 from grain_robot.sources.opening import Dataset, open_whole, refuse_lost
 

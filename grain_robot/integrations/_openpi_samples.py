@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from grain_robot.transforms.base import flatten, nest
+from grain_robot.core.tree import flatten, nest
 
 _OURS = ("valid", "origin/", "masks/")
 

@@ -12,6 +12,10 @@ import jax
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, configs
+from grain_robot.batch.per_sample import PerSample
+from grain_robot.batch.stats import Stats
+from grain_robot.core.chance import keys_at
+from grain_robot.core.stage import row_of
 from grain_robot.errors import ConfigError, DatasetError
 from grain_robot.integrations._openpi_samples import Pipeline, economise
 from grain_robot.loading.build import build_stream
@@ -20,10 +24,6 @@ from grain_robot.sources.identity import spaced
 from grain_robot.sources.opening import open_source
 from grain_robot.statistics.compute import compute_stats
 from grain_robot.storage.paths import locate
-from grain_robot.transforms.chance import keys_at
-from grain_robot.transforms.per_sample import PerSample
-from grain_robot.transforms.stage import row_of
-from grain_robot.transforms.stats import Stats
 
 __all__ = ["compute_norm_stats", "create_data_loader"]
 

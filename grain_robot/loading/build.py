@@ -6,15 +6,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
+from grain_robot.batch.base import check_transforms
 from grain_robot.configs._settings import RUN_SETTINGS, mapping, preset_of
+from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
 from grain_robot.loading.dataset import Dataset, build_dataset
-from grain_robot.loading.orders import Following, Joined, Mixed, Order
 from grain_robot.loading.stream import Stream
-from grain_robot.transforms.base import check_transforms
-from grain_robot.transforms.filters import EveryNth
-from grain_robot.transforms.mix import whole_weights
-from grain_robot.transforms.shuffle import Shuffle
+from grain_robot.order.mix import whole_weights
+from grain_robot.order.orders import Following, Joined, Mixed, Order
+from grain_robot.order.shuffle import Shuffle
 
 _log = logging.getLogger("grain_robot")
 LAST_POSITION = 1 << 62

@@ -10,17 +10,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
+from grain_robot.batch.base import check_transforms, run_transforms
 from grain_robot.configs._settings import preset_of
+from grain_robot.core.chance import Keys
+from grain_robot.core.tree import Flat, nest
+from grain_robot.episodes.derive import Derivation
+from grain_robot.episodes.filters import Episodes, Filter, listed_episodes
 from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import Anchors
+from grain_robot.readers.read import Plan, Reader
 from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.derived import DerivedSource
 from grain_robot.sources.identity import numeric_digests, spaced
 from grain_robot.sources.opening import refuse_lost
-from grain_robot.transforms.anchors import Anchors
-from grain_robot.transforms.base import Flat, check_transforms, nest, run_transforms
-from grain_robot.transforms.chance import Keys
-from grain_robot.transforms.derive import Derivation, DerivedSource
-from grain_robot.transforms.filters import Episodes, Filter, listed_episodes
-from grain_robot.transforms.read import Plan, Reader
 
 _log = logging.getLogger("grain_robot")
 _RESERVED = ("valid", "origin", "masks")

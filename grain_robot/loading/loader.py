@@ -7,6 +7,7 @@ import grain
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, threads
+from grain_robot.core.tree import Flat, nest
 from grain_robot.errors import ConfigError, some
 from grain_robot.loading.build import LAST_POSITION, batch_size_of, build_stream
 from grain_robot.loading.iterator import LoaderIterator
@@ -14,7 +15,6 @@ from grain_robot.loading.placement import DeviceRows, HostRows
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
 from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
-from grain_robot.transforms.base import Flat, nest
 
 _MOST_BATCHES_AT_ONCE = 4  # Further threads help with these, so memory does not grow with the cores.
 _WAITING_THREADS = 3  # Added for a bucket, where a batch spends much of its time waiting for requests.

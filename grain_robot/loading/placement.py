@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from grain_robot import arguments
+from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, describe
-from grain_robot.transforms.base import Flat
 
 _log = logging.getLogger("grain_robot")
 

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.batch.base import run_transforms
+from grain_robot.core.chance import Keys, keys_at
+from grain_robot.core.stage import ENDLESS, Stage
+from grain_robot.core.tree import Flat, nest
 from grain_robot.errors import ConfigError, DatasetError, some
 from grain_robot.loading.dataset import Dataset
-from grain_robot.loading.orders import Order
+from grain_robot.order.orders import Order
 from grain_robot.sources.identity import spaced
 from grain_robot.sources.rows import groups
-from grain_robot.transforms.base import Flat, nest, run_transforms
-from grain_robot.transforms.chance import Keys, keys_at
-from grain_robot.transforms.stage import ENDLESS, Stage
 
 
 class Stream(Stage):

@@ -15,11 +15,11 @@ import jax
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.core.chance import keys_at
+from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, Error
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
-from grain_robot.transforms.base import Flat
-from grain_robot.transforms.chance import keys_at
 
 _SHARED_MEMORY = "/dev/shm"
 _BATCHES_A_WORKER = 4  # in shared memory at once, at most

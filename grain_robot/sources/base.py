@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from grain_robot import arguments, limits, threads
+from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, describe, unknown
-from grain_robot.sources.field import Field, empty_rows
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.rows import block_of, groups, starts_of
 

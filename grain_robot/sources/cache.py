@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from grain_robot import arguments, threads
-from grain_robot.sources.field import Field, empty_rows, step_bytes
+from grain_robot.core.field import Field, empty_rows, step_bytes
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.rows import block_of, groups
 

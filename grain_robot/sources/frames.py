@@ -4,7 +4,7 @@ import numpy as np
 
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
-from grain_robot.sources.field import Field
+from grain_robot.core.field import Field
 
 
 class FrameSink:

@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
+from grain_robot.core.field import step_bytes
 from grain_robot.errors import DatasetError
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.field import step_bytes
 
 _MOST_FIELDS = 64
 _MOST_BYTES = 4096

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.core.field import Field, step_bytes
 from grain_robot.errors import DatasetError
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.field import Field, step_bytes
 from grain_robot.sources.rows import groups, starts_of
 
 _SHARD_BYTES = 4 << 30  # decoded; a few hundred MB as JPEG

@@ -7,17 +7,18 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, threads
+from grain_robot.batch.base import RandomTransform, Transform, is_pictures, is_scalar
+from grain_robot.batch.normalize import warn_if_constant
+from grain_robot.batch.per_sample import PerSample
+from grain_robot.batch.stats import Stats
+from grain_robot.core.chance import keys_at
+from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DatasetError, unknown
 from grain_robot.loading.build import build_stream
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
 from grain_robot.progress import progress_bar
 from grain_robot.statistics.accumulators import Histogram, Moments
-from grain_robot.transforms.base import Flat, RandomTransform, Transform, is_pictures, is_scalar
-from grain_robot.transforms.chance import keys_at
-from grain_robot.transforms.normalize import warn_if_constant
-from grain_robot.transforms.per_sample import PerSample
-from grain_robot.transforms.stats import Stats
 
 _MOST_DIMENSIONS = 8192
 _MOST_ROWS = 8192

@@ -8,8 +8,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import grain_robot as gr
+from grain_robot.core.stage import row_of
 from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader
-from grain_robot.transforms.stage import row_of
 from tests.support import assert_same, having
 from tests.writers.lerobot import STILL, VIDEO
 

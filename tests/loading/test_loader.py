@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import grain_robot as gr
-from grain_robot.transforms.base import flatten
+from grain_robot.core.tree import flatten
 from tests.support import PRESETS, Numbers, assert_same, flip, having, join, rows_config, take, wait_until
 
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import grain_robot as gr
-from grain_robot.transforms.base import flatten
+from grain_robot.core.tree import flatten
 from tests.support import PRESETS, ROOT, Numbers, assert_same, free_port, having, join, rows_config
 
 

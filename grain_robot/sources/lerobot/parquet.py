@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from grain_robot.core.field import Field
 from grain_robot.errors import import_extra
-from grain_robot.sources.field import Field
 from grain_robot.storage.location import Location
 
 pa = import_extra("pyarrow", "lerobot")

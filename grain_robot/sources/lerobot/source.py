@@ -10,10 +10,10 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.codecs import images
+from grain_robot.core.field import Field, objects
 from grain_robot.errors import MALFORMED, DatasetError, describe
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn, memory
-from grain_robot.sources.field import Field, objects
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.lerobot import parquet
 from grain_robot.sources.lerobot.cameras import Camera

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from grain_robot.sources.field import Field, objects
+from grain_robot.core.field import Field, objects
 from grain_robot.sources.minestudio import pickles
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from grain_robot import arguments, threads
 from grain_robot.codecs.video import Video
+from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import MALFORMED, ConfigError, DatasetError, some, unknown
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import memory
-from grain_robot.sources.field import Field, empty_rows
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.identity import spaced
 from grain_robot.sources.minestudio import database, decoders, events, modalities, pickles

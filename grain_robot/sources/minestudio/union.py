@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from grain_robot import arguments
+from grain_robot.core.field import empty_rows
 from grain_robot.errors import some
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.field import empty_rows
 from grain_robot.sources.minestudio import events
 from grain_robot.sources.minestudio.modalities import canonical
 from grain_robot.sources.subset import Subset

@@ -9,8 +9,8 @@ import google_crc32c
 import numpy as np
 
 from grain_robot.codecs import images
+from grain_robot.core.field import objects
 from grain_robot.errors import MALFORMED, DatasetError, describe
-from grain_robot.sources.field import objects
 from grain_robot.sources.rlds import example
 from grain_robot.sources.rlds.features import Leaf
 from grain_robot.sources.store.arrays import decode_array

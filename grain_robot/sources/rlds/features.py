@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from grain_robot import limits
+from grain_robot.core.field import Field
 from grain_robot.errors import DatasetError
-from grain_robot.sources.field import Field
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 

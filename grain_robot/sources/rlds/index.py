@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.core.field import step_bytes
 from grain_robot.errors import DatasetError, describe
 from grain_robot.progress import progress_bar
 from grain_robot.sources.cache import memory
-from grain_robot.sources.field import step_bytes
 from grain_robot.sources.rlds.features import Leaf
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.rlds.shards import array_record_reader

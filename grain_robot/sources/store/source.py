@@ -8,9 +8,9 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.codecs import images
+from grain_robot.core.field import empty_rows, objects
 from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.base import DecodingSource
-from grain_robot.sources.field import empty_rows, objects
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.rows import block_of, starts_of
 from grain_robot.sources.store import records

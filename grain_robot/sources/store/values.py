@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from grain_robot.sources.field import objects
+from grain_robot.core.field import objects
 
 
 def encode_values(value: Any) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from grain_robot import limits, threads
+from grain_robot.core.field import Field
 from grain_robot.errors import MALFORMED, DatasetError, describe, some
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn
-from grain_robot.sources.field import Field
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.zarr.array import Array, ChunkError, read_document
 from grain_robot.sources.zarr.files import open_files

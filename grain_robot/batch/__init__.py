@@ -1,0 +1,1 @@
+"""Stages that change a batch after it is read."""

@@ -1,0 +1,79 @@
+"""Minecraft's keys and camera movement to MineStudio's two classes, and back."""
+
+import dataclasses
+
+import numpy as np
+
+from grain_robot.batch.base import Transform
+from grain_robot.core.tree import Flat, get
+
+# Each group is one digit of `buttons`, the highest first. A digit is 0 for nothing pressed, else 1 + the key's place.
+_GROUPS = (
+    tuple(f"hotbar.{slot}" for slot in range(1, 10)),
+    ("forward", "back"),
+    ("left", "right"),
+    ("sprint", "sneak"),
+    ("use",),
+    ("drop",),
+    ("attack",),
+    ("jump",),
+)
+_CANCELLING = ("forward", "left")
+_INVENTORY = 8640
+_BINS, _STILL = 11, 5
+_MAX_DEGREES, _BIN_SIZE, _MU = 10, 2, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentActions(Transform):
+    """Adds `<into>/buttons` (8,641 classes) and `<into>/camera` (121), each int64 `[..., 1]`.
+
+    Example:
+        AgentActions("env_action", into="agent_action")
+    """
+
+    key: str = "env_action"
+    into: str = "agent_action"
+
+    def apply(self, batch: Flat) -> Flat:
+        x = np.clip(get(batch, f"{self.key}/camera"), -_MAX_DEGREES, _MAX_DEGREES) / _MAX_DEGREES
+        y = np.sign(x) * (np.log(1.0 + _MU * np.abs(x)) / np.log(1.0 + _MU)) * _MAX_DEGREES
+        bins = np.round((y + _MAX_DEGREES) / _BIN_SIZE).astype(np.int64)
+
+        def pressed(name: str) -> np.ndarray:
+            return np.asarray(batch.get(f"{self.key}/{name}", 0)) != 0
+
+        buttons = np.zeros(bins.shape[:-1], np.int64)
+        for group in _GROUPS:
+            digit = np.zeros_like(buttons)
+            for place, name in enumerate(group, 1):
+                digit = np.where(pressed(name), place, digit)
+            if group[0] in _CANCELLING:
+                digit = np.where(pressed(group[0]) & pressed(group[1]), 0, digit)
+            buttons = buttons * (len(group) + 1) + digit
+        buttons = np.where(pressed("inventory"), _INVENTORY, 2 * buttons + (bins != _STILL).any(axis=-1))
+        camera = np.where(pressed("inventory"), _BINS * _STILL + _STILL, _BINS * bins[..., 0] + bins[..., 1])
+        return {**batch, f"{self.into}/buttons": buttons[..., None], f"{self.into}/camera": camera[..., None]}
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvActions(Transform):
+    """Adds the twenty buttons and the camera's degrees that an agent's two classes stand for.
+
+    Example:
+        EnvActions().map({"agent_action": {"buttons": buttons, "camera": camera}})["env_action"]
+    """
+
+    key: str = "agent_action"
+    into: str = "env_action"
+
+    def apply(self, batch: Flat) -> Flat:
+        buttons, camera = (get(batch, f"{self.key}/{name}")[..., 0] for name in ("buttons", "camera"))
+        inventory = buttons == _INVENTORY
+        rest, moves = np.divmod(np.where(inventory, 1, buttons), 2)
+        u = np.where(moves[..., None], np.stack(np.divmod(camera, _BINS), -1) * _BIN_SIZE / _MAX_DEGREES - 1, 0)
+        actions = {"camera": _MAX_DEGREES * np.sign(u) * ((1 + _MU) ** np.abs(u) - 1) / _MU, "inventory": inventory * 1}
+        for group in reversed(_GROUPS):
+            rest, digit = np.divmod(rest, len(group) + 1)
+            actions |= {name: (digit == place).astype(np.int64) for place, name in enumerate(group, 1)}
+        return batch | {f"{self.into}/{name}": value for name, value in actions.items()}

@@ -1,0 +1,108 @@
+"""Normalising with statistics, by openpi's formulas, and back."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.batch.base import Transform, is_scalar
+from grain_robot.batch.stats import Stats
+from grain_robot.core.tree import Flat, get
+from grain_robot.errors import ConfigError, unknown
+
+_log = logging.getLogger("grain_robot")
+_EPSILON = 1e-6
+_NEARLY_CONSTANT = 1e-4
+_METHODS = {"z_score": ("mean", "std"), "quantile": ("q01", "q99"), "min_max": ("min", "max")}
+
+
+def warn_if_constant(key: str, spreads: np.ndarray) -> None:
+    dimensions = np.flatnonzero(spreads < _NEARLY_CONSTANT).tolist()
+    if dimensions:
+        _log.warning(
+            "%r is nearly constant in dimensions %s. Normalising them blows up any small change, which makes training "
+            "diverge; leave them out with Normalize's `masks`.",
+            key,
+            dimensions,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Affine(Transform):
+    stats: Mapping[str, Stats]
+    method: str = "z_score"
+    masks: Mapping[str, Sequence[bool]] | None = None
+
+    def __post_init__(self) -> None:
+        for key in (self.masks or {}).keys() - self.stats.keys():
+            raise ConfigError(f"`masks` has a key without statistics. {unknown('key', key, self.stats)}")
+        for key in self.stats:
+            self._coefficients(key)
+
+    def _coefficients(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and half-width of each dimension; 0 and 1 where the mask is False."""
+        method = arguments.choice("method", self.method, list(_METHODS))
+        first, second = (getattr(self.stats[key], name, None) for name in _METHODS[method])
+        if first is None or second is None:
+            raise ConfigError(f"The statistics of {key!r} lack {_METHODS[method]}, which {method} needs.")
+        first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+        scale = second + _EPSILON if method == "z_score" else (second - first + _EPSILON) / 2
+        centre = first if method == "z_score" else first + scale
+        mask = np.asarray((self.masks or {}).get(key, np.ones(scale.shape)), bool)
+        if mask.shape != scale.shape:
+            raise ConfigError(f"The mask of {key!r} has {mask.size} entries, and its statistics {scale.size}.")
+        return np.where(mask, centre, 0), np.where(mask, scale, 1)
+
+    def _map(self, batch: Flat, inverse: bool) -> Flat:
+        out = dict(batch)
+        for key in self.stats:
+            value, (centre, scale) = get(batch, key), self._coefficients(key)
+            # A prediction comes without the mask that would show a window of scalars for what it is.
+            if scale.size > 1 or not (is_scalar(batch, key) or (inverse and f"dimension_masks/{key}" not in batch)):
+                # Statistics padded to a model's width are cut; a model's padding dimensions pass through.
+                extra = [(0, 0)] * (scale.ndim - 1) + [(0, max(value.shape[-1] - scale.shape[-1], 0))]
+                if extra[-1][1] and not (inverse or f"dimension_masks/{key}" in batch):
+                    raise ConfigError(
+                        f"{key!r} has {value.shape[-1]} dimensions, and its statistics {scale.shape[-1]}."
+                    )
+                centre = np.pad(centre, extra)[..., : value.shape[-1]]
+                scale = np.pad(scale, extra, constant_values=1)[..., : value.shape[-1]]
+            result = value * scale + centre if inverse else (value - centre) / scale
+            out[key] = result.astype(value.dtype if value.dtype.kind == "f" else np.float32)
+        return out
+
+
+class Normalize(_Affine):
+    """Normalises every key of `stats`. Nothing is clipped.
+
+    Args:
+        stats: From `gr.compute_stats` or `gr.load_stats`.
+        method: `z_score`, or `quantile` or `min_max`, which map that range to [-1, 1].
+        masks: For any key, which dimensions to normalise. The others pass unchanged.
+
+    Example:
+        Normalize(stats, "quantile", masks={"actions": [True] * 7 + [False]})
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in self.stats:
+            warn_if_constant(key, self._coefficients(key)[1])
+
+    def apply(self, batch: Flat) -> Flat:
+        return self._map(batch, inverse=False)
+
+
+class Unnormalize(_Affine):
+    """Undoes `Normalize`, for those keys of `stats` that the batch has: a prediction seldom has them all.
+
+    Example:
+        Unnormalize(stats, "quantile").map({"actions": predicted})["actions"]
+    """
+
+    def apply(self, batch: Flat) -> Flat:
+        stats = {key: each for key, each in self.stats.items() if key in batch} or self.stats
+        masks = {key: mask for key, mask in (self.masks or {}).items() if key in stats}
+        return Unnormalize(stats, self.method, masks)._map(batch, inverse=True)

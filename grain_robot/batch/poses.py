@@ -1,0 +1,95 @@
+"""Poses against a base pose, with 6-D rotations, and back."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.batch.base import Transform
+from grain_robot.core import rotations
+from grain_robot.core.tree import Flat, get
+from grain_robot.errors import ConfigError
+
+_REPRESENTATIONS = ("relative", "absolute", "abs", "rel", "delta")
+
+
+def _inverse(rotation: np.ndarray) -> np.ndarray:
+    return rotation.swapaxes(-1, -2)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PoseTransform(Transform):
+    key: str
+    base: str | Sequence[str]
+    representation: str = "relative"
+    into: str | None = None
+
+    def apply(self, batch: Flat) -> Flat:
+        value, bases = get(batch, self.key), [get(batch, key) for key in arguments.several(self.base)]
+        representation = arguments.choice("pose representation", self.representation, _REPRESENTATIONS)
+        if value.ndim != 3 or value.shape[-1] % len(bases) or any(base.shape[-1] < 6 for base in bases):
+            raise ConfigError(
+                f"{self} needs poses [B, T, columns] and bases [B, 6], not {value.shape}, {bases[0].shape}."
+            )
+        arms = []
+        for arm, base in zip(np.split(value.astype(np.float64), len(bases), axis=-1), bases, strict=True):
+            base = base.reshape(len(base), -1, base.shape[-1])[:, -1:].astype(np.float64)  # A history ends with now.
+            arms.append(self._convert(arm, base[..., :3], rotations.matrix_of(base[..., 3:6]), representation))
+        mask = (
+            {f"masks/{self.into}": batch[f"masks/{self.key}"].copy()}
+            if self.into and f"masks/{self.key}" in batch
+            else {}
+        )
+        return {**batch, self.into or self.key: np.concatenate(arms, axis=-1).astype(np.float32), **mask}
+
+    def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
+        raise NotImplementedError
+
+
+class RelativePoses(_PoseTransform):
+    """Turns poses `[B, T, 6]` (position, rotation vector) into float32 `[B, T, 9]` (position, two matrix rows).
+
+    A base with a time axis counts by its last slot. With several bases, the columns
+    are shared equally among that many arms. Columns after an arm's pose, such as a
+    gripper's width, pass through. The representations are UMI's: `relative` is in the base's frame; `absolute`
+    ignores the base; `rel` subtracts it in the world's axes; `delta` does that from each step to the next.
+
+    Example:
+        RelativePoses("action", base="pose")  # [B, 16, 7] to [B, 16, 10]
+    """
+
+    def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
+        if arm.shape[-1] < 6:
+            raise ConfigError(f"{self} needs 6 columns for each arm, not {arm.shape[-1]}.")
+        position, rotation = arm[..., :3], rotations.matrix_of(arm[..., 3:6])
+        if representation == "delta":
+            origin = np.concatenate([origin, position[:, :-1]], axis=1)
+            frame = np.concatenate([frame, rotation[:, :-1]], axis=1)
+        if representation == "relative":
+            position, rotation = (_inverse(frame) @ (position - origin)[..., None])[..., 0], _inverse(frame) @ rotation
+        elif representation in ("rel", "delta"):
+            position, rotation = position - origin, rotation @ _inverse(frame)
+        return np.concatenate([position, rotation[..., 0, :], rotation[..., 1, :], arm[..., 6:]], axis=-1)
+
+
+class AbsolutePoses(_PoseTransform):
+    """Undoes `RelativePoses`, so that a robot can execute a prediction. The rotation rows need not be orthonormal.
+
+    Example:
+        AbsolutePoses("action", base="pose").map({"action": predicted, "pose": current_pose})["action"]
+    """
+
+    def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
+        if arm.shape[-1] < 9:
+            raise ConfigError(f"{self} needs 9 columns for each arm, not {arm.shape[-1]}.")
+        position, rotation = arm[..., :3], rotations.matrix_of_rows(arm[..., 3:9])
+        if representation == "delta":
+            position = position.cumsum(axis=1)
+            for step in range(1, arm.shape[1]):
+                rotation[:, step] = rotation[:, step] @ rotation[:, step - 1]
+        if representation == "relative":
+            position, rotation = origin + (frame @ position[..., None])[..., 0], frame @ rotation
+        elif representation in ("rel", "delta"):
+            position, rotation = origin + position, rotation @ frame
+        return np.concatenate([position, rotations.vector_of_matrix(rotation), arm[..., 9:]], axis=-1)

@@ -1,0 +1,79 @@
+"""Diffusion Policy's recipe."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from grain_robot import arguments, limits
+from grain_robot.configs._diffusion_policy.split import DiffusionPolicySplit
+from grain_robot.configs._settings import Preset, make_config, open_split, padded_resize, register
+from grain_robot.episodes.filters import Filter, Overhang, Trim
+from grain_robot.errors import ConfigError
+from grain_robot.readers.chunk import Chunk, Window
+from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import Dataset
+
+
+def diffusion_policy(
+    path: Dataset,
+    horizon: int = 16,
+    pad_before: int = 1,
+    pad_after: int = 7,
+    *,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
+    split: str | None = None,
+    val_ratio: float = 0.0,
+    split_seed: int = 42,
+    max_train_episodes: int | None = None,
+) -> ConfigDict:
+    """Every field in one window of `horizon` steps. The anchor is slot `pad_before`: the policy's current step.
+
+    Args:
+        path: A replay buffer, or any other dataset.
+        horizon: Steps in the window.
+        pad_before: How many slots a window may begin before its episode. The first step repeats there.
+        pad_after: How many slots it may run past the end.
+        fields: The fields to read. None is all.
+        image_size: Resizes images to (height, width), with padding.
+        split: With `val_ratio`, `train` (the default) or `val`. Without, one of the dataset's own splits.
+        val_ratio: The share of episodes held out, chosen as Diffusion Policy chooses them from `split_seed`.
+        max_train_episodes: Keeps a seeded choice of this many training episodes.
+
+    Example:
+        gr.configs.diffusion_policy("pusht.zarr", val_ratio=0.02, split="val")
+    """
+    return make_config("diffusion_policy", locals())
+
+
+def open_for_seeded_split(config: ConfigDict) -> EpisodeSource:
+    source = open_split(config, None if config.val_ratio or config.split == "val" else config.split)
+    if config.split == "val" and not config.val_ratio:
+        try:
+            return open_split(config, "val")
+        except ConfigError as error:
+            raise ConfigError(f"{error} Set val_ratio to hold out a validation split.") from error
+    return source
+
+
+def seeded_split(config: ConfigDict) -> list[Filter]:
+    if not config.val_ratio and config.max_train_episodes is None:
+        return []
+    part = (config.split or "train") if config.val_ratio else "train"
+    return [DiffusionPolicySplit(part, config.val_ratio, config.split_seed, config.max_train_episodes)]
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    horizon = arguments.integer("horizon", config.horizon, 1, limits.WINDOW_STEPS)
+    before, after = (
+        min(max(arguments.integer(name, config[name], None), 0), horizon - 1) for name in ("pad_before", "pad_after")
+    )
+    window = Window(range(-before, horizon - before))
+    names = source.fields if config.fields is None else arguments.several(config.fields)
+    unreachable = horizon - 1 - before - after  # Steps at the end whose window would need too much padding.
+    filters = [*seeded_split(config), Trim(end=unreachable) if unreachable >= 0 else Overhang(-unreachable)]
+    return Recipe([Chunk(name, name, window, resize=padded_resize(config)) for name in names], filters)
+
+
+register(Preset(diffusion_policy, _recipe, open_for_seeded_split))

@@ -1,0 +1,1 @@
+"""openpi's DROID samples."""

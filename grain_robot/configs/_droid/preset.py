@@ -1,0 +1,72 @@
+"""openpi's DROID recipe."""
+
+from ml_collections import ConfigDict
+
+from grain_robot import arguments, limits
+from grain_robot.batch.layout import Concatenate
+from grain_robot.configs._droid.ranges import KeepRanges, NonIdle, recording_names
+from grain_robot.configs._settings import Preset, make_config, padded_resize, register
+from grain_robot.episodes.filters import Contains, Filter
+from grain_robot.readers import computed
+from grain_robot.readers.chunk import Chunk, Window
+from grain_robot.readers.computed import Computed
+from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import Dataset
+from grain_robot.storage.location import PathLike
+
+_EXTERIOR_CAMERAS = ("observation/exterior_image_1_left", "observation/exterior_image_2_left")
+_INSTRUCTIONS = ("language_instruction", "language_instruction_2", "language_instruction_3")
+_CAMERAS = {"image": _EXTERIOR_CAMERAS, "wrist_image": ("observation/wrist_image_left",)}
+
+
+def droid(
+    path: Dataset,
+    keep_ranges: PathLike | None = None,
+    action_space: str = "joint_position",
+    action_horizon: int = 16,
+    image_size: tuple[int, int] | None = None,
+    *,
+    split: str | None = None,
+    cameras: tuple[str, ...] = ("image", "wrist_image"),
+) -> ConfigDict:
+    """openpi's DROID batch, from the successful episodes: one of two exterior cameras, and one of three instructions.
+
+    Args:
+        path: The RLDS folder or URL, or its converted copy.
+        keep_ranges: openpi's JSON file of ranges, or `non_idle` to compute them by its rule.
+        action_space: `joint_position` or `joint_velocity`. The gripper's position follows in both.
+        action_horizon: Steps in an action chunk. The episode's last action repeats.
+        image_size: Resizes images to (height, width), with padding.
+        split: A split's name, or a slice such as `train[:95%]`.
+        cameras: The pictures to give.
+
+    Example:
+        gr.configs.droid("gs://bucket/droid/1.0.1", keep_ranges="ranges.json", image_size=(224, 224))
+    """
+    return make_config("droid", locals())
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    space = arguments.choice("action_space", config.action_space, ("joint_position", "joint_velocity"))
+    chunk = Window(range(arguments.integer("action_horizon", config.action_horizon, 1, limits.WINDOW_STEPS)))
+    cameras = [arguments.choice("camera", name, list(_CAMERAS)) for name in arguments.several(config.cameras)]
+    names = recording_names(source)
+    filters: list[Filter] = [Contains("file_path", "success")]
+    if isinstance(config.keep_ranges, str) and config.keep_ranges.lower() == "non_idle":
+        filters.append(NonIdle("action_dict/joint_velocity"))
+    elif config.keep_ranges is not None:
+        filters.append(KeepRanges(config.keep_ranges, names))
+    readers = [
+        *(Chunk(f"observation/{name}", _CAMERAS[name], resize=padded_resize(config)) for name in cameras),
+        Chunk("observation/joint_position", "observation/joint_position"),
+        Chunk("observation/gripper_position", "observation/gripper_position"),
+        Chunk("joints", f"action_dict/{space}", chunk),
+        Chunk("gripper", "action_dict/gripper_position", chunk, masks=()),
+        Chunk("prompt", _INSTRUCTIONS),
+        Computed("step_id", computed.step_id, (names,)),
+    ]
+    return Recipe(readers, filters, [Concatenate(["joints", "gripper"], into="actions")])
+
+
+register(Preset(droid, _recipe))

@@ -1,0 +1,56 @@
+"""Anchors at recorded events, chosen as MineStudio's EventDataset chooses them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from grain_robot.order.anchors import Anchors
+
+_EARLIEST_FRAME = 128  # A constant upstream, unrelated to the window's length.
+
+
+class Event(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def store(self) -> int: ...
+    @property
+    def episode(self) -> int: ...
+    @property
+    def frame(self) -> int: ...
+
+
+def _thinned(events: Iterable[Event], min_nearby: int | None) -> Iterable[Event]:
+    last_kept: dict[int, int] = {}
+    for event in events:
+        near = (
+            min_nearby is not None
+            and event.episode in last_kept
+            and event.frame - last_kept[event.episode] <= min_nearby
+        )
+        if event.frame >= _EARLIEST_FRAME and not near:
+            last_kept[event.episode] = event.frame
+            yield event
+
+
+def event_anchors(
+    events: Sequence[Event],
+    lead: int,
+    min_nearby: int | None,
+    max_within: int | None,
+    part: str | None,
+    train_fraction: float,
+) -> tuple[Anchors, list[str]]:
+    """An anchor `lead` steps before each kept event, name after name, and the names that the anchors' labels number."""
+    names, rows = [], []
+    for label, (name, named) in enumerate(itertools.groupby(events, lambda event: event.name)):
+        stores = itertools.groupby(named, lambda event: event.store)
+        kept = [event for _, stored in stores for event in itertools.islice(_thinned(stored, min_nearby), max_within)]
+        cut = int(len(kept) * train_fraction)
+        chosen = kept if part is None else kept[:cut] if part == "train" else kept[cut:]
+        rows += [(event.episode, max(event.frame - lead, 0), 1, label) for event in chosen]
+        names.append(name)
+    episodes, steps, counts, labels = np.array(rows, np.int64).reshape(-1, 4).T
+    return Anchors(episodes, steps, counts, labels), names

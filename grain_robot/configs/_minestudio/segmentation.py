@@ -1,0 +1,93 @@
+"""One tracked object for each frame of a window, as MineStudio's segmentation reader gives it."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.core.chance import keyed
+from grain_robot.errors import MALFORMED
+from grain_robot.readers.read import Plan, Reader, allocate
+
+_GRID = (360, 640)  # Masks and points are stored on this grid, whatever the video's size.
+_FIELD = "segmentation"
+
+
+def decode_mask(runs: str, size: tuple[int, int]) -> np.ndarray:
+    """A mask of `size` from pairs of start, counted from 1, and length. Raises ValueError on damage."""
+    numbers = [int(word) for word in runs.split()]
+    grid = np.zeros(_GRID[0] * _GRID[1], np.uint8)
+    if len(numbers) % 2:
+        raise ValueError("a run-length mask has an odd count of numbers")
+    for start, length in zip(numbers[::2], numbers[1::2], strict=True):
+        if start < 1 or length < 0 or start - 1 + length > len(grid):
+            raise ValueError(f"the run ({start}, {length}) lies outside the {_GRID[0]}x{_GRID[1]} mask")
+        grid[start - 1 : start - 1 + length] = 1
+    rows, columns = (np.arange(target) * stored // target for stored, target in zip(_GRID, size, strict=True))
+    return grid.reshape(_GRID)[rows][:, columns]
+
+
+@dataclasses.dataclass(frozen=True)
+class Segmentation(Reader):
+    offsets: Sequence[int]
+    size: tuple[int, int]
+    masks: Sequence[str]
+    chunk_sizes: np.ndarray  # by episode
+    event: str | None = None  # Follow only objects of this event, instead of drawing one.
+
+    def fields(self) -> Sequence[str]:
+        return [_FIELD]
+
+    def read(self, plan: Plan) -> dict[str, np.ndarray]:
+        steps = plan.steps[:, None] + np.array(self.offsets)
+        real = (steps >= 0) & (steps < plan.lengths[:, None])
+        out = {
+            "obj_id": np.full(steps.shape, -1),
+            "obj_mask": allocate((*steps.shape, *self.size), np.dtype(np.uint8), zeros=True),
+            "event": np.full(steps.shape, "", object),
+            "point": np.full((*steps.shape, 2), -1.0),
+            "frame_id": np.full(steps.shape, -1),
+            "frame_range": np.full((*steps.shape, 2), -1),
+        }
+        keys, first_rows, lengths = plan.keys.fold("object")._values, plan.first_rows, plan.lengths
+
+        def work(i: int) -> None:
+            slots = {int(steps[i, slot]): slot for slot in np.flatnonzero(real[i]).tolist()}
+            chunk = self.chunk_sizes[plan.episodes[i]]
+            # The walk goes backwards from the end of the last chunk that the window touches.
+            walk = np.arange(min(slots), min((max(slots) // chunk + 1) * chunk, lengths[i]))[::-1]
+            frames = plan.source._read(_FIELD, first_rows[i] + walk)
+            followed = None
+            for step, text, draw in zip(walk.tolist(), frames, keyed(keys[i], walk).tolist(), strict=True):
+                try:
+                    found = self._choose(json.loads(text), followed, draw)
+                    followed = found["key"] if found else followed
+                    if found and step in slots:
+                        for key, value in self._outputs(found).items():
+                            out[key][i, slots[step]] = value
+                except MALFORMED as error:
+                    raise plan.source._damaged(plan.source._name, error, _FIELD, first_rows[i] + step) from error
+
+        threads.spread(work, np.flatnonzero(real.any(axis=1)).tolist())
+        return {f"{_FIELD}/{key}": value for key, value in out.items()} | {key: real.copy() for key in self.masks}
+
+    def _choose(self, objects: list[dict[str, Any]], followed: object, draw: int) -> dict[str, Any] | None:
+        candidates = [each for each in objects if each["key"] == followed]
+        if not candidates and self.event is not None:
+            candidates = [each for each in objects if each["key"][-1].replace("minecraft.", "") == self.event][:1]
+        elif not candidates:
+            candidates = objects
+        return candidates[draw % len(candidates)] if candidates else None
+
+    def _outputs(self, found: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "obj_id": 3 if found["obj_id"] == 1 else found["obj_id"],
+            "obj_mask": decode_mask(found["rle_mask"], self.size),
+            "event": found["event"],
+            "point": -1 if found["point"] is None else np.divide(found["point"], _GRID),
+            "frame_id": found["frame_id"],
+            "frame_range": found["frame_range"],
+        }

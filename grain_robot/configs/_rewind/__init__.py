@@ -1,0 +1,1 @@
+"""ReWiND's samples."""

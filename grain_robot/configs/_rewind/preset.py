@@ -1,0 +1,90 @@
+"""ReWiND's recipe for training a progress model."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from grain_robot import arguments, limits
+from grain_robot.configs._rewind.clips import SHORTEST_CLIP, ProgressClip, tasks_in
+from grain_robot.configs._settings import Preset, make_config, padded_resize, register
+from grain_robot.episodes.filters import Trim
+from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import Anchors
+from grain_robot.readers.read import Reader
+from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import Dataset
+
+_PROMPTS = ("task", "language_instruction", "natural_language_instruction", "instruction", "prompt")
+
+
+def rewind(
+    path: Dataset,
+    camera: str,
+    max_length: int = 32,
+    random_start: bool = False,
+    rewind_probability: float = 0.0,
+    mismatch_probability: float = 0.0,
+    *,
+    prompt: str | None = None,
+    draws_per_epoch: int = 6400,
+    image_size: tuple[int, int] | None = None,
+    split: str | None = None,
+) -> ConfigDict:
+    """Clips with progress targets: a uniform episode of 3 or more steps, then a uniform end, which is the anchor.
+
+    Gives `video`, `frames` (the steps shown), `progress`, `matched`, and `prompt` where the dataset has one. The draws
+    are random whatever `shuffle` is.
+
+    Args:
+        path: Any dataset.
+        camera: The field to show: images, or embeddings of them.
+        max_length: Slots in a clip. A longer clip is evenly subsampled; a shorter one repeats its last frame.
+        random_start: Starts at a uniform step at least two before the end, not at the episode's start.
+        rewind_probability: The chance that a clip goes on backwards from its end.
+        mismatch_probability: The chance that the prompt is another task's, with `progress` 0 and `matched` False.
+        prompt: The text field of instructions. None looks for the usual names.
+        draws_per_epoch: What `num_epochs` counts.
+        image_size: Resizes images to (height, width), with padding.
+        split: A split's name, or a slice such as `train[:95%]`.
+
+    Example:
+        gr.configs.rewind(path, "observation/image_0", rewind_probability=0.8, mismatch_probability=0.2)
+    """
+    return make_config("rewind", locals())
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    texts = {
+        name.rpartition("/")[2]: name
+        for name, field in source.fields.items()
+        if field.kind == "text" and not field.shape
+    }
+    prompt = config.prompt or next((texts[name] for name in _PROMPTS if name in texts), None)
+    if prompt is not None and (source._field(prompt).kind, source._field(prompt).shape) != ("text", ()):
+        raise ConfigError(f"prompt must name a field of one text a step, and {prompt!r} is {source._field(prompt)}.")
+    mismatch = arguments.number("mismatch_probability", config.mismatch_probability, 0, 1)
+
+    def readers(anchors: Anchors) -> Sequence[Reader]:
+        tasks = tasks_in(source, prompt, anchors.distinct_episodes()) if mismatch and prompt else {}
+        if mismatch and len(tasks) < 2:
+            raise ConfigError(
+                f"mismatch_probability needs two tasks with instructions; {source._name} has {len(tasks)}."
+            )
+        clip = ProgressClip(
+            config.camera,
+            arguments.integer("max_length", config.max_length, 1, limits.WINDOW_STEPS),
+            arguments.flag("random_start", config.random_start),
+            arguments.number("rewind_probability", config.rewind_probability, 0, 1),
+            padded_resize(config),
+            prompt,
+            mismatch,
+            tasks,
+        )
+        return [clip]
+
+    draws = arguments.integer("draws_per_epoch", config.draws_per_epoch, 1)
+    return Recipe(readers, [Trim(start=SHORTEST_CLIP - 1)], draws=draws)
+
+
+register(Preset(rewind, _recipe))

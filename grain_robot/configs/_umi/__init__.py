@@ -1,0 +1,1 @@
+"""UMI's samples."""

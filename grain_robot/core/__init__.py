@@ -1,0 +1,1 @@
+"""What every stage shares: randomness, the form of a batch, and its spec."""

@@ -1,0 +1,1 @@
+"""Stages that look at whole episodes: derived fields, filters and splits."""

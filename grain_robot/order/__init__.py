@@ -1,0 +1,1 @@
+"""Which anchor of which dataset stands at each position. Integers only."""

@@ -1,0 +1,1 @@
+"""Stages that turn anchors into the keys of a batch."""

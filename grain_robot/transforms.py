@@ -1,0 +1,52 @@
+"""Filters, derived fields, windows and batch transforms. Knows no format."""
+
+from grain_robot.batch.actions import AbsoluteActions, DeltaActions
+from grain_robot.batch.agent_actions import AgentActions, EnvActions
+from grain_robot.batch.augment import AddNoise, ColorJitter, RandomCrop
+from grain_robot.batch.base import RandomTransform, Transform
+from grain_robot.batch.layout import Cast, Concatenate, Drop, FillCamera, PadDimensions, Rename, Select
+from grain_robot.batch.normalize import Normalize, Unnormalize
+from grain_robot.batch.per_sample import PerSample
+from grain_robot.batch.poses import AbsolutePoses, RelativePoses
+from grain_robot.batch.tokenize import Tokenize
+from grain_robot.core.chance import Keys
+from grain_robot.episodes.derive import ActionsFromStates, BinarizeGripper, Derive, GripperFromCommands
+from grain_robot.episodes.filters import EveryNth, SkipUnlabelled, Trim, Where
+from grain_robot.episodes.splits import Split
+from grain_robot.readers.chunk import Window
+
+__all__ = [
+    "AbsoluteActions",
+    "AbsolutePoses",
+    "ActionsFromStates",
+    "AddNoise",
+    "AgentActions",
+    "BinarizeGripper",
+    "Cast",
+    "ColorJitter",
+    "Concatenate",
+    "DeltaActions",
+    "Derive",
+    "Drop",
+    "EnvActions",
+    "EveryNth",
+    "FillCamera",
+    "GripperFromCommands",
+    "Keys",
+    "Normalize",
+    "PadDimensions",
+    "PerSample",
+    "RandomCrop",
+    "RandomTransform",
+    "RelativePoses",
+    "Rename",
+    "Select",
+    "SkipUnlabelled",
+    "Split",
+    "Tokenize",
+    "Transform",
+    "Trim",
+    "Unnormalize",
+    "Where",
+    "Window",
+]

@@ -1,0 +1,252 @@
+import dataclasses
+
+import grain
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+import grain_robot as gr
+from grain_robot.batch.base import run_transforms
+from grain_robot.batch.layout import Columns
+from grain_robot.configs._minestudio.transforms import NarrowFloats
+from grain_robot.configs._umi.transforms import RepeatLastFrame
+from grain_robot.core.chance import keys_at
+from grain_robot.core.tree import flatten, nest
+from tests.support import assert_same, rows_config, take
+from tests.writers import minestudio
+
+T, rng = gr.transforms, np.random.default_rng(0)
+KEYS = keys_at(0, np.arange(6))
+BATCH = {
+    "image": rng.integers(256, size=(6, 1, 8, 10, 3), dtype="u1").repeat(2, axis=1),
+    "actions": rng.normal(size=(6, 4, 7)),
+    "masks/actions": rng.random((6, 4)) < 0.7,
+    "predicted": rng.normal(size=(6, 4, 10)),
+    "state": rng.normal(size=(6, 7)),
+    "prompt": np.array(["a", "bb", "a", "", "cccccc", "bb"], object),
+    "valid": np.ones(6, bool),
+    "agent_action/buttons": rng.integers(8641, size=(6, 1)),
+    "agent_action/camera": rng.integers(121, size=(6, 1)),
+    **{f"env_action/{key}": value[:6] for key, value in minestudio.episode(0, 8)["action"].items()},
+}
+STATS = {
+    "state": gr.Stats(
+        mean=np.full(7, 2.0),
+        std=np.full(7, 4.0),
+        min=np.zeros(7),
+        max=np.full(7, 8.0),
+        q01=np.ones(7),
+        q99=np.full(7, 3.0),
+    )
+}
+
+
+class Jitter(grain.transforms.RandomMap):
+    def random_map(self, batch, rng):
+        return {**batch, "state": batch["state"] + rng.normal(size=batch["state"].shape)}
+
+
+EVERY_TRANSFORM = [
+    T.AbsoluteActions([True, False]),
+    T.AbsolutePoses("predicted", "state", "delta"),
+    T.AddNoise("state", 1),
+    T.AgentActions(),
+    T.Cast(["state"], "float32"),
+    T.ColorJitter("image"),
+    T.Concatenate(["actions", "predicted"], "both"),
+    T.DeltaActions([True] * 7),
+    T.Drop("env_action"),
+    T.EnvActions(),
+    T.FillCamera("wrist", "image"),
+    T.Normalize(STATS),
+    T.PadDimensions("actions", 9),
+    T.PerSample(lambda sample: {**sample, "state": np.add(sample["state"], 1, out=sample["state"])}),
+    T.RandomCrop("image", 0.5),
+    T.RelativePoses("actions", "state"),
+    T.Rename({"actions": "a/b"}),
+    T.Select(["state"]),
+    T.Tokenize(lambda text: list(text.encode()), 3),
+    T.Unnormalize(STATS),
+    Columns("actions", {"first": slice(2)}),
+    NarrowFloats(),
+    RepeatLastFrame(["actions"], 0.5, "valid"),
+    Jitter(),
+]
+
+
+def run(*transforms, batch=BATCH):
+    return run_transforms(transforms, batch, KEYS)
+
+
+def test_the_list_has_every_public_transform():
+    classes = {getattr(T, name) for name in T.__all__} - {T.Transform, T.RandomTransform}
+    assert {each for each in classes if issubclass(each, T.Transform | T.RandomTransform)} <= set(
+        map(type, EVERY_TRANSFORM)
+    )
+
+
+@pytest.mark.parametrize("transform", EVERY_TRANSFORM, ids=lambda each: type(each).__name__)
+def test_each_row_is_treated_alone_and_the_input_is_left(transform):
+    before = {key: value.copy() for key, value in BATCH.items()}
+    whole = run(transform)
+    assert_same(BATCH, before)
+    assert whole.keys() != BATCH.keys() or any(not np.array_equal(whole[key], BATCH[key]) for key in BATCH)
+    for rows in (slice(0, 1), slice(1, 4), slice(4, 6)):
+        part = run_transforms([transform], {key: value[rows] for key, value in BATCH.items()}, KEYS[rows])
+        assert_same(part, {key: value[rows] for key, value in whole.items()})
+    assert isinstance(transform, grain.transforms.Map | grain.transforms.RandomMap)
+
+
+def test_they_run_in_a_plain_grain_pipeline():
+    dataset = (
+        grain.MapDataset.source([nest(BATCH)]).map(T.Select(["state"])).random_map(T.AddNoise("state", 0.01), seed=1)
+    )
+    assert 0 < np.abs(dataset[0]["state"] - BATCH["state"]).max() < 0.1
+
+
+def test_adding_a_random_transform_changes_no_other():
+    alone = run(T.AddNoise("state", 1))["state"]
+    assert (run(T.RandomCrop("image"), T.AddNoise("actions", 1), T.AddNoise("state", 1))["state"] == alone).all()
+    assert not np.allclose(run(T.AddNoise("state", 1), T.AddNoise("state", 1))["state"] - alone, alone - BATCH["state"])
+
+
+@pytest.mark.parametrize("transform", [T.RandomCrop("image", 0.5), T.ColorJitter("image")])
+def test_a_clip_gets_one_draw(transform):
+    same_rows = BATCH | {"image": BATCH["image"][:1].repeat(6, axis=0)}
+    clips = run(transform, batch=same_rows)["image"]
+    assert (clips[:, 0] == clips[:, 1]).all() and len({clip.tobytes() for clip in clips}) > 3
+    nothing = dataclasses.replace(
+        transform,
+        **(
+            {"min_scale": 1}
+            if isinstance(transform, T.RandomCrop)
+            else dict.fromkeys(["brightness", "contrast", "saturation", "hue"], 0)
+        ),
+    )
+    assert (run(nothing)["image"] == BATCH["image"]).all()
+
+
+def test_layout():
+    found = run(
+        T.Rename({"actions": "act", "image": "cameras/top"}),
+        T.PadDimensions("act", 9),
+        T.FillCamera("cameras/wrist", "cameras/top"),
+        T.FillCamera("cameras/top", "cameras/top"),
+        T.Tokenize(lambda text: list(text.encode()), 3),
+        T.Select(["act", "cameras", "tokens"]),
+    )
+    assert_same(
+        found,
+        {
+            "act": np.pad(BATCH["actions"], [(0, 0), (0, 0), (0, 2)]),
+            "masks/act": BATCH["masks/actions"],
+            "dimension_masks/act": np.tile(np.arange(9) < 7, (6, 1)),
+            "cameras": {"top": BATCH["image"], "wrist": 0 * BATCH["image"]},
+            "camera_masks/cameras": {"top": np.ones(6, bool), "wrist": np.zeros(6, bool)},
+            "tokens": (tokens := np.int32([[97, 0, 0], [98, 98, 0], [97, 0, 0], [0, 0, 0], [99, 99, 99], [98, 98, 0]])),
+            "masks/tokens": tokens > 0,
+            "valid": BATCH["valid"],
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (T.Select(["actoins"]), "Did you mean 'actions'"),
+        (T.Rename({"state": "actions"}), "two arrays under one key"),
+        (T.PadDimensions("actions", 3), "never cuts"),
+        (T.Concatenate(["image", "state"], "x"), "cannot join"),
+        (lambda batch: {"state": batch["state"][0]}, "PerSample"),
+        (lambda batch: None, "must return"),
+        (T.PerSample(lambda sample: {"x": np.zeros(len(sample["prompt"]))}), "differ in keys or shapes"),
+    ],
+)
+def test_misuse_is_explained(transform, message):
+    with pytest.raises(gr.ConfigError, match=message):
+        run(transform)
+
+
+def test_origins_survive_a_users_function():
+    rows = take(
+        rows_config([9], shuffle=False, batch_size=2, transforms=(lambda batch: {"twice": 2 * batch["row"]},)), 1
+    )
+    assert {key: value.tolist() for key, value in rows.items()} == {
+        "twice": [0, 2],
+        "origin/step": [0, 1],
+        "origin/episode": [0, 0],
+        "origin/dataset": [0, 0],
+        "valid": [True, True],
+    }
+
+
+def test_delta_actions_and_their_inverse():
+    delta = run(T.DeltaActions([True, False, True]))
+    expected = BATCH["actions"] - (BATCH["state"] * [1, 0, 1, 0, 0, 0, 0])[:, None]
+    np.testing.assert_allclose(delta["actions"], expected)
+    np.testing.assert_allclose(run(T.AbsoluteActions([True, False, True]), batch=delta)["actions"], BATCH["actions"])
+
+
+@pytest.mark.parametrize(("method", "centre", "scale"), [("z_score", 2, 4), ("quantile", 2, 1), ("MIN_MAX", 4, 4)])
+def test_normalising_and_its_inverse(method, centre, scale):
+    masks = {"state": [True] * 6 + [False]}
+    normal = T.Normalize(STATS, method, masks).map(nest(BATCH))
+    np.testing.assert_allclose(normal["state"][:, :6], (BATCH["state"][:, :6] - centre) / scale, atol=1e-5)
+    assert (normal["state"][:, 6] == BATCH["state"][:, 6]).all()
+    padded = T.PadDimensions("state", 9).map(normal)
+    restored = flatten(T.Unnormalize(STATS | {"other": STATS["state"]}, method, masks).map(padded))["state"]
+    np.testing.assert_allclose(restored, np.pad(BATCH["state"], [(0, 0), (0, 2)]), atol=1e-12)
+
+
+def test_a_nearly_constant_dimension_warns_unless_masked(caplog):
+    stats = {"state": gr.Stats(mean=np.zeros(2), std=np.array([1, 1e-7]))}
+    T.Normalize(stats, masks={"state": [True, False]})
+    assert not caplog.text
+    T.Normalize(stats)
+    assert "'state' is nearly constant in dimensions [1]" in caplog.text
+    with pytest.raises(gr.ConfigError, match="q01"):
+        T.Normalize(stats, "quantile")
+
+
+@pytest.mark.parametrize("representation", ["relative", "absolute", "rel", "delta"])
+def test_poses_against_scipy_and_back(representation):
+    encoded = run(T.RelativePoses("actions", "state", representation))
+    for poses, base, found in zip(BATCH["actions"], BATCH["state"], encoded["actions"], strict=True):
+        bases = {"delta": np.vstack([base, poses[:-1]]), "absolute": np.zeros((4, 7))}.get(
+            representation, np.tile(base, (4, 1))
+        )
+        turn, frame, shift = (
+            Rotation.from_rotvec(poses[:, 3:6]),
+            Rotation.from_rotvec(bases[:, 3:6]),
+            poses[:, :3] - bases[:, :3],
+        )
+        shift, turn = (
+            (frame.inv().apply(shift), frame.inv() * turn)
+            if representation == "relative"
+            else (shift, turn * frame.inv())
+        )
+        np.testing.assert_allclose(
+            found, np.hstack([shift, turn.as_matrix()[:, :2].reshape(4, 6), poses[:, 6:]]), atol=1e-6
+        )
+    decoded = run(T.AbsolutePoses("actions", "state", representation), batch=encoded)["actions"].reshape(-1, 7)
+    expected = BATCH["actions"].reshape(-1, 7).copy()
+    expected[:, 3:6] = Rotation.from_rotvec(expected[:, 3:6]).as_rotvec()
+    np.testing.assert_allclose(decoded, expected, atol=1e-5)
+
+
+def test_every_agent_action_survives_the_round_trip():
+    buttons = np.arange(8641)[:, None]
+    agent = {"agent_action": {"buttons": buttons, "camera": np.where(buttons % 2, 7, 60)}}
+    assert_same(
+        T.AgentActions().map({"env_action": T.EnvActions().map(agent)["env_action"]})["agent_action"],
+        agent["agent_action"],
+    )
+
+
+def test_minestudios_own_action_mapping(shared):
+    expected = nest(dict(np.load(shared / "reference/minestudio/action_mapping.expected.npz")))
+    assert_same(T.AgentActions().map({"env_action": expected["env_action"]})["agent_action"], expected["agent_action"])
+    decoded = T.EnvActions().map({"agent_action": expected["agent_action"]})["env_action"]
+    assert decoded.keys() == expected["decoded"].keys()
+    for key, value in decoded.items():
+        np.testing.assert_allclose(value, expected["decoded"][key], atol=1e-12)
