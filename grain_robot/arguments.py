@@ -50,7 +50,7 @@ def image_size(value: Any) -> tuple[int, int]:
     return height, width
 
 
-def several(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Any) -> tuple[Any, ...]:
     """A tuple of the items, where a lone item stands for itself and None for none."""
     if value is None:
         return ()

@@ -45,10 +45,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     close = [folded[match] for match in difflib.get_close_matches(wanted, folded, n=1)]
     close = close or [each for each in names if each.casefold().endswith(wanted)]
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return f"Unknown {kind} {name!r}.{hint} Available: {some(names, 40) or 'none'}."
+    return f"Unknown {kind} {name!r}.{hint} Available: {abridged(names, 40) or 'none'}."
 
 
-def some(items: Iterable[object], most: int = 5) -> str:
+def abridged(items: Iterable[object], most: int = 5) -> str:
     """Lists the first few items, and counts the rest."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")

@@ -30,7 +30,7 @@ def usable_cores(cgroup: pathlib.Path = pathlib.Path("/sys/fs/cgroup")) -> int:
 
 
 class Pool:
-    """Threads whose jobs may call `spread`."""
+    """Threads whose jobs may call `for_each`."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -42,7 +42,7 @@ class Pool:
         return self._executor.submit(job, *args)
 
     def close(self, wait: bool = True) -> None:
-        """Drops the waiting jobs; running ones end at their next `spread` task."""
+        """Drops the waiting jobs; running ones end at their next `for_each` task."""
         self.closed, self.buffers = True, Buffers()
         self._executor.shutdown(wait=wait, cancel_futures=True)
 
@@ -53,7 +53,7 @@ class Pool:
         self.close(wait=kind is not KeyboardInterrupt)
 
 
-def spread(work: Callable[[T], object], tasks: Iterable[T]) -> None:
+def for_each(work: Callable[[T], object], tasks: Iterable[T]) -> None:
     """Calls `work` on each task, here and on any idle threads of the pool that this thread belongs to.
 
     The caller works through the tasks itself and waits only for those that a helper has begun, so nested calls cannot

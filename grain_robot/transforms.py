@@ -9,7 +9,7 @@ from grain_robot.batch.normalize import Normalize, Unnormalize
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.poses import AbsolutePoses, RelativePoses
 from grain_robot.batch.tokenize import Tokenize
-from grain_robot.core.chance import Keys
+from grain_robot.core.randomness import Keys
 from grain_robot.episodes.derive import ActionsFromStates, BinarizeGripper, Derive, GripperFromCommands
 from grain_robot.episodes.filters import EveryNth, SkipUnlabelled, Trim, Where
 from grain_robot.episodes.splits import Split

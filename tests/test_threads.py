@@ -8,15 +8,15 @@ from grain_robot import threads
 def test_idle_threads_help_with_one_job():
     together = threading.Barrier(3, timeout=30)
     with threads.Pool(3) as pool:
-        pool.submit(threads.spread, lambda _: together.wait(), range(3)).result()
+        pool.submit(threads.for_each, lambda _: together.wait(), range(3)).result()
     assert not together.broken
 
 
 def test_nested_calls_finish_on_a_full_pool():
     done = []
     with threads.Pool(2) as pool:
-        inner = lambda i: threads.spread(done.append, range(10 * i, 10 * i + 10))  # noqa: E731
-        for job in [pool.submit(threads.spread, inner, range(4 * n, 4 * n + 4)) for n in range(3)]:
+        inner = lambda i: threads.for_each(done.append, range(10 * i, 10 * i + 10))  # noqa: E731
+        for job in [pool.submit(threads.for_each, inner, range(4 * n, 4 * n + 4)) for n in range(3)]:
             job.result(timeout=30)
     assert sorted(done) == list(range(120))
 
@@ -31,7 +31,7 @@ def test_the_earliest_tasks_error_is_raised():
         raise ValueError(task)
 
     with threads.Pool(2) as pool, pytest.raises(ValueError, match="0"):
-        pool.submit(threads.spread, work, range(2)).result()
+        pool.submit(threads.for_each, work, range(2)).result()
 
 
 @pytest.mark.parametrize(

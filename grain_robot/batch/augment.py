@@ -7,7 +7,7 @@ import numpy as np
 from grain_robot import arguments, threads
 from grain_robot.batch.base import RandomTransform
 from grain_robot.codecs.resize import cv2
-from grain_robot.core.chance import Keys
+from grain_robot.core.randomness import Keys
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
 
@@ -48,7 +48,7 @@ class RandomCrop(RandomTransform):
             for frame, target in zip(clips[i], out[i], strict=True):
                 cv2.resize(frame[top : top + height, left : left + width], frame.shape[1::-1], dst=target)
 
-        threads.spread(work, range(len(clips)))
+        threads.for_each(work, range(len(clips)))
         return {**batch, self.key: out.reshape(batch[self.key].shape)}
 
 
@@ -84,7 +84,7 @@ class ColorJitter(RandomTransform):
             tall = (-1, *clips.shape[3:])
             cv2.transform(clips[i].reshape(tall), affine, dst=out[i].reshape(tall))
 
-        threads.spread(work, range(len(clips)))
+        threads.for_each(work, range(len(clips)))
         if self.mask is not None:
             padding = ~get(batch, self.mask).reshape(clips.shape[:2])
             out[padding] = clips[padding]

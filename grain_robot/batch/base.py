@@ -8,7 +8,7 @@ from typing import Any
 import grain
 import numpy as np
 
-from grain_robot.core.chance import Keys
+from grain_robot.core.randomness import Keys
 from grain_robot.core.tree import Flat, flatten, nest
 from grain_robot.errors import ConfigError
 

@@ -60,7 +60,7 @@ class Select(Transform):
     keys: Sequence[str]
 
     def apply(self, batch: Flat) -> Flat:
-        kept = {each for key in arguments.several(self.keys) for each in _family(batch, key)}
+        kept = {each for key in arguments.as_tuple(self.keys) for each in _family(batch, key)}
         return {
             key: value for key, value in batch.items() if key in kept or key == "valid" or key.startswith("origin/")
         }
@@ -77,7 +77,7 @@ class Drop(Transform):
     keys: Sequence[str]
 
     def apply(self, batch: Flat) -> Flat:
-        dropped = {each for key in arguments.several(self.keys) for each in _family(batch, key)}
+        dropped = {each for key in arguments.as_tuple(self.keys) for each in _family(batch, key)}
         return {key: value for key, value in batch.items() if key not in dropped}
 
 
@@ -175,4 +175,4 @@ class Cast(Transform):
     dtype: npt.DTypeLike
 
     def apply(self, batch: Flat) -> Flat:
-        return batch | {key: get(batch, key).astype(self.dtype) for key in arguments.several(self.keys)}
+        return batch | {key: get(batch, key).astype(self.dtype) for key in arguments.as_tuple(self.keys)}

@@ -34,7 +34,7 @@ class PerSample(Transform):
                     )
                 results[i] = {key: as_array(value) for key, value in flatten(result).items() if value is not None}
 
-        threads.spread(work, threads.pieces(len(results), 8))
+        threads.for_each(work, threads.pieces(len(results), 8))
         layouts = [{key: value.shape for key, value in result.items()} for result in results]
         for layout in layouts:
             if layout != layouts[0]:

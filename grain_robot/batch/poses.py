@@ -26,7 +26,7 @@ class _PoseTransform(Transform):
     into: str | None = None
 
     def apply(self, batch: Flat) -> Flat:
-        value, bases = get(batch, self.key), [get(batch, key) for key in arguments.several(self.base)]
+        value, bases = get(batch, self.key), [get(batch, key) for key in arguments.as_tuple(self.base)]
         representation = arguments.choice("pose representation", self.representation, _REPRESENTATIONS)
         if value.ndim != 3 or value.shape[-1] % len(bases) or any(base.shape[-1] < 6 for base in bases):
             raise ConfigError(

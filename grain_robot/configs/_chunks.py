@@ -9,12 +9,12 @@ from grain_robot.errors import ConfigError
 from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 from grain_robot.storage.location import PathLike
 
 
 def chunks(
-    path: Dataset,
+    path: DatasetPath,
     windows: Mapping[str, int | Sequence[float] | Window],
     split: str | None = None,
     episodes: Sequence[int] | PathLike | None = None,

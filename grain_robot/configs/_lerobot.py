@@ -11,7 +11,7 @@ from grain_robot.errors import ConfigError
 from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 from grain_robot.storage.location import PathLike
 
 _log = logging.getLogger("grain_robot")
@@ -19,7 +19,7 @@ _TOLERANCE = 1e-4  # seconds
 
 
 def lerobot(
-    path: Dataset,
+    path: DatasetPath,
     delta_timestamps: Mapping[str, Sequence[float]] | None = None,
     *,
     fields: Sequence[str] | None = None,
@@ -48,7 +48,7 @@ def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[i
     if source.fps is None:
         raise ConfigError(f"{source._name} has no frame rate. Use gr.configs.chunks, whose offsets are in steps.")
     steps = []
-    for offset in arguments.several(seconds):
+    for offset in arguments.as_tuple(seconds):
         steps.append(round(arguments.number(f"delta_timestamps[{name!r}]", offset) * source.fps))
         if abs(steps[-1] / source.fps - offset) > _TOLERANCE:
             raise ConfigError(f"delta_timestamps[{name!r}] has {offset}, which is no multiple of 1/{source.fps:g} s.")
@@ -57,7 +57,7 @@ def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[i
 
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     deltas = mapping("delta_timestamps", config.delta_timestamps)
-    names = list(source.fields if config.fields is None else arguments.several(config.fields))
+    names = list(source.fields if config.fields is None else arguments.as_tuple(config.fields))
     if config.fields is None:
         for name in source._absent.keys() - deltas.keys():
             _log.warning("%s It is left out.", source._absent[name][1])

@@ -11,10 +11,10 @@ from grain_robot.conversion.beam import run_on_beam
 from grain_robot.conversion.job import Job, plan_job
 from grain_robot.conversion.processes import run_locally
 from grain_robot.conversion.shard import part_name, summary_name
-from grain_robot.errors import ConfigError, DatasetError, describe, some
+from grain_robot.errors import ConfigError, DatasetError, abridged, describe
 from grain_robot.progress import progress_bar
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset, locate_all, open_source
+from grain_robot.sources.opening import DatasetPath, locate_all, open_source
 from grain_robot.sources.scan import SourceScan
 from grain_robot.sources.store import manifest
 from grain_robot.sources.store.manifest import MANIFEST, TABLES, UNFINISHED
@@ -29,7 +29,7 @@ _STRAY_FILES = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
 def convert(
-    src: Dataset,
+    src: DatasetPath,
     dst: PathLike,
     image_size: tuple[int, int] | None = None,
     num_workers: int | None = None,
@@ -57,7 +57,7 @@ def convert(
     workers = threads.usable_cores() if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
     runner = arguments.choice("runner", runner, ("local", "beam"))
     if beam_options and runner != "beam":
-        raise ConfigError(f"The options {some(beam_options)} are not convert's own, and need the runner 'beam'.")
+        raise ConfigError(f"The options {abridged(beam_options)} are not convert's own, and need the runner 'beam'.")
     destination = locate(dst)
     for root in [locate(src._name)] if isinstance(src, EpisodeSource) else locate_all(src):
         if destination.is_within(root):
@@ -67,7 +67,7 @@ def convert(
     try:
         with destination.locked() if isinstance(destination, Local) else contextlib.nullcontext():
             if _claim(job):
-                _run(job, workers, runner, arguments.several(beam_options))
+                _run(job, workers, runner, arguments.as_tuple(beam_options))
             job.work.delete()
     except OSError as error:
         raise DatasetError(f"Cannot write to {destination}: {describe(error)}. Finished shards are kept.") from error
@@ -102,7 +102,7 @@ def _claim(job: Job) -> bool:
     others = [*files, *work, *(name for name in folders if name != UNFINISHED)]
     others += [name for name in job.work.folders() if not name.startswith(SCRATCH_PREFIX)]
     if others := [name for name in others if name not in _STRAY_FILES]:
-        raise ConfigError(f"{destination} is not empty (it holds {some(others)}). Choose a new or empty folder.")
+        raise ConfigError(f"{destination} is not empty (it holds {abridged(others)}). Choose a new or empty folder.")
     job.work.write(mark, b"")
     return True
 

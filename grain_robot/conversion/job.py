@@ -13,8 +13,8 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, step_bytes
 from grain_robot.errors import ConfigError, unknown
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.identity import numeric_digests, spaced
-from grain_robot.sources.opening import Dataset, locate_all, open_scan
+from grain_robot.sources.identity import evenly_spaced, numeric_digests
+from grain_robot.sources.opening import DatasetPath, locate_all, open_scan
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import Scan, SourceScan
 from grain_robot.sources.store import manifest
@@ -43,11 +43,11 @@ class Job:
 
 
 def plan_job(
-    src: Dataset, destination: Location, image_size: Any, image_format: str | None, fields: Sequence[str] | None
+    src: DatasetPath, destination: Location, image_size: Any, image_format: str | None, fields: Sequence[str] | None
 ) -> Job:
     resize = None if image_size is None else Resize(arguments.image_size(image_size), "fit")
     jpeg = image_format is not None and bool(arguments.choice("image_format", image_format, ("jpeg", "jpg")))
-    wanted = None if fields is None else [str(name) for name in arguments.several(fields)]
+    wanted = None if fields is None else [str(name) for name in arguments.as_tuple(fields)]
     scan = open_scan(src, wanted, keep_all=True)
     names = sorted(scan.fields if wanted is None else {each for name in wanted for each in _matching(name, scan)})
     if not names:
@@ -82,11 +82,11 @@ def _column(scan: Scan, name: str, resize: Resize | None) -> Column:
     return manifest.table_column(field, stored)
 
 
-def _input_signature(src: Dataset, scan: Any) -> Any:
+def _input_signature(src: DatasetPath, scan: Any) -> Any:
     if isinstance(scan, RldsScan):
         return scan.signature()
     source: EpisodeSource = scan.source
-    rows = spaced(len(source))
+    rows = evenly_spaced(len(source))
     content = [google_crc32c.value(source.episode_lengths.tobytes()), numeric_digests(source, rows)]
     if isinstance(src, EpisodeSource):  # It has no files to look at, so a few of its frames are compared too.
         cameras = [name for name, field in source.fields.items() if field.kind == "image"]

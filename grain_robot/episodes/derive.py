@@ -32,7 +32,7 @@ class Derive(Derivation):
     function: Callable[..., np.ndarray]
 
     def _signature(self) -> tuple[str, Sequence[str]]:
-        return self.name, arguments.several(self.inputs)
+        return self.name, arguments.as_tuple(self.inputs)
 
     def _compute(self, *columns: np.ndarray) -> np.ndarray:
         return self.function(*columns)

@@ -53,7 +53,7 @@ def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> 
         file = locate(listed)
         listed, name = documents.read_json(file, ConfigError), f"each entry of {file}"
     count = len(source.episode_lengths)
-    entries = arguments.several(listed)
+    entries = arguments.as_tuple(listed)
     if any(isinstance(entry, str) for entry in entries):
         named = {each: number for number, each in enumerate(source._metadata_values("name"))}
         entries = tuple(named.get(entry, entry) if isinstance(entry, str) else entry for entry in entries)
@@ -112,7 +112,7 @@ class SkipUnlabelled(Filter):
 
     def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         episodes = unlabelled = anchors.distinct_episodes()
-        for name in arguments.several(self.fields):
+        for name in arguments.as_tuple(self.fields):
             if source._require(name).kind != "text":
                 raise ConfigError(f"SkipUnlabelled needs a text field, and {name!r} is {source.fields[name]}.")
             # The first step settles nearly every episode.

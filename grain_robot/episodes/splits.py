@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.core.chance import hash_of, keyed
+from grain_robot.core.randomness import hash_of, keyed
 from grain_robot.episodes.filters import Filter
 from grain_robot.order.anchors import Anchors
 from grain_robot.sources.base import EpisodeSource

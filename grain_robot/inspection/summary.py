@@ -9,8 +9,8 @@ import numpy as np
 
 from grain_robot.core.field import Field
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.identity import spaced
-from grain_robot.sources.opening import Dataset, open_whole, refuse_lost
+from grain_robot.sources.identity import evenly_spaced
+from grain_robot.sources.opening import DatasetPath, open_whole, refuse_lost
 
 _MOST_STEPS_READ = 100_000
 _CHUNK = 16
@@ -50,7 +50,7 @@ def suggest_preset(source: EpisodeSource) -> tuple[str, dict[str, Any]]:
     return "chunks", {"windows": windows or dict.fromkeys(usable, range(_CHUNK)), **split}
 
 
-def summarise(path: Dataset) -> dict[str, Any]:
+def summarise(path: DatasetPath) -> dict[str, Any]:
     source = open_whole(path)
     lengths = source.episode_lengths
     refuse_lost(source, range(len(lengths)))
@@ -87,5 +87,5 @@ def _tasks(source: EpisodeSource) -> list[str]:
     names = instruction_fields(source.fields)
     if not names or not len(source):
         return []
-    rows = np.arange(len(source)) if len(source) <= _MOST_STEPS_READ else spaced(len(source), 512)
+    rows = np.arange(len(source)) if len(source) <= _MOST_STEPS_READ else evenly_spaced(len(source), 512)
     return [text for text, _ in collections.Counter(source._read(names[0], rows).flat).most_common() if text]

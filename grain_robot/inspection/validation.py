@@ -11,10 +11,10 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.codecs import images
-from grain_robot.errors import DatasetError, describe, some
+from grain_robot.errors import DatasetError, abridged, describe
 from grain_robot.inspection.summary import instruction_fields
 from grain_robot.progress import progress_bar
-from grain_robot.sources.opening import Dataset, open_scan
+from grain_robot.sources.opening import DatasetPath, open_scan
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import Episode, Scan, SourceScan
 
@@ -38,7 +38,7 @@ class Report:
     episodes: int
 
 
-def validate(path: Dataset, num_threads: int | None = None) -> Report:
+def validate(path: DatasetPath, num_threads: int | None = None) -> Report:
     scan = open_scan(path)
     checker = _Checker(scan)
     total = sum(shard.episodes for shard in scan.shards)
@@ -153,7 +153,7 @@ class _Checker:
             ]
         for name, (low, high) in sorted(self._ranges.items()):
             if (low == high).any():
-                which = f"in dimensions {some(np.flatnonzero(low == high), 64)}" if low.ndim else f"at {low}"
+                which = f"in dimensions {abridged(np.flatnonzero(low == high), 64)}" if low.ndim else f"at {low}"
                 problems.append(Problem(False, f"{scan.name}: {name!r} is constant {which}."))
         twins = collections.defaultdict(list)
         for places in map(sorted, self._digests.values()):
@@ -163,7 +163,7 @@ class _Checker:
         for (first, second), pairs in sorted(twins.items()):
             message = (
                 f"{scan.name}: {len(pairs)} episodes appear in two splits: in {second!r} they duplicate those of "
-                f"{first!r} ({some(f'{a} = {b}' for a, b in sorted(pairs))})."
+                f"{first!r} ({abridged(f'{a} = {b}' for a, b in sorted(pairs))})."
             )
             problems.append(Problem(False, message, second, tuple(sorted(a for a, _ in pairs))))
         bad = {(problem.split, episode) for problem in problems if problem.is_damage for episode in problem.episodes}

@@ -39,7 +39,7 @@ class Pipeline:
         return data
 
 
-def economise(pipeline: Pipeline, samples: Sequence[dict[str, Any]]) -> Pipeline:
+def without_needless_work(pipeline: Pipeline, samples: Sequence[dict[str, Any]]) -> Pipeline:
     """Finds, by trying them on pictures of noise, the cameras that the transforms ignore and whether bytes will do."""
     rng, sample = np.random.default_rng(0), samples[0]
     noise = {key: rng.integers(256, size=sample[key].shape, dtype=np.uint8) for key in pipeline.cameras}

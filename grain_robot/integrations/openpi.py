@@ -14,13 +14,13 @@ from ml_collections import ConfigDict
 from grain_robot import arguments, configs
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.stats import Stats
-from grain_robot.core.chance import keys_at
+from grain_robot.core.randomness import keys_at
 from grain_robot.core.stage import row_of
 from grain_robot.errors import ConfigError, DatasetError
-from grain_robot.integrations._openpi_samples import Pipeline, economise
+from grain_robot.integrations._openpi_samples import Pipeline, without_needless_work
 from grain_robot.loading.build import build_stream
 from grain_robot.loading.loader import Loader, make_loader
-from grain_robot.sources.identity import spaced
+from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.opening import open_source
 from grain_robot.statistics.compute import compute_stats
 from grain_robot.storage.paths import locate
@@ -152,12 +152,12 @@ def _attach(config: ConfigDict, transforms: list[Any], data_config: Any, fast_re
         config.image_size = resizes[0].height, resizes[0].width
     stream = build_stream(config)
     samples = [row_of(stream.example(0), 0)]
-    for number in spaced(len(stream.datasets[0]), _PROBES)[:, None]:
+    for number in evenly_spaced(len(stream.datasets[0]), _PROBES)[:, None]:
         with contextlib.suppress(DatasetError):
             samples.append(row_of(stream.blank_samples(0, number, keys_at(0, number)), 0))
     cameras = [key for key, value in samples[0].items() if getattr(value, "ndim", 0) >= 3 and value.dtype == "uint8"]
     is_lerobot = config.preset == "lerobot"
-    pipeline = economise(Pipeline(transforms, cameras, is_lerobot, data_config.prompt_from_task), samples)
+    pipeline = without_needless_work(Pipeline(transforms, cameras, is_lerobot, data_config.prompt_from_task), samples)
     if pipeline.unread:
         _log.warning("%s changes no output of the transforms, so it is not read.", ", ".join(pipeline.unread))
     if is_lerobot:

@@ -47,7 +47,7 @@ def build_stream(config: ConfigDict) -> Stream:
     total = None if epochs is None or order.epoch_length is None else epochs * order.epoch_length
     arguments.integer("The number of samples in num_epochs", total or 0, 0, LAST_POSITION)
     return Stream(
-        datasets, order, seed, total, () if is_one_dataset else check_transforms(arguments.several(config.transforms))
+        datasets, order, seed, total, () if is_one_dataset else check_transforms(arguments.as_tuple(config.transforms))
     )
 
 
@@ -76,7 +76,7 @@ def _mixture(config: ConfigDict, seed: int, shuffle: bool) -> tuple[list[Dataset
     power = arguments.number("size_power", config.size_power, -8, 8)
 
     def checked(name: str, weights: Any) -> list[float]:
-        numbers = [arguments.number(name, weight, 0) for weight in arguments.several(weights)]
+        numbers = [arguments.number(name, weight, 0) for weight in arguments.as_tuple(weights)]
         if len(numbers) != len(members) or not any(numbers):
             raise ConfigError(
                 f"{name} must be {len(members)} numbers, one for each config and not all 0, not {weights}."

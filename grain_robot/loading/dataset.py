@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from grain_robot import arguments
 from grain_robot.batch.base import check_transforms, run_transforms
 from grain_robot.configs._settings import preset_of
-from grain_robot.core.chance import Keys
+from grain_robot.core.randomness import Keys
 from grain_robot.core.tree import Flat, nest
 from grain_robot.episodes.derive import Derivation
 from grain_robot.episodes.filters import Episodes, Filter, listed_episodes
@@ -21,7 +21,7 @@ from grain_robot.order.anchors import Anchors
 from grain_robot.readers.read import Plan, Reader
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.derived import DerivedSource
-from grain_robot.sources.identity import numeric_digests, spaced
+from grain_robot.sources.identity import evenly_spaced, numeric_digests
 from grain_robot.sources.opening import refuse_lost
 
 _log = logging.getLogger("grain_robot")
@@ -68,7 +68,7 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
-        episodes, steps, _ = self.anchors.take(spaced(len(self.anchors)))
+        episodes, steps, _ = self.anchors.take(evenly_spaced(len(self.anchors)))
         rows = self.stored._starts[episodes] + np.minimum(steps, self.stored.episode_lengths[episodes] - 1)
         anchors = {"samples": len(self), "anchors": len(self.anchors), "anchors_digest": self.anchors.digest()}
         return anchors | {"fields": numeric_digests(self.stored, rows)}
@@ -103,16 +103,16 @@ def build_dataset(config: ConfigDict, more_filters: Sequence[Filter] = ()) -> Da
                 "with gr.transforms.Derive in `derived`, and read that."
             )
     nest(dict.fromkeys(keys))
-    transforms = (*recipe.transforms, *check_transforms(arguments.several(config.transforms)))
+    transforms = (*recipe.transforms, *check_transforms(arguments.as_tuple(config.transforms)))
     return Dataset(stored, source, anchors, readers, transforms, recipe.draws)
 
 
 def _listed(setting: str, value: Any, kind: type) -> tuple[Any, ...]:
-    for item in arguments.several(value):
+    for item in arguments.as_tuple(value):
         if not isinstance(item, kind):
             example = "Where(predicate)" if kind is Filter else "Derive(name, inputs, function)"
             raise ConfigError(f"{item!r} cannot be in `{setting}`, which takes such as gr.transforms.{example}.")
-    return arguments.several(value)
+    return arguments.as_tuple(value)
 
 
 def _filter(anchors: Anchors, filters: Sequence[Filter], source: EpisodeSource) -> Anchors:

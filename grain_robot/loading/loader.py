@@ -8,10 +8,10 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, threads
 from grain_robot.core.tree import Flat, nest
-from grain_robot.errors import ConfigError, some
+from grain_robot.errors import ConfigError, abridged
 from grain_robot.loading.build import LAST_POSITION, batch_size_of, build_stream
 from grain_robot.loading.iterator import LoaderIterator
-from grain_robot.loading.placement import DeviceRows, HostRows
+from grain_robot.loading.placement import DevicePlacement, HostPlacement
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
 from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
@@ -58,14 +58,16 @@ class Loader(grain.IterDataset):
             raise ConfigError("Give a sharding or host_index and host_count, not both: the sharding decides the rows.")
         self._stream = _readable(build_stream(config))
         self._batch_size = size = batch_size_of(config)
-        self._placement = HostRows(size, host_index, host_count) if sharding is None else DeviceRows(size, sharding)
+        self._placement = (
+            HostPlacement(size, host_index, host_count) if sharding is None else DevicePlacement(size, sharding)
+        )
         self._workers = arguments.integer("num_workers", config.num_workers, 0, 1024)
         default = max(1, threads.usable_cores() // max(1, self._workers))
         self._threads = (
             default if config.num_threads is None else arguments.integer("num_threads", config.num_threads, 1, 4096)
         )
         if self._workers:
-            check_shared_memory(self._stream, len(self._placement.rows), self._workers)
+            check_shared_memory(self._stream, len(self._placement.slots), self._workers)
 
     @property
     def num_batches(self) -> int | None:
@@ -84,7 +86,7 @@ class Loader(grain.IterDataset):
         return LoaderIterator(self)
 
     def __repr__(self) -> str:
-        datasets = some(f"{each.name} ({len(each)} samples an epoch)" for each in self._stream.datasets)
+        datasets = abridged(f"{each.name} ({len(each)} samples an epoch)" for each in self._stream.datasets)
         batches = "endless" if self.num_batches is None else self.num_batches
         return f"<Loader of {datasets}: {batches} batches of {self._batch_size}, seed {self._stream.seed}>"
 
@@ -94,13 +96,13 @@ class Loader(grain.IterDataset):
         return range(position, self._stream.total or LAST_POSITION, self._batch_size)
 
     def _make(self, start: int) -> dict[str, Any]:
-        return self._finish(self._stream.flat(start + self._placement.rows))
+        return self._finish(self._stream.flat(start + self._placement.slots))
 
     def _finish(self, batch: Flat) -> dict[str, Any]:
         return nest(self._placement.place(batch))
 
     def _prefetch(self, position: int) -> Prefetch:
-        starts, rows = self._starts(position), self._placement.rows
+        starts, rows = self._starts(position), self._placement.slots
         if self._workers:
             return WorkerPrefetch(self._stream, starts, rows, self._workers, self._threads, self._finish)
         waiting = _WAITING_THREADS * any(dataset.source._remote for dataset in self._stream.datasets)

@@ -1,4 +1,4 @@
-"""Which rows of a global batch this process reads, and where they go."""
+"""Which slots of a global batch this process reads, and where they go."""
 
 import logging
 from typing import Any
@@ -13,8 +13,8 @@ from grain_robot.errors import ConfigError, describe
 _log = logging.getLogger("grain_robot")
 
 
-class HostRows:
-    """NumPy batches: host `i` of `n` gets the `i`-th run of rows."""
+class HostPlacement:
+    """NumPy batches: host `i` of `n` gets the `i`-th run of slots."""
 
     def __init__(self, batch_size: int, host_index: int, host_count: int) -> None:
         size, rest = divmod(batch_size, arguments.integer("host_count", host_count, 1))
@@ -22,14 +22,14 @@ class HostRows:
             raise ConfigError(
                 f"batch_size {batch_size} is global, and cannot be shared equally by host_count {host_count}."
             )
-        self.rows = np.arange(size) + size * arguments.integer("host_index", host_index, 0, host_count - 1)
+        self.slots = np.arange(size) + size * arguments.integer("host_index", host_index, 0, host_count - 1)
 
     def place(self, batch: Flat) -> dict[str, Any]:
         return batch
 
 
-class DeviceRows:
-    """Global `jax.Array`s. The rows come from the sharding: the process index says nothing about them."""
+class DevicePlacement:
+    """Global `jax.Array`s. The slots come from the sharding: the process index says nothing about them."""
 
     def __init__(self, batch_size: int, sharding: Any) -> None:
         if not isinstance(sharding, jax.sharding.Sharding):
@@ -39,7 +39,7 @@ class DeviceRows:
         held = np.zeros(batch_size, bool)
         for index in self._layout((batch_size,), f"batch_size {batch_size}")[1].values():
             held[index[0]] = True
-        self.rows = np.flatnonzero(held)
+        self.slots = np.flatnonzero(held)
 
     def _layout(self, shape: tuple[int, ...], what: str) -> tuple[Any, dict[Any, tuple[slice, ...]]]:
         sharding = self._sharding
@@ -71,8 +71,8 @@ class DeviceRows:
         shape = (self._batch_size, *value.shape[1:])
         sharding, indices = self._layout(shape, f"{key!r} of shape {shape}")
         pieces = []
-        for device, (rows, *rest) in indices.items():
-            start, stop = np.searchsorted(self.rows, rows.indices(self._batch_size)[:2])
+        for device, (slots, *rest) in indices.items():
+            start, stop = np.searchsorted(self.slots, slots.indices(self._batch_size)[:2])
             target = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
             pieces.append(jax.device_put(narrow[(slice(start, stop), *rest)], target))
         return jax.make_array_from_single_device_arrays(shape, sharding, pieces)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from grain_robot.errors import MALFORMED, StateError, describe, some
+from grain_robot.errors import MALFORMED, StateError, abridged, describe
 from grain_robot.loading.build import LAST_POSITION
 from grain_robot.loading.stream import Stream
 
@@ -52,8 +52,8 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
         raise StateError(f"This is not a state from get_state(): {describe(error)}.") from error
     if differences:
         raise StateError(
-            f"The state belongs to another stream: {some(differences, 8)}. Restore the settings of the run that saved "
-            "it, or use seek() to go to a batch of this stream unchecked."
+            f"The state belongs to another stream: {abridged(differences, 8)}. Restore the settings of the run that "
+            "saved it, or use seek() to go to a batch of this stream unchecked."
         )
     return int(position)
 
@@ -85,4 +85,4 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
             shared = sorted(was["fields"].keys() & now["fields"].keys())
             changed = [field for field in shared if was["fields"][field] != now["fields"][field]]
             if changed or (was["fields"] and now["fields"] and not shared):
-                yield f"{name} holds other data in {some(changed) or 'every field'}"
+                yield f"{name} holds other data in {abridged(changed) or 'every field'}"

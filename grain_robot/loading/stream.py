@@ -7,13 +7,13 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.batch.base import run_transforms
-from grain_robot.core.chance import Keys, keys_at
+from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.stage import ENDLESS, Stage
 from grain_robot.core.tree import Flat, nest
-from grain_robot.errors import ConfigError, DatasetError, some
+from grain_robot.errors import ConfigError, DatasetError, abridged
 from grain_robot.loading.dataset import Dataset
 from grain_robot.order.orders import Order
-from grain_robot.sources.identity import spaced
+from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.rows import groups
 
 
@@ -46,7 +46,7 @@ class Stream(Stage):
             own = {key: value[where] for key, value in known.items()}
             samples[dataset] = self.datasets[dataset].samples(numbers[where], keys[where], own)
 
-        threads.spread(read, parts)
+        threads.for_each(read, parts)
         first = parts[0][0]
         batch = {
             key: threads.empty((len(positions), *v.shape[1:]), self._dtypes.get(key, v.dtype))
@@ -73,7 +73,7 @@ class Stream(Stage):
     def example(self, dataset: int) -> Flat:
         """A batch of one that shows a dataset's layout. One damaged record does not keep the run from starting."""
         errors = []
-        for number in spaced(len(self.datasets[dataset]), 4)[:, None]:
+        for number in evenly_spaced(len(self.datasets[dataset]), 4)[:, None]:
             try:
                 return self.blank_samples(dataset, number, keys_at(self.seed, number))
             except DatasetError as error:
@@ -105,7 +105,7 @@ class Stream(Stage):
 
         differing = sorted(key for key in one.keys() | other.keys() if layout(one.get(key)) != layout(other.get(key)))
         if differing:
-            differences = some(
+            differences = abridged(
                 (f"{key!r} is {show(one.get(key))} against {show(other.get(key))}" for key in differing), 12
             )
             raise ConfigError(

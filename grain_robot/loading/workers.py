@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from grain_robot import threads
-from grain_robot.core.chance import keys_at
+from grain_robot.core.randomness import keys_at
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, Error
 from grain_robot.loading.prefetch import Prefetch

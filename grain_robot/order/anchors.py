@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from grain_robot import limits
-from grain_robot.core.chance import Keys
+from grain_robot.core.randomness import Keys
 from grain_robot.core.stage import Stage
 from grain_robot.sources.rows import block_of, expand, starts_of
 

@@ -7,7 +7,7 @@ from math import lcm
 
 import numpy as np
 
-from grain_robot.core.chance import hash_of, keyed
+from grain_robot.core.randomness import hash_of, keyed
 from grain_robot.core.stage import ENDLESS, Stage
 from grain_robot.sources.rows import block_of, groups, starts_of
 

@@ -61,7 +61,7 @@ class Chunk(Reader):
     fill: float = 0
 
     def fields(self) -> Sequence[str]:
-        return arguments.several(self.field)
+        return arguments.as_tuple(self.field)
 
     def check(self, source: EpisodeSource) -> Sequence[str]:
         super().check(source)

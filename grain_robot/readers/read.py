@@ -9,8 +9,8 @@ import numpy as np
 
 from grain_robot import limits, threads
 from grain_robot.codecs.resize import Resize
-from grain_robot.core.chance import Keys
 from grain_robot.core.field import Field
+from grain_robot.core.randomness import Keys
 from grain_robot.errors import ConfigError
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.frames import FrameSink

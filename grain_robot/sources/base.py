@@ -78,7 +78,7 @@ class EpisodeSource(abc.ABC):
 
     def episode(self, episode: int, fields: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Whole fields of one episode, each `[T, ...]`."""
-        names = self._fields if fields is None else arguments.several(fields)
+        names = self._fields if fields is None else arguments.as_tuple(fields)
         rows = self._episode_rows(self._episode_number(episode))
         return {name: self._read(name, rows) for name in names}
 
@@ -126,7 +126,7 @@ class EpisodeSource(abc.ABC):
             for i, frame in enumerate(self._read(name, rows[piece]), piece.start):
                 sink.put(i, frame)
 
-        threads.spread(work, threads.pieces(len(rows), 32))
+        threads.for_each(work, threads.pieces(len(rows), 32))
 
     def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
         """The image files as stored, if each frame is one."""

@@ -142,7 +142,7 @@ class BlockColumn:
         blocks = block_of(self._starts, rows)
         missing = ~loaded[blocks]
         rows = rows[missing]
-        threads.spread(fill, groups(blocks[missing]))
+        threads.for_each(fill, groups(blocks[missing]))
         return whole
 
     def _by_block(self, rows: np.ndarray, use: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
@@ -151,7 +151,7 @@ class BlockColumn:
             values = memory.get((self._key, block), lambda: self._load(block, int(rows[where[0]])))
             use(values, rows[where] - self._starts[block], where)
 
-        threads.spread(work, groups(block_of(self._starts, rows)))
+        threads.for_each(work, groups(block_of(self._starts, rows)))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         whole = self._in_place(rows)
@@ -171,4 +171,4 @@ class BlockColumn:
             self._by_block(rows, put)
         else:
             indices = np.arange(len(rows))
-            threads.spread(lambda piece: put(whole, rows[piece], indices[piece]), threads.pieces(len(rows), 64))
+            threads.for_each(lambda piece: put(whole, rows[piece], indices[piece]), threads.pieces(len(rows), 64))

@@ -27,6 +27,6 @@ def numeric_digests(source: EpisodeSource, rows: np.ndarray) -> dict[str, str]:
     return digests
 
 
-def spaced(count: int, most: int = 16) -> np.ndarray:
+def evenly_spaced(count: int, most: int = 16) -> np.ndarray:
     """A few numbers spread over `range(count)`."""
     return np.unique((2 * np.arange(most) + 1) * count // (2 * most))[:count]

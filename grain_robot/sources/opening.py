@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from grain_robot.errors import ConfigError, DatasetError, describe, some
+from grain_robot.errors import ConfigError, DatasetError, abridged, describe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio import union
 from grain_robot.sources.minestudio.modalities import find_parts
@@ -16,10 +16,12 @@ from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
 
-Dataset: TypeAlias = PathLike | Sequence[PathLike] | EpisodeSource
+DatasetPath: TypeAlias = PathLike | Sequence[PathLike] | EpisodeSource
 
 
-def open_source(path: Dataset, split: str | None = None, *, modalities: Sequence[str] | None = None) -> EpisodeSource:
+def open_source(
+    path: DatasetPath, split: str | None = None, *, modalities: Sequence[str] | None = None
+) -> EpisodeSource:
     """Opens an RLDS, Zarr, MineStudio, LeRobot or converted dataset in place.
 
     Args:
@@ -40,7 +42,7 @@ def open_source(path: Dataset, split: str | None = None, *, modalities: Sequence
 
 
 def open_whole(
-    path: Dataset, split: str | None = "all", modalities: Sequence[str] | None = None, allow_lost: bool = False
+    path: DatasetPath, split: str | None = "all", modalities: Sequence[str] | None = None, allow_lost: bool = False
 ) -> EpisodeSource:
     """Opens all splits as one source. `split` only says which shards must be there before RLDS is indexed."""
     if isinstance(path, EpisodeSource):
@@ -71,7 +73,7 @@ def open_whole(
         return union.join(store, modalities) if union.MODALITIES_KEY in store._layout["metadata"] else store
 
 
-def open_scan(path: Dataset, fields: Sequence[str] | None = None, keep_all: bool = False) -> Scan:
+def open_scan(path: DatasetPath, fields: Sequence[str] | None = None, keep_all: bool = False) -> Scan:
     """Opens a dataset for one pass over these fields or groups. RLDS needs no index for that.
 
     With `keep_all`, a MineStudio store also gives the episodes that lack a modality.
@@ -99,8 +101,8 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
     lost = [episode for episode in episodes if episode in source._lost] if source._lost else []
     if lost:
         raise DatasetError(
-            f"{source._lost[lost[0]]} Unreadable episodes: {some(lost)}. Fetch the file again, or train without them: "
-            f"`grain-robot validate --good-episodes good.json` writes the list for `config.episodes`."
+            f"{source._lost[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or train "
+            "without them: `grain-robot validate --good-episodes good.json` writes the list for `config.episodes`."
         )
 
 
@@ -162,7 +164,7 @@ def _refuse(root: Location) -> str:
     raise DatasetError(
         f"{root} is not a dataset: it has no dataset_info.json (RLDS), .zgroup or zarr.json (Zarr), meta/info.json "
         f"(LeRobot), <modality>/<part>/data.mdb (MineStudio) or {MANIFEST} (converted)."
-        + (f" Did you mean {some(nearby)}?" if nearby else "")
+        + (f" Did you mean {abridged(nearby)}?" if nearby else "")
     )
 
 

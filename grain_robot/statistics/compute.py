@@ -11,7 +11,7 @@ from grain_robot.batch.base import RandomTransform, Transform, is_pictures, is_s
 from grain_robot.batch.normalize import warn_if_constant
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.stats import Stats
-from grain_robot.core.chance import keys_at
+from grain_robot.core.randomness import keys_at
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DatasetError, unknown
 from grain_robot.loading.build import build_stream
@@ -39,7 +39,7 @@ def compute_stats(config: ConfigDict, keys: Sequence[str], *, dataset: int | Non
     Example:
         stats = gr.compute_stats(config, ["actions", "observation/joint_position"])
     """
-    stream, keys = build_stream(config), arguments.several(keys)
+    stream, keys = build_stream(config), arguments.as_tuple(keys)
     if not keys:
         raise ConfigError("keys is empty. Name the keys to describe, such as ['actions'].")
     shares = dict(enumerate([each for start, each in stream.order.shares(1) if start == 0][-1]))

@@ -10,7 +10,7 @@ from grain_robot.batch.base import run_transforms
 from grain_robot.batch.layout import Columns
 from grain_robot.configs._minestudio.transforms import NarrowFloats
 from grain_robot.configs._umi.transforms import RepeatLastFrame
-from grain_robot.core.chance import keys_at
+from grain_robot.core.randomness import keys_at
 from grain_robot.core.tree import flatten, nest
 from tests.support import assert_same, rows_config, take
 from tests.writers import minestudio

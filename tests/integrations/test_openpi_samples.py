@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import grain_robot as gr
-from grain_robot.integrations._openpi_samples import Pipeline, economise
+from grain_robot.integrations._openpi_samples import Pipeline, without_needless_work
 
 SAMPLE = {"used": np.zeros((4, 5, 3), "u1"), "unused": np.zeros((4, 5, 3), "u1"), "task": "go", "valid": True}
 
@@ -19,7 +19,9 @@ def either_type(data):
     ("transform", "floats"), [(either_type, False), (lambda data: {"image": 2 * data["used"]}, True)]
 )
 def test_only_what_changes_no_result_is_saved(transform, floats):
-    pipeline = economise(Pipeline([transform], ["used", "unused"], is_lerobot=True, prompt_from_task=True), [SAMPLE])
+    pipeline = without_needless_work(
+        Pipeline([transform], ["used", "unused"], is_lerobot=True, prompt_from_task=True), [SAMPLE]
+    )
     assert (list(pipeline.unread), pipeline.float_images) == (["unused"], floats)
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from grain_robot.core.chance import keys_at
+from grain_robot.core.randomness import keys_at
 from grain_robot.order.shuffle import Shuffle
 
 

@@ -12,11 +12,11 @@ from grain_robot.errors import ConfigError
 from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 
 
 def diffusion_policy(
-    path: Dataset,
+    path: DatasetPath,
     horizon: int = 16,
     pad_before: int = 1,
     pad_after: int = 7,
@@ -70,7 +70,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         min(max(arguments.integer(name, config[name], None), 0), horizon - 1) for name in ("pad_before", "pad_after")
     )
     window = Window(range(-before, horizon - before))
-    names = source.fields if config.fields is None else arguments.several(config.fields)
+    names = source.fields if config.fields is None else arguments.as_tuple(config.fields)
     unreachable = horizon - 1 - before - after  # Steps at the end whose window would need too much padding.
     filters = [*seeded_split(config), Trim(end=unreachable) if unreachable >= 0 else Overhang(-unreachable)]
     return Recipe([Chunk(name, name, window, resize=padded_resize(config)) for name in names], filters)

@@ -12,7 +12,7 @@ from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.readers.computed import Computed
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 from grain_robot.storage.location import PathLike
 
 _EXTERIOR_CAMERAS = ("observation/exterior_image_1_left", "observation/exterior_image_2_left")
@@ -21,7 +21,7 @@ _CAMERAS = {"image": _EXTERIOR_CAMERAS, "wrist_image": ("observation/wrist_image
 
 
 def droid(
-    path: Dataset,
+    path: DatasetPath,
     keep_ranges: PathLike | None = None,
     action_space: str = "joint_position",
     action_horizon: int = 16,
@@ -50,7 +50,7 @@ def droid(
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     space = arguments.choice("action_space", config.action_space, ("joint_position", "joint_velocity"))
     chunk = Window(range(arguments.integer("action_horizon", config.action_horizon, 1, limits.WINDOW_STEPS)))
-    cameras = [arguments.choice("camera", name, list(_CAMERAS)) for name in arguments.several(config.cameras)]
+    cameras = [arguments.choice("camera", name, list(_CAMERAS)) for name in arguments.as_tuple(config.cameras)]
     names = recording_names(source)
     filters: list[Filter] = [Contains("file_path", "success")]
     if isinstance(config.keep_ranges, str) and config.keep_ranges.lower() == "non_idle":

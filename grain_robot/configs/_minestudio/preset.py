@@ -27,11 +27,11 @@ from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio.events import find_events
 from grain_robot.sources.minestudio.modalities import canonical
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 
 
 def minestudio(
-    path: Dataset,
+    path: DatasetPath,
     win_len: int = 128,
     skip_frame: int = 1,
     image_size: tuple[int, int] | None = (128, 128),
@@ -73,7 +73,7 @@ def minestudio(
 
 
 def minestudio_events(
-    path: Dataset,
+    path: DatasetPath,
     event_regex: str,
     bias: int = 0,
     min_nearby: int | None = None,
@@ -109,9 +109,9 @@ def minestudio_events(
 
 
 def _modalities(config: ConfigDict) -> list[str]:
-    if not arguments.several(config.modalities):
+    if not arguments.as_tuple(config.modalities):
         raise ConfigError("modalities is empty.")
-    return list(dict.fromkeys(map(canonical, arguments.several(config.modalities))))
+    return list(dict.fromkeys(map(canonical, arguments.as_tuple(config.modalities))))
 
 
 def _open(config: ConfigDict) -> EpisodeSource:

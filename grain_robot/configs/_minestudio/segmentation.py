@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot import threads
-from grain_robot.core.chance import keyed
+from grain_robot.core.randomness import keyed
 from grain_robot.errors import MALFORMED
 from grain_robot.readers.read import Plan, Reader, allocate
 
@@ -71,7 +71,7 @@ class Segmentation(Reader):
                 except MALFORMED as error:
                     raise plan.source._damaged(plan.source._name, error, _FIELD, first_rows[i] + step) from error
 
-        threads.spread(work, np.flatnonzero(real.any(axis=1)).tolist())
+        threads.for_each(work, np.flatnonzero(real.any(axis=1)).tolist())
         return {f"{_FIELD}/{key}": value for key, value in out.items()} | {key: real.copy() for key in self.masks}
 
     def _choose(self, objects: list[dict[str, Any]], followed: object, draw: int) -> dict[str, Any] | None:

@@ -13,13 +13,13 @@ from grain_robot.order.anchors import Anchors
 from grain_robot.readers.read import Reader
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 
 _PROMPTS = ("task", "language_instruction", "natural_language_instruction", "instruction", "prompt")
 
 
 def rewind(
-    path: Dataset,
+    path: DatasetPath,
     camera: str,
     max_length: int = 32,
     random_start: bool = False,

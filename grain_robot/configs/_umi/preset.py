@@ -21,14 +21,14 @@ from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.readers.computed import Computed
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import Dataset
+from grain_robot.sources.opening import DatasetPath
 
 _POSITION, _ROTATION, _WIDTH = "eef_pos", "eef_rot_axis_angle", "gripper_width"
 _GRASP_WIDTH = 0.08  # metres
 
 
 def umi(
-    path: Dataset,
+    path: DatasetPath,
     obs_horizon: int = 2,
     action_horizon: int = 16,
     down_sample: int = 3,
@@ -146,7 +146,7 @@ def _observe(arm: str, pose: str, base: str, representation: str, suffix: str) -
 
 
 def umi_steps(
-    path: Dataset, fps: float = 10.0, *, arm: int = 0, image_size: tuple[int, int] | None = None
+    path: DatasetPath, fps: float = 10.0, *, arm: int = 0, image_size: tuple[int, int] | None = None
 ) -> ConfigDict:
     """One sample for each step, with the keys of LeRobot's UMI importer. No step is dropped, whatever `fps` is.
 

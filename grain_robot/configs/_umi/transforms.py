@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grain_robot.batch.base import RandomTransform
-from grain_robot.core.chance import Keys
+from grain_robot.core.randomness import Keys
 from grain_robot.core.tree import Flat, get
 
 

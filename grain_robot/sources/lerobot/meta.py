@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from grain_robot.errors import DatasetError, some
+from grain_robot.errors import DatasetError, abridged
 from grain_robot.sources.lerobot import parquet
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -88,7 +88,9 @@ class Meta:
             splits = {name: np.flatnonzero((a <= self.indices) & (self.indices < b)) for name, (a, b) in ranges.items()}
         rest = np.setdiff1d(np.arange(len(self.indices)), np.concatenate(list(splits.values())))
         if len(rest):
-            _log.warning("%s puts episodes %s in no split; they are the split 'unassigned'.", self._file, some(rest))
+            _log.warning(
+                "%s puts episodes %s in no split; they are the split 'unassigned'.", self._file, abridged(rest)
+            )
             splits["unassigned"] = rest
         return splits
 

@@ -205,7 +205,7 @@ class LeRobotSource(DecodingSource):
                             sink.put(i, frame)
                 next(frames, None)  # Returns the decoder to the pool.
 
-        threads.spread(work, self.by_episode(rows))
+        threads.for_each(work, self.by_episode(rows))
 
     def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
         if name in self._cameras:
@@ -240,7 +240,7 @@ class LeRobotSource(DecodingSource):
                 starts = memory.get((self._key, block, "groups"), functools.partial(group_starts, block))
             tasks += [(block, g, where[i], places[i] - starts[g]) for g, i in groups(block_of(starts, places))]
         self._refuse_miscounted(name, rows)
-        threads.spread(work, tasks)
+        threads.for_each(work, tasks)
 
     def _image_bytes(self, cell: Any) -> bytes:
         data = cell.get("bytes") if isinstance(cell, dict) else cell

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from grain_robot.errors import DatasetError, some
+from grain_robot.errors import DatasetError, abridged
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -54,7 +54,7 @@ def read_events(roots: Sequence[Location], episodes: Sequence[str], keep: NameFi
 
     stores = _stores_of(roots)
     if not stores:
-        raise DatasetError(f"{some(roots)} has no event/data.mdb.")
+        raise DatasetError(f"{abridged(roots)} has no event/data.mdb.")
     numbers = {name: number for number, name in enumerate(episodes)}
     events, unusable = [], []
     for store, file in enumerate(stores):
@@ -73,6 +73,8 @@ def read_events(roots: Sequence[Location], episodes: Sequence[str], keep: NameFi
                         unusable.append(episode)
     if unusable:
         _log.warning(
-            "Left out %d events in episodes that are not usable: %s.", len(unusable), some(sorted(set(unusable)))
+            "Left out %d events in episodes that are not usable: %s.",
+            len(unusable),
+            abridged(sorted(set(unusable))),
         )
     return sorted(events)

@@ -10,11 +10,11 @@ import numpy as np
 from grain_robot import arguments, threads
 from grain_robot.codecs.video import Video
 from grain_robot.core.field import Field, empty_rows
-from grain_robot.errors import MALFORMED, ConfigError, DatasetError, some, unknown
+from grain_robot.errors import MALFORMED, ConfigError, DatasetError, abridged, unknown
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import memory
 from grain_robot.sources.frames import FrameSink
-from grain_robot.sources.identity import spaced
+from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.minestudio import database, decoders, events, modalities, pickles
 from grain_robot.sources.minestudio.union import AllEpisodes
 from grain_robot.sources.rows import block_of, groups
@@ -63,31 +63,33 @@ class MineStudioSource(DecodingSource):
         for root in roots:
             for modality, files in modalities.find_parts(root, self._custom).items():
                 parts.setdefault(modality, []).extend(files)
-        self._wanted = list(dict.fromkeys(map(modalities.canonical, arguments.several(wanted)))) or sorted(parts)
+        self._wanted = list(dict.fromkeys(map(modalities.canonical, arguments.as_tuple(wanted)))) or sorted(parts)
         for modality in self._wanted:
             if modality not in (*modalities.BUILT_IN, *self._custom):
                 known = unknown("modality", modality, (*modalities.BUILT_IN, *self._custom))
                 raise ConfigError(f"{known} gr.sources.register_modality adds your own.")
             if modality not in parts:
-                raise DatasetError(f"{name} has no {modality}/<part>/data.mdb. It has: {some(parts)}.")
+                raise DatasetError(f"{name} has no {modality}/<part>/data.mdb. It has: {abridged(parts)}.")
         entries = {modality: _entries(parts[modality]) for modality in self._wanted}
         left_out = {}
         self._names = []
         for episode in sorted({episode for each in entries.values() for episode in each}):
             frames = {modality: each[episode].frames for modality, each in entries.items() if episode in each}
             if len(frames) < len(entries):
-                left_out[episode] = f"absent from {some(sorted(entries.keys() - frames.keys()))}"
+                left_out[episode] = f"absent from {abridged(sorted(entries.keys() - frames.keys()))}"
             elif len(set(frames.values())) > 1:
-                left_out[episode] = "its lengths differ: " + some(
+                left_out[episode] = "its lengths differ: " + abridged(
                     f"{count} in {each}" for each, count in frames.items()
                 )
             else:
                 self._names.append(episode)
-        reasons = some(f"{episode} ({reason})" for episode, reason in left_out.items())
+        reasons = abridged(f"{episode} ({reason})" for episode, reason in left_out.items())
         self._entries = {modality: [each[episode] for episode in self._names] for modality, each in entries.items()}
         lengths = [entry.frames for entry in self._entries[self._wanted[0]]]
         if not any(lengths):
-            raise DatasetError(f"{name}: no episode is in all of {some(self._wanted)}. Left out: {reasons or 'none'}.")
+            raise DatasetError(
+                f"{name}: no episode is in all of {abridged(self._wanted)}. Left out: {reasons or 'none'}."
+            )
         if left_out:
             _log.warning(
                 "%s: left out %d of %d episodes: %s.", name, len(left_out), len(left_out) + len(lengths), reasons
@@ -126,7 +128,9 @@ class MineStudioSource(DecodingSource):
             decoded = (decoders.decode_action if modality == "action" else decoders.decode_segmentation)(data)
         if self._fields and (unseen := decoded.keys() - self._fields.keys() - self._warned):
             self._warned |= unseen
-            _log.warning("%s: %s is too rare to have been found at opening, and is no field.", self._name, some(unseen))
+            _log.warning(
+                "%s: %s is too rare to have been found at opening, and is no field.", self._name, abridged(unseen)
+            )
         entry, frame = self._entry(modality, first_row)
         count = min(entry.chunk_size, entry.frames - frame)
         if any(not count <= len(values) <= entry.chunk_size for values in decoded.values()):
@@ -138,7 +142,7 @@ class MineStudioSource(DecodingSource):
             return {modality: Field((), str)}
         if modality == "meta_info":
             fields: dict[str, Field] = {}
-            for row, _ in self._chunks(modality, spaced(len(self), _META_INFO_SAMPLES)):
+            for row, _ in self._chunks(modality, evenly_spaced(len(self), _META_INFO_SAMPLES)):
                 with documents.parsing(self._entry(modality, row)[0].file):
                     found = decoders.meta_info_fields([self._bytes(modality, row)])
                 fields |= {name: each for name, each in found.items() if name not in fields or each.kind == "text"}
@@ -192,7 +196,7 @@ class MineStudioSource(DecodingSource):
             except (OSError, ValueError) as error:
                 raise self._damaged(self._entry(name, first)[0].file, error, name, rows[where[0]]) from error
 
-        threads.spread(work, self._chunks(name, rows))
+        threads.for_each(work, self._chunks(name, rows))
 
     def _codec(self, name: str) -> str | None:
         return "h264 video" if name == "image" else None

@@ -13,7 +13,7 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.core.field import empty_rows
-from grain_robot.errors import some
+from grain_robot.errors import abridged
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio import events
 from grain_robot.sources.minestudio.modalities import canonical
@@ -64,7 +64,7 @@ class AllEpisodes(EpisodeSource):
 def join(store: EpisodeSource, modalities: Sequence[str] | None) -> EpisodeSource:
     """The episodes and fields of a converted store that the original would give for these modalities."""
     stored = {name.partition("/")[0] for name in store.fields}
-    wanted = set(map(canonical, arguments.several(modalities))) or stored
+    wanted = set(map(canonical, arguments.as_tuple(modalities))) or stored
     for modality in wanted - stored:
         store._field(modality)
     usable, names = store._metadata_values(MODALITIES_KEY), store._metadata_values("name")
@@ -73,6 +73,6 @@ def join(store: EpisodeSource, modalities: Sequence[str] | None) -> EpisodeSourc
     joined._fields = {name: field for name, field in store.fields.items() if name.partition("/")[0] in wanted}
     joined._left_out = {name: f"no usable {', '.join(each)}" for name, each in zip(names, lacking, strict=True) if each}
     if joined._left_out:
-        reasons = some(f"{name} ({reason})" for name, reason in joined._left_out.items())
+        reasons = abridged(f"{name} ({reason})" for name, reason in joined._left_out.items())
         _log.warning("%s: left out %d of %d episodes: %s.", store._name, len(joined._left_out), len(names), reasons)
     return joined

@@ -156,7 +156,7 @@ class StoreSource(DecodingSource):
                 except (OSError, ValueError) as error:
                     raise self._damaged(self._root / ranges[i][0], error, name, rows[i]) from error
 
-        threads.spread(work, threads.pieces(len(rows), _RECORDS_A_TASK))
+        threads.for_each(work, threads.pieces(len(rows), _RECORDS_A_TASK))
 
     def _fetch(self, ranges: list[Range], rows: np.ndarray) -> list[bytes | OSError]:
         return self._root.read_ranges(ranges)

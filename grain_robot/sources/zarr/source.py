@@ -9,7 +9,7 @@ import numpy as np
 
 from grain_robot import limits, threads
 from grain_robot.core.field import Field
-from grain_robot.errors import MALFORMED, DatasetError, describe, some
+from grain_robot.errors import MALFORMED, DatasetError, abridged, describe
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn
 from grain_robot.sources.frames import FrameSink
@@ -91,7 +91,7 @@ class ZarrSource(DecodingSource):
     def _episode_lengths(self, ends: np.ndarray) -> np.ndarray:
         rows = {name: array.shape[0] if array.shape else 0 for name, array in self._arrays.items()}
         if len(set(rows.values())) > 1:
-            counts = some((f"data/{name} has {count}" for name, count in rows.items()), 20)
+            counts = abridged((f"data/{name} has {count}" for name, count in rows.items()), 20)
             raise DatasetError(f"{self._root}: the arrays differ in their number of rows: {counts}.")
         where = self._root / "meta/episode_ends"
         if ends.ndim != 1 or ends.dtype.kind not in "iu":
@@ -189,7 +189,7 @@ class ZarrSource(DecodingSource):
                     file = self._root / array.file_of((row, 0, 0, 0))
                     raise self._damaged(file, documents.explain(file, error), name, row) from error
 
-        threads.spread(work, threads.pieces(len(rows), 8))
+        threads.for_each(work, threads.pieces(len(rows), 8))
 
     def _codec(self, name: str) -> str | None:
         array = self._arrays[name]

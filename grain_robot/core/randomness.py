@@ -1,4 +1,4 @@
-"""Chance as a hash of (seed, position, purpose). Saved states depend on every constant here."""
+"""Random draws as a hash of (seed, position, purpose). Saved states depend on every constant here."""
 
 import hashlib
 import math
@@ -21,13 +21,13 @@ def scramble(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> _SHIFTS[2])
 
 
-def keyed(key: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:
+def keyed(salt: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:
     """An independent uint64 for each counter."""
-    return scramble(scramble(counters.astype(np.uint64) * _GOLDEN + key) ^ key)
+    return scramble(scramble(counters.astype(np.uint64) * _GOLDEN + salt) ^ salt)
 
 
 class Keys:
-    """One random key for each row of a batch. The same purpose gives the same draw; another, an independent one.
+    """One random key for each sample of a batch. The same purpose gives the same draw; another, an independent one.
 
     Example:
         flip = keys.uniform("flip") < 0.5  # [B]
@@ -39,8 +39,8 @@ class Keys:
     def __len__(self) -> int:
         return len(self._values)
 
-    def __getitem__(self, rows: np.ndarray | slice) -> "Keys":
-        return Keys(self._values[rows])
+    def __getitem__(self, samples: np.ndarray | slice) -> "Keys":
+        return Keys(self._values[samples])
 
     def fold(self, purpose: str) -> "Keys":
         """Keys whose draws are independent of these."""
@@ -52,7 +52,7 @@ class Keys:
         return ((bits >> np.uint64(11)) * 2.0**-53).reshape(len(self), *shape)
 
     def integers(self, purpose: str, stop: int | np.ndarray) -> np.ndarray:
-        """int64 `[B]` in [0, stop). `stop` may differ by row."""
+        """int64 `[B]` in [0, stop). `stop` may differ by sample."""
         return (self.uniform(purpose) * stop).astype(np.int64)
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> np.ndarray:
