@@ -34,7 +34,7 @@ def dataset(data: pathlib.Path) -> pathlib.Path:
 
 def jpeg_limit(path: pathlib.Path) -> dict[str, float]:
     source, name = gr.open_source(path), "observation/wrist_image_left"
-    files = source._encoded(name, np.arange(0, len(source), 37))
+    files = source.read_encoded(name, np.arange(0, len(source), 37))
     out = np.empty(source.fields[name].shape, np.uint8)
 
     def decode(sample: int) -> None:

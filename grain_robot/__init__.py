@@ -11,7 +11,7 @@ Example:
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from grain_robot.errors import ConfigError, DatasetError, Error, StateError
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, Error, StateError
 
 if TYPE_CHECKING:
     from grain_robot import checkpoint, configs, experimental, integrations, sources, transforms
@@ -25,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
+    "DamagedRowError",
     "DatasetError",
     "Error",
     "StateError",

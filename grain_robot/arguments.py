@@ -57,6 +57,24 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
+def name(setting: str, value: Any) -> str:
+    """The name of one key or field."""
+    if not isinstance(value, str) or not value:
+        raise ConfigError(f"{setting} must be one name, as text, not {value!r:.80}.")
+    return value
+
+
+def names(setting: str, value: Any) -> tuple[str, ...]:
+    """The names of keys or fields, where a lone name stands for itself."""
+    return tuple(name(f"Each of {setting}", each) for each in as_tuple(value))
+
+
+def function(setting: str, value: Any) -> Any:
+    if not callable(value):
+        raise ConfigError(f"{setting} must be a function, not {value!r:.80}.")
+    return value
+
+
 def megabytes(variable: str, default: int) -> int:
     """The bytes that an environment variable allows."""
     text = os.environ.get(variable, "").strip() or str(default)

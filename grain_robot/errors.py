@@ -27,11 +27,18 @@ class StateError(Error):
 
 
 class DamagedRowError(DatasetError):
-    """One step cannot be read. It keeps its parts, so that a split can restate it in its own numbering."""
+    """One step of one field cannot be read.
 
-    def __init__(self, file: str, reason: str, field: str, row: int, episode: int, step: int) -> None:
-        super().__init__(file, reason, field, row, episode, step)
+    It has the attributes `file`, `reason`, `field`, `row`, `episode` and `step`. `permanent` is True if the stored
+    bytes are wrong, and False if the disk or the network failed, so that the same read may succeed later.
+    """
+
+    def __init__(
+        self, file: str, reason: str, field: str, row: int, episode: int, step: int, permanent: bool = True
+    ) -> None:
+        super().__init__(file, reason, field, row, episode, step, permanent)
         self.file, self.reason, self.field, self.row, self.episode, self.step = file, reason, field, row, episode, step
+        self.permanent = permanent
 
     def __str__(self) -> str:
         return f"{self.file}: cannot read {self.field!r} at episode {self.episode}, step {self.step}: {self.reason}."

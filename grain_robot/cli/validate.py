@@ -30,7 +30,7 @@ def _spans(numbers: tuple[int, ...]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     from grain_robot.inspection.validation import validate
-    from grain_robot.sources.subset import split_names
+    from grain_robot.sources.splits import split_names
 
     path, split = dataset_of(args)
     report = validate(path)

@@ -8,6 +8,7 @@ from grain_robot.configs._settings import Preset, make_config, mapping, padded_r
 from grain_robot.errors import ConfigError
 from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 from grain_robot.storage.location import PathLike
@@ -38,7 +39,7 @@ def chunks(
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     windows = mapping("windows", config.windows)
     if not windows:
-        raise ConfigError(f"windows is empty. {source._name} has the fields {list(source.fields)}.")
+        raise ConfigError(f"windows is empty. {access.name_of(source)} has the fields {list(source.fields)}.")
     readers = []
     for name, window in windows.items():
         try:

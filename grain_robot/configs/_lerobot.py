@@ -10,6 +10,7 @@ from grain_robot.configs._settings import Preset, make_config, mapping, padded_r
 from grain_robot.errors import ConfigError
 from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 from grain_robot.storage.location import PathLike
@@ -46,7 +47,9 @@ def lerobot(
 
 def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[int]:
     if source.fps is None:
-        raise ConfigError(f"{source._name} has no frame rate. Use gr.configs.chunks, whose offsets are in steps.")
+        raise ConfigError(
+            f"{access.name_of(source)} has no frame rate. Use gr.configs.chunks, whose offsets are in steps."
+        )
     steps = []
     for offset in arguments.as_tuple(seconds):
         steps.append(round(arguments.number(f"delta_timestamps[{name!r}]", offset) * source.fps))
@@ -59,13 +62,13 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     deltas = mapping("delta_timestamps", config.delta_timestamps)
     names = list(source.fields if config.fields is None else arguments.as_tuple(config.fields))
     if config.fields is None:
-        for name in source._absent.keys() - deltas.keys():
-            _log.warning("%s It is left out.", source._absent[name][1])
+        for name in access.info_of(source).absent.keys() - deltas.keys():
+            _log.warning("%s It is left out.", access.info_of(source).absent[name][1])
     resize = padded_resize(config)
     readers = [Chunk(name, name, resize=resize) for name in names if name not in deltas]
     for name, seconds in deltas.items():
         steps = _steps(name, seconds, source)
-        window = Window(steps[0] if len(steps) == 1 and name in source._videos else steps)
+        window = Window(steps[0] if len(steps) == 1 and name in access.info_of(source).videos else steps)
         readers.append(Chunk(name, name, window, (f"{name}_is_pad",), mask_is_pad=True, resize=resize))
     return Recipe(readers)
 

@@ -13,7 +13,7 @@ from grain_robot.errors import ConfigError, unknown
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import open_whole
-from grain_robot.sources.subset import select_split
+from grain_robot.sources.splits import select_split
 
 RUN_SETTINGS = {
     "batch_size": 32,

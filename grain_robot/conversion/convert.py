@@ -13,6 +13,7 @@ from grain_robot.conversion.processes import run_locally
 from grain_robot.conversion.shard import part_name, summary_name
 from grain_robot.errors import ConfigError, DatasetError, abridged, describe
 from grain_robot.progress import progress_bar
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath, locate_all, open_source
 from grain_robot.sources.scan import SourceScan
@@ -59,7 +60,7 @@ def convert(
     if beam_options and runner != "beam":
         raise ConfigError(f"The options {abridged(beam_options)} are not convert's own, and need the runner 'beam'.")
     destination = locate(dst)
-    for root in [locate(src._name)] if isinstance(src, EpisodeSource) else locate_all(src):
+    for root in [locate(access.name_of(src))] if isinstance(src, EpisodeSource) else locate_all(src):
         if destination.is_within(root):
             raise ConfigError(f"{destination} lies in the dataset {root}. Convert into a folder outside it.")
     job = plan_job(src, destination, image_size, image_format, fields)
@@ -75,7 +76,7 @@ def convert(
 
 def _advise(job: Job) -> None:
     if isinstance(job.scan, SourceScan):
-        for _, reason in job.scan.source._absent.values():
+        for _, reason in access.info_of(job.scan.source).absent.values():
             _log.warning("%s It is left out.", reason)
     if job.scan.videos & job.columns.keys() and not job.jpeg and not job.resize:
         _log.warning("Video frames are stored losslessly, as PNG. image_format='jpeg' is much smaller and faster.")

@@ -12,6 +12,7 @@ from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, step_bytes
 from grain_robot.errors import ConfigError, unknown
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced, numeric_digests
 from grain_robot.sources.opening import DatasetPath, locate_all, open_scan
@@ -62,8 +63,8 @@ def plan_job(
 def _matching(name: str, scan: Scan) -> list[str]:
     """A field, or all the fields in a group."""
     found = [each for each in scan.fields if each == name or each.startswith(f"{name}/")]
-    if not found and isinstance(scan, SourceScan) and name in scan.source._absent:
-        scan.source._require(name)
+    if not found and isinstance(scan, SourceScan) and name in access.info_of(scan.source).absent:
+        access.readable_field(scan.source, name)
     if not found:
         raise ConfigError(f"{scan.name}: {unknown('field', name, scan.fields)}")
     return found
@@ -90,7 +91,7 @@ def _input_signature(src: DatasetPath, scan: Any) -> Any:
     content = [google_crc32c.value(source.episode_lengths.tobytes()), numeric_digests(source, rows)]
     if isinstance(src, EpisodeSource):  # It has no files to look at, so a few of its frames are compared too.
         cameras = [name for name, field in source.fields.items() if field.kind == "image"]
-        return content, [google_crc32c.value(source._read(name, rows[::4]).tobytes()) for name in cameras]
+        return content, [google_crc32c.value(access.read(source, name, rows[::4]).tobytes()) for name in cameras]
     return content, [
         root.stamp() if isinstance(root, Local) else sorted(root.files().items()) for root in locate_all(src)
     ]

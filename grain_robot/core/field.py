@@ -51,6 +51,13 @@ class Field:
         return f"{self.kind} {'str' if self.dtype.hasobject else self.dtype}[{sizes}]"
 
 
+def computed_field(shape: Sequence[int], dtype: npt.DTypeLike, kind: str) -> Field:
+    """A field without the limits of a stored one: a transform may give any type or size, such as bfloat16."""
+    field = object.__new__(Field)
+    vars(field).update(shape=tuple(shape), dtype=np.dtype(dtype), kind=kind)
+    return field
+
+
 def step_bytes(field: Field) -> int:
     return math.prod(size for size in field.shape if size is not None) * field.dtype.itemsize
 

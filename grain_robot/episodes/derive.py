@@ -7,21 +7,29 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from grain_robot import arguments
+from grain_robot.errors import ConfigError
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.derived import DerivedSource, Formula
 
 
 class Derivation(abc.ABC):
     @abc.abstractmethod
-    def _signature(self) -> tuple[str, Sequence[str]]:
-        """The field that it adds or replaces, and those that it reads."""
+    def _formula(self) -> Formula: ...
 
-    @abc.abstractmethod
-    def _compute(self, *columns: np.ndarray) -> np.ndarray:
-        """From one episode's inputs, which are its own to change."""
+
+def derive(source: EpisodeSource, derivations: Sequence[Derivation], example: int) -> EpisodeSource:
+    """The source with these fields added, in order. The episode `example` shows their shapes and types."""
+    for each in derivations:
+        source = DerivedSource(source, each._formula(), example)
+    return source
 
 
 @dataclasses.dataclass(frozen=True)
 class Derive(Derivation):
     """Adds or replaces the field `name` with `function(*inputs)` of each episode's arrays `[T, ...]`.
+
+    A result `[T, H, W, 1, 3 or 4]` is an image, and so is resized by `image_size`, if it is uint8 or uint16, or floats
+    computed from an image. `is_image=True` or `False` overrules that.
 
     Example:
         config.derived = (gr.transforms.Derive("return", ["reward"], lambda r: np.cumsum(r[::-1])[::-1]),)
@@ -30,12 +38,17 @@ class Derive(Derivation):
     name: str
     inputs: Sequence[str]
     function: Callable[..., np.ndarray]
+    is_image: bool | None = dataclasses.field(default=None, kw_only=True)
 
-    def _signature(self) -> tuple[str, Sequence[str]]:
-        return self.name, arguments.as_tuple(self.inputs)
+    def __post_init__(self) -> None:
+        arguments.name("Derive's name", self.name)
+        object.__setattr__(self, "inputs", arguments.names("Derive's inputs", self.inputs))
+        arguments.function("Derive's function", self.function)
+        if self.is_image is not None:
+            arguments.flag("is_image", self.is_image)
 
-    def _compute(self, *columns: np.ndarray) -> np.ndarray:
-        return self.function(*columns)
+    def _formula(self) -> Formula:
+        return Formula(self.name, self.inputs, self.function, self.is_image)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +56,16 @@ class _Gripper(Derivation):
     field: str
     column: int = -1
 
-    def _signature(self) -> tuple[str, Sequence[str]]:
-        return self.field, [self.field]
+    def __post_init__(self) -> None:
+        arguments.name(f"{type(self).__name__}'s field", self.field)
+        arguments.integer(f"{type(self).__name__}'s column", self.column, None)
 
-    def _compute(self, *columns: np.ndarray) -> np.ndarray:
-        (values,) = columns
+    def _formula(self) -> Formula:
+        return Formula(self.field, [self.field], self._compute)
+
+    def _compute(self, values: np.ndarray) -> np.ndarray:
+        if values.dtype.hasobject or (values.ndim > 1 and not -values.shape[-1] <= self.column < values.shape[-1]):
+            raise ConfigError(f"{self} finds no such column of numbers in {values.dtype}{list(values.shape[1:])}.")
         gripper = values[..., self.column] if values.ndim > 1 else values
         gripper[...] = self._rewrite(gripper)
         return values
@@ -97,11 +115,16 @@ class ActionsFromStates(Derivation):
     state: str
     dimensions: int
 
-    def _signature(self) -> tuple[str, Sequence[str]]:
-        return self.action, [self.action, self.state]
+    def __post_init__(self) -> None:
+        arguments.names("ActionsFromStates' action and state", [self.action, self.state])
+        arguments.integer("ActionsFromStates' dimensions", self.dimensions)
 
-    def _compute(self, *columns: np.ndarray) -> np.ndarray:
-        action, state = columns
+    def _formula(self) -> Formula:
+        return Formula(self.action, [self.action, self.state], self._compute)
+
+    def _compute(self, action: np.ndarray, state: np.ndarray) -> np.ndarray:
+        if any(each.ndim < 2 or each.shape[1] < self.dimensions for each in (action, state)):
+            raise ConfigError(f"{self} needs that many dimensions, not {action.shape[1:]} and {state.shape[1:]}.")
         action[:-1, : self.dimensions] = np.diff(state[:, : self.dimensions], axis=0)
         action[-1] = action[max(len(action) - 2, 0)]
         return action

@@ -12,6 +12,7 @@ from grain_robot import arguments
 from grain_robot.core.field import objects
 from grain_robot.errors import ConfigError, unknown
 from grain_robot.order.anchors import Anchors
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.storage import documents
 from grain_robot.storage.location import PathLike
@@ -29,10 +30,10 @@ class Filter(abc.ABC):
 
 def metadata_column(source: EpisodeSource, key: str) -> np.ndarray:
     """One value for each episode; None for one that lacks it."""
-    values = source._metadata_values(key)
+    values = access.metadata_column(source, key)
     if all(value is None for value in values):
         known = [name for name in source.episode_metadata(0) if name != key]
-        raise ConfigError(f"{source._name}: {unknown('episode metadata', key, known)}")
+        raise ConfigError(f"{access.name_of(source)}: {unknown('episode metadata', key, known)}")
     return objects(values)
 
 
@@ -55,11 +56,11 @@ def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> 
     count = len(source.episode_lengths)
     entries = arguments.as_tuple(listed)
     if any(isinstance(entry, str) for entry in entries):
-        named = {each: number for number, each in enumerate(source._metadata_values("name"))}
+        named = {each: number for number, each in enumerate(access.metadata_column(source, "name"))}
         entries = tuple(named.get(entry, entry) if isinstance(entry, str) else entry for entry in entries)
     numbers = [arguments.integer(name, number) for number in entries]
     if numbers and max(numbers) >= count:
-        raise ConfigError(f"episodes lists {max(numbers)}, but {source._name} has episodes 0 to {count - 1}.")
+        raise ConfigError(f"episodes lists {max(numbers)}, but {access.name_of(source)} has episodes 0 to {count - 1}.")
     return numbers
 
 
@@ -81,7 +82,7 @@ class Where(Filter):
                 kept += [episode] if self.predicate(metadata) else []
             except KeyError as error:
                 problem = unknown("episode metadata", error.args[0], metadata)
-                raise ConfigError(f"{source._name}, episode {episode}: {problem}") from error
+                raise ConfigError(f"{access.name_of(source)}, episode {episode}: {problem}") from error
         return anchors.in_episodes(kept)
 
 
@@ -113,10 +114,10 @@ class SkipUnlabelled(Filter):
     def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         episodes = unlabelled = anchors.distinct_episodes()
         for name in arguments.as_tuple(self.fields):
-            if source._require(name).kind != "text":
+            if access.readable_field(source, name).kind != "text":
                 raise ConfigError(f"SkipUnlabelled needs a text field, and {name!r} is {source.fields[name]}.")
             # The first step settles nearly every episode.
-            first = source._read(name, source._starts[unlabelled]) != ""
+            first = access.read(source, name, access.episode_starts(source)[unlabelled]) != ""
             rest = unlabelled[~first.any(axis=tuple(range(1, first.ndim)))].tolist()
             unlabelled = np.array([e for e in rest if not any(source.episode(e, [name])[name].flat)], np.int64)
         return anchors.in_episodes(np.setdiff1d(episodes, unlabelled))

@@ -19,6 +19,7 @@ from grain_robot.codecs.video import Video
 from grain_robot.loading.dataset import Dataset
 from grain_robot.loading.loader import Loader, make_loader
 from grain_robot.loading.stream import Stream
+from grain_robot.sources import access
 from grain_robot.sources.zarr.chunks import ChunkDecoder
 
 
@@ -81,7 +82,7 @@ def _stages(loader: Loader, first: int, seconds: float) -> dict[str, float]:
 def _advice(loader: Loader, stages: dict[str, float], rate: float, cores: int) -> list[str]:
     sources = [dataset.source for dataset in loader._stream.datasets]
     fields = [(each.source, name) for each in loader._stream.datasets for r in each.readers for name in r.fields()]
-    codecs = {source._codec(name) for source, name in fields if source.fields[name].kind == "image"}
+    codecs = {access.codec_of(source, name) for source, name in fields if source.fields[name].kind == "image"}
     share = {name: value / sum(stages.values()) for name, value in stages.items()}
     advice = []
     if cores < threads.usable_cores():
@@ -96,7 +97,7 @@ def _advice(loader: Loader, stages: dict[str, float], rate: float, cores: int) -
         )
     if share["transform"] > 0.3 and not loader._workers:
         advice.append(f"Transforms take {share['transform']:.0%}. If they are Python loops, set num_workers={cores}.")
-    if share["read"] > 0.4 and any(source._remote for source in sources):
+    if share["read"] > 0.4 and any(access.info_of(source).remote for source in sources):
         advice.append(
             "Requests dominate: raise num_threads or batch_size to have more in flight, or use a nearer bucket."
         )

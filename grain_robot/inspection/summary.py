@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot.core.field import Field
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.opening import DatasetPath, open_whole, refuse_lost
@@ -28,7 +29,7 @@ def action_fields(fields: Mapping[str, Field]) -> list[str]:
 def suggest_preset(source: EpisodeSource) -> tuple[str, dict[str, Any]]:
     """A preset's name and its arguments after the path."""
     fields = source.fields
-    split = {} if "train" in source._splits else {"split": next(iter(source._splits))}
+    split = {} if "train" in access.info_of(source).splits else {"split": next(iter(access.info_of(source).splits))}
     if {"action_dict/joint_position", "observation/exterior_image_2_left", "language_instruction_3"} <= fields.keys():
         return "droid", split
     if {"robot0_eef_pos", "robot0_demo_start_pose"} <= fields.keys():
@@ -54,12 +55,12 @@ def summarise(path: DatasetPath) -> dict[str, Any]:
     source = open_whole(path)
     lengths = source.episode_lengths
     refuse_lost(source, range(len(lengths)))
-    splits = {name: np.concatenate(shards) for name, shards in source._splits.items()}
+    splits = {name: np.concatenate(shards) for name, shards in access.info_of(source).splits.items()}
     preset, arguments = suggest_preset(source)
-    call = ", ".join([repr(source._name), *(f"{name}={value!r}" for name, value in arguments.items())])
+    call = ", ".join([repr(access.name_of(source)), *(f"{name}={value!r}" for name, value in arguments.items())])
     return {
-        "path": source._name,
-        "format": source._format,
+        "path": access.name_of(source),
+        "format": access.info_of(source).format,
         "fps": source.fps,
         "episodes": len(lengths),
         "steps": len(source),
@@ -70,12 +71,12 @@ def summarise(path: DatasetPath) -> dict[str, Any]:
                 "kind": field.kind,
                 "dtype": "str" if field.dtype.hasobject else field.dtype.name,
                 "shape": list(field.shape),
-                "codec": source._codec(name),
+                "codec": access.codec_of(source, name),
             }
             for name, field in source.fields.items()
         },
-        "fields_without_data": {name: reason for name, (_, reason) in source._absent.items()},
-        "episodes_left_out": source._left_out,
+        "fields_without_data": {name: reason for name, (_, reason) in access.info_of(source).absent.items()},
+        "episodes_left_out": access.info_of(source).left_out,
         "metadata_keys": sorted(source.episode_metadata(0)),
         "tasks": _tasks(source),
         "config": f"gr.configs.{preset}({call})",
@@ -88,4 +89,4 @@ def _tasks(source: EpisodeSource) -> list[str]:
     if not names or not len(source):
         return []
     rows = np.arange(len(source)) if len(source) <= _MOST_STEPS_READ else evenly_spaced(len(source), 512)
-    return [text for text, _ in collections.Counter(source._read(names[0], rows).flat).most_common() if text]
+    return [text for text, _ in collections.Counter(access.read(source, names[0], rows).flat).most_common() if text]

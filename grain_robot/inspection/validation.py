@@ -14,6 +14,7 @@ from grain_robot.codecs import images
 from grain_robot.errors import DatasetError, abridged, describe
 from grain_robot.inspection.summary import instruction_fields
 from grain_robot.progress import progress_bar
+from grain_robot.sources import access
 from grain_robot.sources.opening import DatasetPath, open_scan
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import Episode, Scan, SourceScan
@@ -146,10 +147,10 @@ class _Checker:
             Problem(key[0], key[1], key[2], tuple(sorted(episodes))) for key, episodes in sorted(self._found.items())
         ]
         if isinstance(scan, SourceScan):
-            problems += [Problem(True, reason) for _, reason in scan.source._absent.values()]
+            problems += [Problem(True, reason) for _, reason in access.info_of(scan.source).absent.values()]
             problems += [
                 Problem(False, f"{scan.name}: episode {n} is left out: {why}.")
-                for n, why in scan.source._left_out.items()
+                for n, why in access.info_of(scan.source).left_out.items()
             ]
         for name, (low, high) in sorted(self._ranges.items()):
             if (low == high).any():
@@ -176,7 +177,9 @@ class _Checker:
             good[shard.split] += [
                 e for e in range(shard.first, shard.first + shard.episodes) if (shard.split, e) not in bad
             ]
-        if isinstance(scan, SourceScan) and scan.source._left_out:  # With other modalities, the numbers would differ.
-            names = scan.source._metadata_values("name")
+        if (
+            isinstance(scan, SourceScan) and access.info_of(scan.source).left_out
+        ):  # With other modalities, the numbers would differ.
+            names = access.metadata_column(scan.source, "name")
             good = {split: [names[episode] for episode in episodes] for split, episodes in good.items()}
         return Report(sorted(problems, key=lambda problem: not problem.is_damage), good, total)

@@ -14,13 +14,13 @@ from grain_robot.batch.base import check_transforms, run_transforms
 from grain_robot.configs._settings import preset_of
 from grain_robot.core.randomness import Keys
 from grain_robot.core.tree import Flat, nest
-from grain_robot.episodes.derive import Derivation
+from grain_robot.episodes.derive import Derivation, derive
 from grain_robot.episodes.filters import Episodes, Filter, listed_episodes
 from grain_robot.errors import ConfigError
 from grain_robot.order.anchors import Anchors
 from grain_robot.readers.read import Plan, Reader
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.derived import DerivedSource
 from grain_robot.sources.identity import evenly_spaced, numeric_digests
 from grain_robot.sources.opening import refuse_lost
 
@@ -39,7 +39,7 @@ class Dataset:
 
     @property
     def name(self) -> str:
-        return self.source._name
+        return access.name_of(self.source)
 
     def __len__(self) -> int:
         """Samples in an epoch."""
@@ -64,12 +64,14 @@ class Dataset:
     def require_data(self) -> None:
         for reader in self.readers:
             for name in reader.fields():
-                self.source._require(name)
+                access.readable_field(self.source, name)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
         episodes, steps, _ = self.anchors.take(evenly_spaced(len(self.anchors)))
-        rows = self.stored._starts[episodes] + np.minimum(steps, self.stored.episode_lengths[episodes] - 1)
+        rows = access.episode_starts(self.stored)[episodes] + np.minimum(
+            steps, self.stored.episode_lengths[episodes] - 1
+        )
         anchors = {"samples": len(self), "anchors": len(self.anchors), "anchors_digest": self.anchors.digest()}
         return anchors | {"fields": numeric_digests(self.stored, rows)}
 
@@ -84,11 +86,12 @@ def build_dataset(config: ConfigDict, more_filters: Sequence[Filter] = ()) -> Da
     refuse_lost(stored, wanted)
     example = next((episode for episode in wanted if stored.episode_lengths[episode]), None)
     if example is None:
-        raise ConfigError(f"No sample is left: the {len(wanted)} episodes chosen from {stored._name} have no steps.")
-    derive = functools.partial(DerivedSource, example=example)
-    source = functools.reduce(derive, _listed("derived", config.derived, Derivation), stored)
+        raise ConfigError(
+            f"No sample is left: the {len(wanted)} episodes chosen from {access.name_of(stored)} have no steps."
+        )
+    source = derive(stored, _listed("derived", config.derived, Derivation), example)
     recipe = preset.recipe(config, source)
-    source = functools.reduce(derive, recipe.derived, source)
+    source = derive(source, recipe.derived, example)
     filters = [*([] if listed is None else [Episodes(listed)]), *recipe.filters]
     filters += [*_listed("filters", config.filters, Filter), *more_filters]
     anchors = _filter(
@@ -99,8 +102,8 @@ def build_dataset(config: ConfigDict, more_filters: Sequence[Filter] = ()) -> Da
     for key in keys:
         if key.partition("/")[0] in _RESERVED:
             raise ConfigError(
-                f"{source._name}: the field {key!r} collides with a batch's own {_RESERVED}. Copy it to another name "
-                "with gr.transforms.Derive in `derived`, and read that."
+                f"{access.name_of(source)}: the field {key!r} collides with a batch's own {_RESERVED}. Copy it to "
+                "another name with gr.transforms.Derive in `derived`, and read that."
             )
     nest(dict.fromkeys(keys))
     transforms = (*recipe.transforms, *check_transforms(arguments.as_tuple(config.transforms)))
@@ -119,7 +122,7 @@ def _filter(anchors: Anchors, filters: Sequence[Filter], source: EpisodeSource) 
     def size() -> str:
         return f"{len(anchors.distinct_episodes())} episodes and {len(anchors)} steps"
 
-    report = f"{source._name}: {len(source.episode_lengths)} episodes and {len(source)} steps"
+    report = f"{access.name_of(source)}: {len(source.episode_lengths)} episodes and {len(source)} steps"
     report += "" if len(anchors) == len(source) else f"; the preset chose {size()}"
     for each in filters:
         anchors = each._keep(anchors, source)

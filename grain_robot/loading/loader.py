@@ -15,6 +15,7 @@ from grain_robot.loading.placement import DevicePlacement, HostPlacement
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
 from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
+from grain_robot.sources import access
 
 _MOST_BATCHES_AT_ONCE = 4  # Further threads help with these, so memory does not grow with the cores.
 _WAITING_THREADS = 3  # Added for a bucket, where a batch spends much of its time waiting for requests.
@@ -105,7 +106,7 @@ class Loader(grain.IterDataset):
         starts, rows = self._starts(position), self._placement.slots
         if self._workers:
             return WorkerPrefetch(self._stream, starts, rows, self._workers, self._threads, self._finish)
-        waiting = _WAITING_THREADS * any(dataset.source._remote for dataset in self._stream.datasets)
+        waiting = _WAITING_THREADS * any(access.info_of(dataset.source).remote for dataset in self._stream.datasets)
         depth = min(self._threads, _MOST_BATCHES_AT_ONCE) + 1 + waiting
         return Prefetch(self._make, starts, self._threads + waiting, depth)
 

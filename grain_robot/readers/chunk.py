@@ -12,6 +12,7 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core import rotations
 from grain_robot.errors import ConfigError
 from grain_robot.readers.read import Plan, Reader, read_rows
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 
 
@@ -65,10 +66,10 @@ class Chunk(Reader):
 
     def check(self, source: EpisodeSource) -> Sequence[str]:
         super().check(source)
-        fields = [source._field(name) for name in self.fields()]
+        fields = [access.declared_field(source, name) for name in self.fields()]
         if len({(each.kind, each.dtype, each.shape[2:] if self.resize else each.shape) for each in fields}) > 1:
             raise ConfigError(
-                f"{source._name}: {self.key!r} is drawn from {self.field}, which differ in shape or type."
+                f"{access.name_of(source)}: {self.key!r} is drawn from {self.field}, which differ in shape or type."
             )
         if np.array(self.window.offsets).dtype.kind == "f":
             if fields[0].kind != "array" or fields[0].dtype.kind != "f":

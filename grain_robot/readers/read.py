@@ -12,6 +12,7 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field
 from grain_robot.core.randomness import Keys
 from grain_robot.errors import ConfigError
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.frames import FrameSink
 
@@ -33,7 +34,7 @@ class Plan:
 
     @property
     def first_rows(self) -> np.ndarray:
-        return self.source._starts[self.episodes]
+        return access.episode_starts(self.source)[self.episodes]
 
 
 class Reader(abc.ABC):
@@ -48,10 +49,10 @@ class Reader(abc.ABC):
     def check(self, source: EpisodeSource) -> Sequence[str]:
         """Raises now whatever every batch would raise. Returns the keys that take a field's name."""
         for name in self.fields():
-            if source._field(name).kind == "ragged":
+            if access.declared_field(source, name).kind == "ragged":
                 raise ConfigError(
-                    f"{source._name}: {name!r} is {source.fields[name]}. Its size varies by step, so it cannot be "
-                    "batched; read it with source.episode(), or derive a field of fixed size from it."
+                    f"{access.name_of(source)}: {name!r} is {source.fields[name]}. Its size varies by step, so it "
+                    "cannot be batched; read it with source.episode(), or derive a field of fixed size from it."
                 )
         return ()
 
@@ -78,21 +79,21 @@ def read_rows(
     Without choices, all rows come from the first field.
     """
     source, flat = plan.source, rows.ravel()
-    field = source._field(names[0])
+    field = access.declared_field(source, names[0])
     shape = resize.output_shape(field.shape) if resize and field.kind == "image" else field.shape
     if field.kind == "image" and plan.blank_images:
         return allocate((*rows.shape, *shape), field.dtype, zeros=True)
     out = allocate((len(flat), *shape), field.dtype)
     if field.kind != "image" and choices is None:
-        return source._read(names[0], flat).reshape(*rows.shape, *shape)
+        return access.read(source, names[0], flat).reshape(*rows.shape, *shape)
     chosen = np.zeros_like(flat) if choices is None else choices.ravel()
     out[chosen < 0] = "" if field.kind == "text" else fill
     for number, name in enumerate(names):
         slots = np.flatnonzero(chosen == number)
         if field.kind != "image":
-            out[slots] = source._read(name, flat[slots])
+            out[slots] = access.read(source, name, flat[slots])
         elif len(slots):
-            _read_frames(source, name, source._require(name), flat[slots], out, slots, resize)
+            _read_frames(source, name, access.readable_field(source, name), flat[slots], out, slots, resize)
     return out.reshape(*rows.shape, *shape)
 
 
@@ -109,7 +110,7 @@ def _read_frames(
     homes = slots[first]
     if resize:
         resize.clear_borders(field.shape, out, slice(None) if len(homes) == len(out) else homes)
-    source._frames(name, distinct, FrameSink(field, out, homes, resize))
+    access.read_frames(source, name, distinct, FrameSink(field, out, homes, resize))
     repeats = homes[inverse] != slots
     for slot, home in zip(slots[repeats].tolist(), homes[inverse][repeats].tolist(), strict=True):
         out[slot] = out[home]

@@ -1,6 +1,8 @@
 """The interface of every dataset format."""
 
 import abc
+import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,8 +12,10 @@ import numpy as np
 
 from grain_robot import arguments, limits, threads
 from grain_robot.core.field import Field, empty_rows
-from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, describe, unknown
+from grain_robot.errors import DatasetError
+from grain_robot.sources import access
 from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.info import SourceInfo
 from grain_robot.sources.rows import block_of, groups, starts_of
 
 
@@ -29,9 +33,6 @@ class EpisodeSource(abc.ABC):
                 return rows.copy()
     """
 
-    _format = "custom"
-    _remote = False
-
     def __init__(
         self,
         fields: Mapping[str, Field],
@@ -40,19 +41,27 @@ class EpisodeSource(abc.ABC):
         name: str | None = None,
     ) -> None:
         self._fields = dict(sorted(fields.items()))
-        self._name = name or type(self).__name__
+        name = name or type(self).__name__
         self._lengths = np.array(episode_lengths, np.int64)
         if self._lengths.ndim != 1 or ((self._lengths < 0) | (self._lengths > limits.EPISODE_STEPS)).any():
-            raise DatasetError(f"{self._name}: episode lengths must be a list of 0 to {limits.EPISODE_STEPS} steps.")
+            raise DatasetError(f"{name}: episode lengths must be a list of 0 to {limits.EPISODE_STEPS} steps.")
         self._lengths.flags.writeable = False
         self._starts = starts_of(self._lengths)
+        self._starts.flags.writeable = False
         self.fps = fps
-        # Split name to the episodes of each of its shards.
-        self._splits: dict[str, list[np.ndarray]] = {"train": [np.arange(len(self._lengths))]}
-        self._absent: dict[str, tuple[Field, str]] = {}  # Declared fields that have no data, and why.
-        self._videos: set[str] = set()  # The image fields that were recorded as video.
-        self._lost: dict[int, str] = {}  # Episodes known at opening to be unreadable, and why.
-        self._left_out: dict[str, str] = {}  # Stored episodes that are not numbered, and why.
+        self._default_source_info = SourceInfo(name, splits={"train": [np.arange(len(self._lengths))]})
+
+    # These two are cached properties, which a subclass can set, even before it calls this class's constructor.
+
+    @functools.cached_property
+    def source_info(self) -> SourceInfo:
+        """The dataset's name, format and splits, and what is missing from it. A subclass may replace it."""
+        return self._default_source_info
+
+    @functools.cached_property
+    def episode_starts(self) -> np.ndarray:
+        """The first row of each episode, followed by the number of rows."""
+        return self._starts
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -79,65 +88,45 @@ class EpisodeSource(abc.ABC):
     def episode(self, episode: int, fields: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Whole fields of one episode, each `[T, ...]`."""
         names = self._fields if fields is None else arguments.as_tuple(fields)
-        rows = self._episode_rows(self._episode_number(episode))
-        return {name: self._read(name, rows) for name in names}
+        rows = access.episode_rows(self, self._episode_number(episode))
+        return {name: access.read(self, name, rows) for name in names}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"Step {index} is outside {self._name}, which has {len(self)} steps.")
-        return {name: self._read(name, np.array([index % len(self)]))[0] for name in self._fields}
+            raise IndexError(f"Step {index} is outside {access.name_of(self)}, which has {len(self)} steps.")
+        return {name: access.read(self, name, np.array([index % len(self)]))[0] for name in self._fields}
 
     def __repr__(self) -> str:
         counts = f"{len(self._lengths)} episodes, {len(self)} steps, {len(self._fields)} fields"
-        return f"<EpisodeSource {self._name} ({self._format}): {counts}>"
+        return f"<EpisodeSource {access.name_of(self)} ({access.info_of(self).format}): {counts}>"
 
-    # The rest is for the package. Built-in formats override what they can do faster.
+    def metadata_column(self, key: str) -> list[Any]:
+        """One metadata value for each episode, or None for an episode that lacks it."""
+        return [self._all_metadata(episode).get(key) for episode in range(len(self._lengths))]
 
-    def _field(self, name: str) -> Field:
-        if name in self._absent:
-            return self._absent[name][0]
-        if name not in self._fields:
-            raise ConfigError(f"{self._name}: {unknown('field', name, self._fields)}")
-        return self._fields[name]
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        """An optional fast path, which hands the images of these rows straight to their places in a batch.
 
-    def _require(self, name: str) -> Field:
-        if name in self._absent:
-            raise DatasetError(self._absent[name][1])
-        return self._field(name)
+        For each `i`, call `sink.put(i, pixels)` or `sink.decode(i, image_file_bytes)`, in any order and on any thread.
+        """
 
-    def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """`read`, checked against what the field declares."""
-        field = self._require(name)
-        if not len(rows):
-            return empty_rows(field, 0)
-        values = self.read(name, rows)
-        if field.kind == "ragged":
-            return values
-        values = np.asarray(values)
-        if values.shape != (len(rows), *field.shape):
-            raise DatasetError(f"{self._name}: {len(rows)} rows of {name!r}, {field}, came back as {values.shape}.")
-        return values.astype(field.dtype, copy=not values.flags.writeable)
-
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
         def work(piece: slice) -> None:
-            for i, frame in enumerate(self._read(name, rows[piece]), piece.start):
+            for i, frame in enumerate(access.read(self, field, rows[piece]), piece.start):
                 sink.put(i, frame)
 
         threads.for_each(work, threads.pieces(len(rows), 32))
 
-    def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
-        """The image files as stored, if each frame is one."""
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        """An optional fast path: the image files of these rows as they are stored, or None if frames are not files."""
         return None
+
+    # The rest is for the formats in this folder. Other folders use the functions in `access`.
 
     def _codec(self, name: str) -> str | None:
         return None
-
-    def _metadata_values(self, key: str) -> list[Any]:
-        """One metadata value for each episode, or None."""
-        return [self._all_metadata(episode).get(key) for episode in range(len(self._lengths))]
 
     def _all_metadata(self, episode: int) -> dict[str, Any]:
         """What conversion keeps: the metadata, and keys starting with `_` that only recipes need."""
@@ -150,38 +139,35 @@ class EpisodeSource(abc.ABC):
     def _episode_number(self, episode: int) -> int:
         count = len(self._lengths)
         if not -count <= operator.index(episode) < count:
-            raise IndexError(f"Episode {episode} is outside {self._name}, which has {count} episodes.")
+            raise IndexError(f"Episode {episode} is outside {access.name_of(self)}, which has {count} episodes.")
         return int(episode) % count
 
     def _check_rows(self, rows: np.ndarray) -> None:
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
-            raise IndexError(f"Rows {rows.min()} to {rows.max()} are outside {self._name}, which has {len(self)}.")
-
-    def _episode_rows(self, episode: int) -> np.ndarray:
-        return np.arange(self._starts[episode], self._starts[episode + 1])
-
-    def _damaged(self, file: object, reason: BaseException | str, field: str, row: int) -> DamagedRowError:
-        episode = int(block_of(self._starts, np.array(row)))
-        words = reason if isinstance(reason, str) else describe(reason)
-        return DamagedRowError(str(file), words, field, int(row), episode, int(row - self._starts[episode]))
+            raise IndexError(
+                f"Rows {rows.min()} to {rows.max()} are outside {access.name_of(self)}, which has {len(self)}."
+            )
 
 
 class DecodingSource(EpisodeSource):
-    """A built-in format: images go through `_frames`, all else through `_values`."""
+    """A built-in format: images go through `read_frames`, all else through `_values`."""
+
+    def _set_info(self, **changes: Any) -> None:
+        self.source_info = dataclasses.replace(self.source_info, **changes)
 
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
-        spec = self._require(field)
+        spec = access.readable_field(self, field)
         rows = np.asarray(rows, np.int64)
         self._check_rows(rows)
         if spec.kind != "image" and len(rows):
             return self._values(field, rows)
         out = empty_rows(spec, len(rows))
         if len(rows):
-            self._frames(field, rows, FrameSink(spec, out, np.arange(len(rows))))
+            self.read_frames(field, rows, FrameSink(spec, out, np.arange(len(rows))))
         return out
 
     @abc.abstractmethod
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray: ...
 
     @abc.abstractmethod
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None: ...
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None: ...

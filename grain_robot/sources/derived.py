@@ -1,61 +1,81 @@
 """A source with one field that is computed from whole episodes."""
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from grain_robot.core.field import Field
+from grain_robot.core.field import Field, computed_field
 from grain_robot.errors import ConfigError
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.cache import BlockColumn
-from grain_robot.sources.frames import FrameSink
-
-if TYPE_CHECKING:
-    from grain_robot.episodes.derive import Derivation
+from grain_robot.sources.views import SourceView
 
 
-class DerivedSource(EpisodeSource):
-    """A source with one field added or replaced."""
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """The field `output` is `function(*inputs)` of each episode's arrays, which are the function's own to change."""
 
-    def __init__(self, inner: EpisodeSource, derivation: "Derivation", example: int) -> None:
+    output: str
+    inputs: Sequence[str]
+    function: Callable[..., np.ndarray]
+    is_image: bool | None = None  # None leaves it to `DerivedSource`.
+
+
+class DerivedSource(SourceView):
+    """A source with one field added or replaced.
+
+    Unless the formula says otherwise, a result `[H, W, 1, 3 or 4]` is an image if it is uint8 or uint16, or if it is
+    floats computed from an image.
+    """
+
+    def __init__(self, inner: EpisodeSource, formula: Formula, example: int) -> None:
         """The episode `example` shows the field's shape and type."""
-        super().__init__(inner.fields, inner.episode_lengths, inner.fps, inner._name)
-        self._inner, self._derivation, self._example = inner, derivation, example
-        self._format, self._remote = inner._format, inner._remote
-        self._absent, self._lost, self._videos = inner._absent, inner._lost, inner._videos
-        self._output, self._inputs = derivation._signature()
-        first = self._compute(example)
-        self._fields[self._output] = Field(first.shape[1:], first.dtype)
-        self._column = BlockColumn(self._fields[self._output], self._starts, self._checked)
+        super().__init__(inner)
+        self._formula, self._example = formula, example
+        self._fields[formula.output] = self._field_like(self._compute(example))
+        absent = {name: each for name, each in self.source_info.absent.items() if name != formula.output}
+        self.source_info = dataclasses.replace(self.source_info, absent=absent)
+        self._column = BlockColumn(self._fields[formula.output], self._starts, self._checked)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DerivedSource, (self._inner, self._derivation, self._example)
+        return DerivedSource, (self._inner, self._formula, self._example)
+
+    def _field_like(self, values: np.ndarray) -> Field:
+        field, wanted = Field(values.shape[1:], values.dtype), self._formula.is_image
+        is_unsigned, is_float = field.dtype.name in ("uint8", "uint16"), field.dtype.name in ("float32", "float64")
+        can_be_image = len(field.shape) == 3 and field.shape[2] in (1, 3, 4) and (is_unsigned or is_float)
+        if wanted and not can_be_image:
+            raise ConfigError(
+                f"Deriving {self._formula.output!r} gave {field}, but an image is [height, width, 1, 3 or 4 channels] "
+                "of uint8, uint16, float32 or float64."
+            )
+        if wanted is None:
+            wanted = is_unsigned or any(self._inner.fields[name].kind == "image" for name in self._formula.inputs)
+        return computed_field(field.shape, field.dtype, "image") if wanted and can_be_image else field
 
     def _compute(self, episode: int) -> np.ndarray:
-        rows = self._episode_rows(episode)
-        values = np.asarray(self._derivation._compute(*(self._inner._read(name, rows) for name in self._inputs)))
+        rows, formula = access.episode_rows(self, episode), self._formula
+        values = np.asarray(formula.function(*(access.read(self._inner, name, rows) for name in formula.inputs)))
         if values.shape[:1] != rows.shape:
             raise ConfigError(
-                f"Deriving {self._output!r} gave {values.shape} for the {len(rows)} steps of episode {episode}."
+                f"Deriving {formula.output!r} gave {values.shape} for the {len(rows)} steps of episode {episode}."
             )
         return values
 
     def _checked(self, episode: int, _: int) -> np.ndarray:
-        values, field = self._compute(episode), self._fields[self._output]
-        if Field(values.shape[1:], values.dtype) != field:
+        values, name = self._compute(episode), self._formula.output
+        field, found = self._fields[name], Field(values.shape[1:], values.dtype)
+        if (found.shape, found.dtype) != (field.shape, field.dtype):
             raise ConfigError(
-                f"Deriving {self._output!r} gave {field}, then {values.dtype}{values.shape[1:]} in episode {episode}."
+                f"Deriving {name!r} gave {field}, then {values.dtype}{values.shape[1:]} in episode {episode}."
             )
         return values.astype(field.dtype, copy=False)
 
+    def _is_unchanged(self, field: str) -> bool:
+        return field != self._formula.output
+
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
-        return self._column.read(rows) if field == self._output else self._inner.read(field, rows)
-
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
-        self._inner._frames(name, rows, sink)
-
-    def episode_metadata(self, episode: int) -> dict[str, Any]:
-        return self._inner.episode_metadata(episode)
-
-    def _metadata_values(self, key: str) -> list[Any]:
-        return self._inner._metadata_values(key)
+        return self._inner.read(field, rows) if self._is_unchanged(field) else self._column.read(rows)

@@ -8,6 +8,7 @@ import numpy as np
 
 from grain_robot.core.field import step_bytes
 from grain_robot.errors import DatasetError
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 
 _MOST_FIELDS = 64
@@ -22,7 +23,7 @@ def numeric_digests(source: EpisodeSource, rows: np.ndarray) -> dict[str, str]:
     digests = {}
     for name in itertools.islice(names, _MOST_FIELDS):
         with contextlib.suppress(DatasetError):  # One damaged row must not keep a run from saving its state.
-            values = source._read(name, rows).astype("<f8")
+            values = access.read(source, name, rows).astype("<f8")
             digests[name] = hashlib.sha256(np.where(np.isnan(values), np.inf, values).tobytes()).hexdigest()[:8]
     return digests
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from grain_robot.errors import ConfigError, DatasetError, abridged, describe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio import union
 from grain_robot.sources.minestudio.modalities import find_parts
 from grain_robot.sources.scan import Scan, SourceScan
+from grain_robot.sources.splits import select_split
 from grain_robot.sources.store.manifest import MANIFEST, UNFINISHED
-from grain_robot.sources.subset import select_split
 from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
@@ -34,8 +35,10 @@ def open_source(
         actions = source.episode(0, ["action"])["action"]
     """
     source = open_whole(path, split, modalities)
-    if modalities is not None and source._format not in ("MineStudio", "ArrayRecord store"):
-        raise ConfigError(f"modalities= is for MineStudio stores; {source._name} is {source._format}.")
+    if modalities is not None and access.info_of(source).format not in ("MineStudio", "ArrayRecord store"):
+        raise ConfigError(
+            f"modalities= is for MineStudio stores; {access.name_of(source)} is {access.info_of(source).format}."
+        )
     source = select_split(source, split)
     refuse_lost(source, range(len(source.episode_lengths)))
     return source
@@ -98,11 +101,15 @@ def open_scan(path: DatasetPath, fields: Sequence[str] | None = None, keep_all: 
 
 
 def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
-    lost = [episode for episode in episodes if episode in source._lost] if source._lost else []
+    lost = (
+        [episode for episode in episodes if episode in access.info_of(source).lost]
+        if access.info_of(source).lost
+        else []
+    )
     if lost:
         raise DatasetError(
-            f"{source._lost[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or train "
-            "without them: `grain-robot validate --good-episodes good.json` writes the list for `config.episodes`."
+            f"{access.info_of(source).lost[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or "
+            "train without them: `grain-robot validate --good-episodes good.json` writes the list for `config.episodes`."
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from grain_robot import threads
 from grain_robot.core.field import Field, step_bytes
 from grain_robot.errors import DatasetError
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.rows import groups, starts_of
 
@@ -59,16 +60,23 @@ class SourceScan:
     """A scan of any source."""
 
     def __init__(self, source: EpisodeSource) -> None:
-        self.source, self.name, self.fps, self.videos = source, source._name, source.fps, source._videos
+        self.source, self.name, self.fps, self.videos = (
+            source,
+            access.name_of(source),
+            source.fps,
+            set(access.info_of(source).videos),
+        )
         self.shards: list[Shard] = []
         self._members: list[np.ndarray] = []
         row_bytes = max(1, sum(map(step_bytes, source.fields.values())))
         # Small datasets are cut finer, so that several workers have something to do.
         rows = max(1, min(_SHARD_BYTES // row_bytes, max(len(source) // 16, (8 << 20) // row_bytes)))
-        for split, stored in source._splits.items():
+        for split, stored in access.info_of(source).splits.items():
             parts = stored
             if len(stored) == 1:  # A format with shards of its own keeps them, as slices can name them.
-                parts = [stored[0][where] for _, where in groups(starts_of(source._lengths[stored[0]])[:-1] // rows)]
+                parts = [
+                    stored[0][where] for _, where in groups(starts_of(source.episode_lengths[stored[0]])[:-1] // rows)
+                ]
             for part, first in zip(parts, starts_of([len(part) for part in parts]).tolist(), strict=False):
                 self.shards.append(Shard(split, first, len(part)))
                 self._members.append(part)
@@ -82,25 +90,27 @@ class SourceScan:
 
     def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
         for episode in self._members[shard].tolist():
-            lost = self.source._lost.get(episode)
+            lost = access.info_of(self.source).lost.get(episode)
             yield DatasetError(lost) if lost else _SourceEpisode(self.source, episode)
 
 
 class _SourceEpisode:
     def __init__(self, source: EpisodeSource, episode: int) -> None:
-        self._source, self._episode, self._rows = source, episode, source._episode_rows(episode)
+        self._source, self._episode, self._rows = source, episode, access.episode_rows(source, episode)
         self.length = len(self._rows)
 
     def metadata(self) -> dict[str, Any]:
         return self._source._all_metadata(self._episode)
 
     def values(self, name: str) -> np.ndarray:
-        return self._source._read(name, self._rows)
+        return access.read(self._source, name, self._rows)
 
     def images(self, name: str) -> Iterator[bytes | np.ndarray]:
         size = max(1, _PIECE_BYTES // step_bytes(self._source.fields[name]))
         for piece in threads.pieces(self.length, size):
-            yield from self._source._encoded(name, self._rows[piece]) or self._source._read(name, self._rows[piece])
+            yield from access.read_encoded(self._source, name, self._rows[piece]) or access.read(
+                self._source, name, self._rows[piece]
+            )
 
     def warnings(self) -> list[str]:
         return self._source._check(self._episode)

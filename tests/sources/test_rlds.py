@@ -81,7 +81,7 @@ def test_every_feature_kind(shared, copy, tmp_path, form):
             with pytest.raises(gr.ConfigError):
                 gr.open_source(root, split)
         else:
-            assert gr.open_source(root, split)._metadata_values("episode_id") == ids
+            assert gr.open_source(root, split).metadata_column("episode_id") == ids
 
 
 def test_ragged_fields_read_but_are_not_batched(shared, tmp_path):

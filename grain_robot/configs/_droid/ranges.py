@@ -9,6 +9,7 @@ from grain_robot import limits
 from grain_robot.episodes.filters import Filter, metadata_column
 from grain_robot.errors import ConfigError
 from grain_robot.order.anchors import Anchors
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.rows import block_of, expand, groups, starts_of
 from grain_robot.storage import documents
@@ -53,7 +54,9 @@ class KeepRanges(Filter):
                     "Give a list of [start, end], in whole steps, with 0 <= start <= end."
                 )
         if not any(name in listed for name in self.names):
-            raise ConfigError(f"{file} names no episode of {source._name}, whose names look like {self.names[0]!r}.")
+            raise ConfigError(
+                f"{file} names no episode of {access.name_of(source)}, whose names look like {self.names[0]!r}."
+            )
         most = limits.EPISODE_STEPS
         rows = [(e, min(a, most), min(b, most)) for e, name in enumerate(self.names) for a, b in listed.get(name, ())]
         return anchors.within(*np.array(rows, np.int64).reshape(-1, 3).T)
@@ -87,7 +90,9 @@ class NonIdle(Filter):
     def _ranges(self, source: EpisodeSource, episodes: np.ndarray) -> np.ndarray:
         lengths = source.episode_lengths[episodes]
         edges = starts_of(lengths)
-        values = source._read(self.field, expand(source._starts[episodes], lengths)).reshape(edges[-1], -1)
+        values = access.read(source, self.field, expand(access.episode_starts(source)[episodes], lengths)).reshape(
+            edges[-1], -1
+        )
         is_first = np.zeros(len(values), bool)
         is_first[edges[:-1]] = True
         still = (np.abs(np.diff(values, axis=0, prepend=values[:1])) < self.threshold).all(axis=1)

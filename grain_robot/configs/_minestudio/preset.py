@@ -24,6 +24,7 @@ from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.readers.computed import Computed
 from grain_robot.readers.read import Reader
 from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio.events import find_events
 from grain_robot.sources.minestudio.modalities import canonical
@@ -201,8 +202,9 @@ def _events_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     anchors, names = event_anchors(events, lead, near, most, *_split(config))
     if not len(anchors):
         raise ConfigError(
-            f"{source._name}: event_regex {config.event_regex!r} matches {len(events)} events, and none is kept. It "
-            "must match from the name's start, as 'minecraft.mine_block:.*' does; events before frame 128 are skipped."
+            f"{access.name_of(source)}: event_regex {config.event_regex!r} matches {len(events)} events, and none "
+            "is kept. It must match from the name's start, as 'minecraft.mine_block:.*' does; "
+            "events before frame 128 are skipped."
         )
     readers.append(Computed("text", computed.label, ([name.replace("minecraft.", "") for name in names],)))
     return Recipe(readers, transforms=[*transforms, NarrowFloats()], anchors=anchors)

@@ -11,6 +11,7 @@ from grain_robot import threads
 from grain_robot.core.randomness import keyed
 from grain_robot.errors import MALFORMED
 from grain_robot.readers.read import Plan, Reader, allocate
+from grain_robot.sources import access
 
 _GRID = (360, 640)  # Masks and points are stored on this grid, whatever the video's size.
 _FIELD = "segmentation"
@@ -59,7 +60,7 @@ class Segmentation(Reader):
             chunk = self.chunk_sizes[plan.episodes[i]]
             # The walk goes backwards from the end of the last chunk that the window touches.
             walk = np.arange(min(slots), min((max(slots) // chunk + 1) * chunk, lengths[i]))[::-1]
-            frames = plan.source._read(_FIELD, first_rows[i] + walk)
+            frames = access.read(plan.source, _FIELD, first_rows[i] + walk)
             followed = None
             for step, text, draw in zip(walk.tolist(), frames, keyed(keys[i], walk).tolist(), strict=True):
                 try:
@@ -69,7 +70,9 @@ class Segmentation(Reader):
                         for key, value in self._outputs(found).items():
                             out[key][i, slots[step]] = value
                 except MALFORMED as error:
-                    raise plan.source._damaged(plan.source._name, error, _FIELD, first_rows[i] + step) from error
+                    raise access.damaged_row(
+                        plan.source, access.name_of(plan.source), error, _FIELD, first_rows[i] + step
+                    ) from error
 
         threads.for_each(work, np.flatnonzero(real.any(axis=1)).tolist())
         return {f"{_FIELD}/{key}": value for key, value in out.items()} | {key: real.copy() for key in self.masks}

@@ -11,6 +11,7 @@ import numpy as np
 from grain_robot.codecs.resize import Resize
 from grain_robot.errors import ConfigError
 from grain_robot.readers.read import Plan, Reader, read_rows
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 
 SHORTEST_CLIP = 3
@@ -23,7 +24,7 @@ def _task_of(instruction: str) -> str:
 
 def tasks_in(source: EpisodeSource, field: str, episodes: np.ndarray) -> dict[str, str]:
     """Each task that opens one of these episodes, with one wording of it."""
-    wordings = sorted(set(source._read(field, source._starts[episodes]).tolist()), reverse=True)
+    wordings = sorted(set(access.read(source, field, access.episode_starts(source)[episodes]).tolist()), reverse=True)
     return dict(sorted({_task_of(text): text for text in wordings if _task_of(text)}.items()))
 
 
@@ -74,7 +75,7 @@ class ProgressClip(Reader):
         names = self._names
         if len(own) == len(names):
             raise ConfigError(
-                f"{source._name}: episode {episode} shows every task, so no instruction is a mismatch for it."
+                f"{access.name_of(source)}: episode {episode} shows every task, so no instruction is a mismatch for it."
             )
         choice = int(draw * (len(names) - len(own)))
         for taken in sorted(bisect.bisect_left(names, task) for task in own):

@@ -12,6 +12,7 @@ from grain_robot.errors import ConfigError
 from grain_robot.order.anchors import Anchors
 from grain_robot.readers.read import Reader
 from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 
@@ -61,15 +62,20 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         if field.kind == "text" and not field.shape
     }
     prompt = config.prompt or next((texts[name] for name in _PROMPTS if name in texts), None)
-    if prompt is not None and (source._field(prompt).kind, source._field(prompt).shape) != ("text", ()):
-        raise ConfigError(f"prompt must name a field of one text a step, and {prompt!r} is {source._field(prompt)}.")
+    if prompt is not None and (
+        access.declared_field(source, prompt).kind,
+        access.declared_field(source, prompt).shape,
+    ) != ("text", ()):
+        raise ConfigError(
+            f"prompt must name a field of one text a step, and {prompt!r} is {access.declared_field(source, prompt)}."
+        )
     mismatch = arguments.number("mismatch_probability", config.mismatch_probability, 0, 1)
 
     def readers(anchors: Anchors) -> Sequence[Reader]:
         tasks = tasks_in(source, prompt, anchors.distinct_episodes()) if mismatch and prompt else {}
         if mismatch and len(tasks) < 2:
             raise ConfigError(
-                f"mismatch_probability needs two tasks with instructions; {source._name} has {len(tasks)}."
+                f"mismatch_probability needs two tasks with instructions; {access.name_of(source)} has {len(tasks)}."
             )
         clip = ProgressClip(
             config.camera,

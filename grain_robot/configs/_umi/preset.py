@@ -20,6 +20,7 @@ from grain_robot.readers import computed
 from grain_robot.readers.chunk import Chunk, Window
 from grain_robot.readers.computed import Computed
 from grain_robot.recipes.recipe import Recipe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 
@@ -88,7 +89,7 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         latency if config.gripper_latency is None else arguments.number("gripper_latency", config.gripper_latency)
     )
     padding = "stride" if arguments.flag("align_history", config.align_history) else "edge"
-    source._field(f"robot0_{_POSITION}")
+    access.declared_field(source, f"robot0_{_POSITION}")
     arms = [name.removesuffix(_POSITION) for name in source.fields if re.fullmatch(rf"robot\d+_{_POSITION}", name)]
 
     cameras = [name for name, field in source.fields.items() if field.kind == "image"]

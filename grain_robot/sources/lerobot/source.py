@@ -12,6 +12,7 @@ from grain_robot import threads
 from grain_robot.codecs import images
 from grain_robot.core.field import Field, objects
 from grain_robot.errors import MALFORMED, DatasetError, describe
+from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn, memory
 from grain_robot.sources.frames import FrameSink
@@ -33,12 +34,12 @@ def _declared_image(feature: dict[str, Any]) -> Field:
 
 
 class LeRobotSource(DecodingSource):
-    _format = "LeRobot"
-
     def __init__(self, root: Location) -> None:
         self._root, self._meta = root, Meta(root)
         super().__init__({}, self._meta.lengths, self._meta.fps, str(root))
-        self._splits = {name: [episodes] for name, episodes in self._meta.splits().items()}
+        splits = {name: [episodes] for name, episodes in self._meta.splits().items()}
+        lost: dict[int, str] = {}
+        self._absent: dict[str, tuple[Field, str]] = {}
         self._key = object()
         self._miscounted: dict[int, tuple[Location, str]] = {}
         for line in self._meta.disagreements():
@@ -50,7 +51,7 @@ class LeRobotSource(DecodingSource):
         self._files = [root / path for path in paths[self._block_episodes[:-1]].tolist()]
         for block, file in enumerate(self._files):
             if file.size() is None:
-                self._lost |= dict.fromkeys(range(*self._block_episodes[block : block + 2]), f"{file} is missing.")
+                lost |= dict.fromkeys(range(*self._block_episodes[block : block + 2]), f"{file} is missing.")
 
         self._cameras: dict[str, Camera] = {}
         self._codecs: dict[str, str] = {}
@@ -60,13 +61,13 @@ class LeRobotSource(DecodingSource):
             for name, field in self._fields.items()
             if field.kind != "image"
         }
-        for name, feature in self._meta.features.items():
-            if feature["dtype"] == "video":
-                self._videos.add(name)
-                self._describe_camera(name, feature)
+        videos = [name for name, feature in self._meta.features.items() if feature["dtype"] == "video"]
+        for name in videos:
+            self._describe_camera(name, self._meta.features[name])
         derived = {"frame_index": _INTEGER} | ({"task": Field((), str)} if "task_index" in self._fields else {})
         self._fields = dict(sorted((derived | self._fields).items()))
-        self._absent = {name: each for name, each in self._absent.items() if name not in self._fields}
+        absent = {name: each for name, each in self._absent.items() if name not in self._fields}
+        self._set_info(format="LeRobot", splits=splits, videos=frozenset(videos), absent=absent, lost=lost)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LeRobotSource, (self._root,)
@@ -135,7 +136,7 @@ class LeRobotSource(DecodingSource):
         try:
             yield
         except (OSError, *MALFORMED) as error:
-            raise self._damaged(file, documents.explain(file, error), name, row) from error
+            raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
 
     def _places(self, block: int) -> np.ndarray:
         """The row in the block's file of each of its steps. Rows that no episode record covers are passed over."""
@@ -163,7 +164,8 @@ class LeRobotSource(DecodingSource):
         """Called once the rows' files have been looked at. The other episodes in those files stay readable."""
         for episode, where, _ in self.by_episode(rows) if self._miscounted else ():
             if episode in self._miscounted:
-                raise self._damaged(*self._miscounted[episode], name, rows[where[0]])
+                file, reason = self._miscounted[episode]
+                raise access.damaged_row(self, file, ValueError(reason), name, rows[where[0]])
 
     def _column(self, name: str, rows: np.ndarray) -> np.ndarray:
         values = self._columns[name].read(rows)
@@ -185,21 +187,23 @@ class LeRobotSource(DecodingSource):
         for number, index in enumerate(indices.tolist()):
             if index not in self._meta.tasks:
                 row = rows[np.argmax(inverse == number)]
-                raise self._damaged(self._meta.tasks_file, f"it has no task_index {index}", name, row)
+                raise access.damaged_row(
+                    self, self._meta.tasks_file, ValueError(f"it has no task_index {index}"), name, row
+                )
         return objects([self._meta.tasks[index] for index in indices.tolist()])[inverse]
 
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
-        if name not in self._cameras:
-            self._each_image(name, rows, sink.decode)
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        if field not in self._cameras:
+            self._each_image(field, rows, sink.decode)
             return
-        camera = self._cameras[name]
+        camera = self._cameras[field]
 
         def work(task: tuple[int, np.ndarray, np.ndarray]) -> None:
             episode, where, steps = task
             wanted = list(groups(steps))
             with contextlib.closing(camera.frames(episode, np.array([step for step, _ in wanted]))) as frames:  # type: ignore[type-var]
                 for _, same in wanted:
-                    with self._reading(camera.files[camera.file_of_episode[episode]], name, rows[where[same[0]]]):
+                    with self._reading(camera.files[camera.file_of_episode[episode]], field, rows[where[same[0]]]):
                         frame = next(frames)
                         for i in where[same].tolist():
                             sink.put(i, frame)
@@ -207,11 +211,11 @@ class LeRobotSource(DecodingSource):
 
         threads.for_each(work, self.by_episode(rows))
 
-    def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
-        if name in self._cameras:
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        if field in self._cameras:
             return None
         found = [b""] * len(rows)
-        self._each_image(name, rows, found.__setitem__)
+        self._each_image(field, rows, found.__setitem__)
         return found
 
     def _each_image(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:

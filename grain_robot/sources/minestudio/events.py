@@ -1,10 +1,12 @@
 """The event stores beside a dataset's modalities."""
 
+import abc
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from grain_robot.errors import DatasetError, abridged
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -24,13 +26,20 @@ class Event(NamedTuple):
     frame: int
 
 
+class EventStores(abc.ABC):
+    """A source that has event stores beside it. Any other keeps its events in its episodes' metadata."""
+
+    @abc.abstractmethod
+    def stored_events(self, keep: NameFilter) -> list[Event]: ...
+
+
 def find_events(source: EpisodeSource, keep: NameFilter) -> list[Event]:
     """The events of a MineStudio source, or of its converted copy, whose names are kept."""
-    if hasattr(source, "_events"):
-        return source._events(keep)
-    stored = source._metadata_values(_METADATA_KEY)
+    if isinstance(source, EventStores):
+        return source.stored_events(keep)
+    stored = access.metadata_column(source, _METADATA_KEY)
     if all(events is None for events in stored):
-        raise DatasetError(f"{source._name} has no events.")
+        raise DatasetError(f"{access.name_of(source)} has no events.")
     found = (Event(n, s, i, episode, f) for episode, events in enumerate(stored) for n, s, i, f in events or ())
     return sorted(event for event in found if keep(event.name))
 

@@ -11,6 +11,7 @@ from grain_robot import arguments, threads
 from grain_robot.codecs.video import Video
 from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import MALFORMED, ConfigError, DatasetError, abridged, unknown
+from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import memory
 from grain_robot.sources.frames import FrameSink
@@ -48,9 +49,7 @@ def _entries(files: list[Location]) -> dict[str, _Entry]:
     return entries
 
 
-class MineStudioSource(DecodingSource):
-    _format = "MineStudio"
-
+class MineStudioSource(DecodingSource, events.EventStores):
     def __init__(
         self,
         roots: Sequence[Location],
@@ -95,7 +94,7 @@ class MineStudioSource(DecodingSource):
                 "%s: left out %d of %d episodes: %s.", name, len(left_out), len(left_out) + len(lengths), reasons
             )
         super().__init__({}, lengths, 20.0, name)
-        self._left_out, self._videos = left_out, {"image"}
+        self._set_info(format="MineStudio", left_out=left_out, videos=frozenset({"image"}))
         self._key = object()
         self._warned: set[str] = set()
         self._chunk_sizes = {m: np.array([entry.chunk_size for entry in each]) for m, each in self._entries.items()}
@@ -129,7 +128,9 @@ class MineStudioSource(DecodingSource):
         if self._fields and (unseen := decoded.keys() - self._fields.keys() - self._warned):
             self._warned |= unseen
             _log.warning(
-                "%s: %s is too rare to have been found at opening, and is no field.", self._name, abridged(unseen)
+                "%s: %s is too rare to have been found at opening, and is no field.",
+                access.name_of(self),
+                abridged(unseen),
             )
         entry, frame = self._entry(modality, first_row)
         count = min(entry.chunk_size, entry.frames - frame)
@@ -174,15 +175,17 @@ class MineStudioSource(DecodingSource):
                     raise ValueError(f"it is {values.dtype}{values.shape[1:]} here, but {field} in the first chunk")
                 out[where] = values[rows[where] - first]
             except (OSError, *MALFORMED) as error:
-                raise self._damaged(self._entry(modality, first)[0].file, error, name, rows[where[0]]) from error
+                raise access.damaged_row(
+                    self, self._entry(modality, first)[0].file, error, name, rows[where[0]]
+                ) from error
         return out
 
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         def work(chunk: tuple[int, np.ndarray]) -> None:
             first, where = chunk
             wanted = list(groups(rows[where] - first))
             try:
-                video = Video(self._bytes(name, first))
+                video = Video(self._bytes(field, first))
                 try:
                     times = video.listed_times() or video.scan_times()
                     if wanted[-1][0] >= len(times):
@@ -194,9 +197,11 @@ class MineStudioSource(DecodingSource):
                 finally:
                     video.close()
             except (OSError, ValueError) as error:
-                raise self._damaged(self._entry(name, first)[0].file, error, name, rows[where[0]]) from error
+                raise access.damaged_row(
+                    self, self._entry(field, first)[0].file, error, field, rows[where[0]]
+                ) from error
 
-        threads.for_each(work, self._chunks(name, rows))
+        threads.for_each(work, self._chunks(field, rows))
 
     def _codec(self, name: str) -> str | None:
         return "h264 video" if name == "image" else None
@@ -204,10 +209,10 @@ class MineStudioSource(DecodingSource):
     def episode_metadata(self, episode: int) -> dict[str, Any]:
         return {"name": self._names[self._episode_number(episode)]}
 
-    def _metadata_values(self, key: str) -> list[Any]:
+    def metadata_column(self, key: str) -> list[Any]:
         if key == "_chunk_size" and "segmentation" in self._chunk_sizes:
             return self._chunk_sizes["segmentation"].tolist()
-        return list(self._names) if key == "name" else super()._metadata_values(key)
+        return list(self._names) if key == "name" else super().metadata_column(key)
 
     def _all_metadata(self, episode: int) -> dict[str, Any]:
         metadata = self.episode_metadata(episode)
@@ -219,7 +224,7 @@ class MineStudioSource(DecodingSource):
     def _event_metadata(self) -> list[dict[str, Any]]:
         return events.conversion_metadata(self._roots, self._names)
 
-    def _events(self, keep: events.NameFilter) -> list[events.Event]:
+    def stored_events(self, keep: events.NameFilter) -> list[events.Event]:
         return events.read_events(self._roots, self._names, keep)
 
 

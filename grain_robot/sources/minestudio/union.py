@@ -4,6 +4,7 @@ Which episodes are usable depends on the modalities that a run joins. So a conve
 for a modality that an episode lacks, and makes the same choice when it is opened.
 """
 
+import dataclasses
 import logging
 import statistics
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ import numpy as np
 from grain_robot import arguments
 from grain_robot.core.field import empty_rows
 from grain_robot.errors import abridged
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio import events
 from grain_robot.sources.minestudio.modalities import canonical
-from grain_robot.sources.subset import Subset
+from grain_robot.sources.views import SourceView
 from grain_robot.storage.location import Location
 
 _log = logging.getLogger("grain_robot")
@@ -25,12 +27,12 @@ MODALITIES_KEY = "_modalities"
 
 
 class AllEpisodes(EpisodeSource):
-    _format = "MineStudio"
-
     def __init__(self, roots: Sequence[Location], sources: dict[str, EpisodeSource]) -> None:
         """`sources` has each modality opened alone."""
         self._roots, self._sources = roots, sources
-        numbers = {m: {name: e for e, name in enumerate(each._metadata_values("name"))} for m, each in sources.items()}
+        numbers = {
+            m: {name: e for e, name in enumerate(access.metadata_column(each, "name"))} for m, each in sources.items()
+        }
         self._names = sorted({name for each in numbers.values() for name in each})
         self._usable, lengths = [], []
         for name in self._names:
@@ -40,11 +42,16 @@ class AllEpisodes(EpisodeSource):
             self._usable.append({m: numbers[m][name] for m, count in frames.items() if count == lengths[-1]})
         first = next(iter(sources.values()))
         super().__init__(
-            {n: f for each in sources.values() for n, f in each.fields.items()}, lengths, first.fps, first._name
+            {n: f for each in sources.values() for n, f in each.fields.items()},
+            lengths,
+            first.fps,
+            access.name_of(first),
         )
-        self._videos = first._videos
+        self.source_info = dataclasses.replace(self.source_info, format="MineStudio", videos=first.source_info.videos)
         self._extras = events.conversion_metadata(roots, self._names)
-        self._chunk_sizes = sources["segmentation"]._metadata_values("_chunk_size") if "segmentation" in sources else []
+        self._chunk_sizes = (
+            access.metadata_column(sources["segmentation"], "_chunk_size") if "segmentation" in sources else []
+        )
 
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
         modality = field.partition("/")[0]
@@ -66,13 +73,14 @@ def join(store: EpisodeSource, modalities: Sequence[str] | None) -> EpisodeSourc
     stored = {name.partition("/")[0] for name in store.fields}
     wanted = set(map(canonical, arguments.as_tuple(modalities))) or stored
     for modality in wanted - stored:
-        store._field(modality)
-    usable, names = store._metadata_values(MODALITIES_KEY), store._metadata_values("name")
+        access.declared_field(store, modality)
+    usable, names = access.metadata_column(store, MODALITIES_KEY), access.metadata_column(store, "name")
     lacking = [sorted(wanted - set(each)) for each in usable]
-    joined = Subset(store, np.flatnonzero([not each for each in lacking]))
-    joined._fields = {name: field for name, field in store.fields.items() if name.partition("/")[0] in wanted}
-    joined._left_out = {name: f"no usable {', '.join(each)}" for name, each in zip(names, lacking, strict=True) if each}
-    if joined._left_out:
-        reasons = abridged(f"{name} ({reason})" for name, reason in joined._left_out.items())
-        _log.warning("%s: left out %d of %d episodes: %s.", store._name, len(joined._left_out), len(names), reasons)
+    fields = [name for name in store.fields if name.partition("/")[0] in wanted]
+    joined = SourceView(store, np.flatnonzero([not each for each in lacking]), fields)
+    left_out = {name: f"no usable {', '.join(each)}" for name, each in zip(names, lacking, strict=True) if each}
+    joined.source_info = dataclasses.replace(joined.source_info, left_out=left_out)
+    if left_out:
+        reasons = abridged(f"{name} ({reason})" for name, reason in left_out.items())
+        _log.warning("%s: left out %d of %d episodes: %s.", access.name_of(store), len(left_out), len(names), reasons)
     return joined

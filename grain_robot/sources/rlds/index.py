@@ -17,11 +17,11 @@ from grain_robot.sources.rlds.features import Leaf
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.rlds.shards import array_record_reader
 from grain_robot.sources.rows import block_of, groups
+from grain_robot.sources.splits import split_names
 from grain_robot.sources.store import manifest
 from grain_robot.sources.store.manifest import MANIFEST, RECORD_ENCODINGS, TABLES, Column
 from grain_robot.sources.store.parts import PartWriter, merge_parts
 from grain_robot.sources.store.source import StoreSource
-from grain_robot.sources.subset import split_names
 from grain_robot.storage import documents
 from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location, Range
@@ -32,11 +32,10 @@ _ORIGIN = "origin.txt"
 
 
 class RldsSource(StoreSource):
-    _format = "RLDS"
-
     def __init__(self, root: Location, index: Location) -> None:
         super().__init__(root, index)
         self._index = index
+        self._set_info(format="RLDS")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_rlds, (self._root, "all", True)

@@ -10,6 +10,7 @@ from grain_robot import threads
 from grain_robot.codecs import images
 from grain_robot.core.field import empty_rows, objects
 from grain_robot.errors import DatasetError, describe
+from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.rows import block_of, starts_of
@@ -27,26 +28,25 @@ _RECORDS_A_TASK = 16
 
 def open_store(root: Location) -> "StoreSource":
     source = StoreSource(root, root)
-    files = root.files()
+    files, lost = root.files(), dict(source.source_info.lost)
     for number, shard in enumerate(source._shards):
         entry = files.get(shard["file"])
         if entry is None or entry.size != shard["size"]:
             file = root / shard["file"]
             reason = "the file is missing" if entry is None else f"it has {entry.size} bytes, not {shard['size']}"
-            lost = f"Cannot read {file}: {documents.explain(file, ValueError(reason))}."
-            source._lost.update(dict.fromkeys(range(*source._shard_starts[number : number + 2]), lost))
+            message = f"Cannot read {file}: {documents.explain(file, ValueError(reason))}."
+            lost.update(dict.fromkeys(range(*source._shard_starts[number : number + 2]), message))
+    source._set_info(lost=lost)
     return source
 
 
 class StoreSource(DecodingSource):
-    _format = "ArrayRecord store"
-
     def __init__(self, root: Location, tables: Location) -> None:
         """`root` holds the shards, and `tables` the manifest and tables."""
         manifest = read_manifest(tables)
         if root is tables and manifest["container"] != "array_record":
             raise DatasetError(f"{root} is the index of an RLDS dataset. Open the dataset itself.")
-        self._root, self._remote = root, root.remote
+        self._root = root
         self._layout, self._shards = manifest["tables"], manifest["shards"]
         self._blocked = manifest["container"] == "array_record"
         self._columns = {name: Column.from_json(entry) for name, entry in manifest["fields"].items()}
@@ -60,11 +60,16 @@ class StoreSource(DecodingSource):
         self._shard_starts = starts_of([shard["episodes"] for shard in self._shards])
         self._shard_rows = self._starts[self._shard_starts]
         self._files = objects([shard["file"] for shard in self._shards])
-        self._videos = set(manifest.get("videos", []))
-        self._splits = {}
+        splits: dict[str, list[np.ndarray]] = {}
         for number, shard in enumerate(self._shards):
-            self._splits.setdefault(shard["split"], []).append(np.arange(*self._shard_starts[number : number + 2]))
-        self._lost = {int(episode): reason for episode, reason in manifest.get("lost", {}).items()}
+            splits.setdefault(shard["split"], []).append(np.arange(*self._shard_starts[number : number + 2]))
+        self._set_info(
+            format="ArrayRecord store",
+            remote=root.remote,
+            splits=splits,
+            videos=frozenset(manifest.get("videos", [])),
+            lost={int(episode): reason for episode, reason in manifest.get("lost", {}).items()},
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_store, (self._root,)
@@ -91,19 +96,19 @@ class StoreSource(DecodingSource):
             texts = objects(self._strings(ids))[inverse]
         except BlockError as error:
             row = rows[np.argmax(inverse == error.index) // cells[0].size]
-            raise self._damaged(self._tables.file, error, name, row) from error
+            raise access.damaged_row(self, self._tables.file, error, name, row) from error
         return texts.reshape(cells.shape) if column.encoding == "text" else objects(decode_values(texts.tolist()))
 
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
-        column = self._columns[name]
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        column = self._columns[field]
 
         def inflate(i: int, record: bytes) -> None:  # Float colour images have no image format.
             sink.put(i, decode_array(record, column.encoding, column.stored, column.field.shape))
 
-        self._each_record(name, rows, sink.decode if column.encoding == "image" else inflate)
+        self._each_record(field, rows, sink.decode if column.encoding == "image" else inflate)
 
-    def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
-        return self._records(name, rows) if self._columns[name].encoding == "image" else None
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        return self._records(field, rows) if self._columns[field].encoding == "image" else None
 
     def _records(self, name: str, rows: np.ndarray) -> list[bytes]:
         found = [b""] * len(rows)
@@ -121,7 +126,7 @@ class StoreSource(DecodingSource):
         try:
             return self._tables.take(self._layout["columns"][name], dtype, (len(self), *shape), rows)
         except BlockError as error:
-            raise self._damaged(self._tables.file, error, name, rows[error.index]) from error
+            raise access.damaged_row(self, self._tables.file, error, name, rows[error.index]) from error
 
     def _strings(self, ids: np.ndarray) -> list[str]:
         ids = ids.astype(np.int64)
@@ -141,7 +146,7 @@ class StoreSource(DecodingSource):
         ranges = list(zip(files.tolist(), offsets.tolist(), sizes.tolist(), strict=True))
         crcs = cells["crc"].tolist()
         # A bucket hides its latency only if all requests are out at once. A disk is read while the bytes are hot.
-        fetched = self._fetch(ranges, rows) if self._remote else None
+        fetched = self._fetch(ranges, rows) if self._root.remote else None
 
         def work(piece: slice) -> None:
             found = self._fetch(ranges[piece], rows[piece]) if fetched is None else fetched[piece]
@@ -154,7 +159,7 @@ class StoreSource(DecodingSource):
                         raise ValueError("the file is cut short" if len(data) < ranges[i][2] else "checksum mismatch")
                     use(i, record)
                 except (OSError, ValueError) as error:
-                    raise self._damaged(self._root / ranges[i][0], error, name, rows[i]) from error
+                    raise access.damaged_row(self, self._root / ranges[i][0], error, name, rows[i]) from error
 
         threads.for_each(work, threads.pieces(len(rows), _RECORDS_A_TASK))
 
@@ -172,7 +177,7 @@ class StoreSource(DecodingSource):
         for key in keys:
             yield from ((key, value) for value in self._metadata_of(key, episodes).values())
 
-    def _metadata_values(self, key: str) -> list[Any]:
+    def metadata_column(self, key: str) -> list[Any]:
         count = len(self._lengths)
         found = self._metadata_of(key, np.arange(count)) if key in self._layout["metadata"] else {}
         return [found.get(episode) for episode in range(count)]

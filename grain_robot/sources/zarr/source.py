@@ -10,6 +10,7 @@ import numpy as np
 from grain_robot import limits, threads
 from grain_robot.core.field import Field
 from grain_robot.errors import MALFORMED, DatasetError, abridged, describe
+from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn
 from grain_robot.sources.frames import FrameSink
@@ -30,8 +31,6 @@ def _as_bytes(values: np.ndarray) -> np.ndarray | None:
 
 
 class ZarrSource(DecodingSource):
-    _format = "Zarr"
-
     def __init__(self, root: Location) -> None:
         self._root, self._files = root, open_files(root)
         self._arrays, self._meta = dict(self._find("data")), dict(self._find("meta"))
@@ -43,6 +42,7 @@ class ZarrSource(DecodingSource):
         super().__init__(
             {name: self._field_of(array) for name, array in self._arrays.items()}, lengths, None, str(root)
         )
+        self._set_info(format="Zarr")
         self._warned: set[str] = set()
         self._columns = {}
         for name, array in self._arrays.items():
@@ -129,7 +129,7 @@ class ZarrSource(DecodingSource):
             values = array.block(block, must_exist=self._is_picture(name))
         except ChunkError as error:
             file = self._root / error.key
-            raise self._damaged(file, documents.explain(file, error), name, row) from error
+            raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
         if name not in self._warned and (missing := array.missing_files(block)):
             self._warned.add(name)
             _log.warning(self._missing_chunk(missing[0]))
@@ -137,7 +137,7 @@ class ZarrSource(DecodingSource):
             narrow = _as_bytes(values)
             if narrow is None:
                 reason = "its first frames hold whole values from 0 to 255, but these do not"
-                raise self._damaged(self._root / array.key, reason, name, row)
+                raise access.damaged_row(self, self._root / array.key, ValueError(reason), name, row)
             return narrow
         return values.astype(field.dtype, copy=False)
 
@@ -162,17 +162,17 @@ class ZarrSource(DecodingSource):
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         return self._columns[name].read(rows)
 
-    def _frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
-        if name in self._columns:
-            self._columns[name].frames(rows, sink)
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        if field in self._columns:
+            self._columns[field].frames(rows, sink)
         else:
-            self._each_file(name, rows, sink.decode)
+            self._each_file(field, rows, sink.decode)
 
-    def _encoded(self, name: str, rows: np.ndarray) -> list[bytes] | None:
-        if name in self._columns:
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        if field in self._columns:
             return None
         found = [b""] * len(rows)
-        self._each_file(name, rows, found.__setitem__)
+        self._each_file(field, rows, found.__setitem__)
         return found
 
     def _each_file(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:
@@ -187,7 +187,7 @@ class ZarrSource(DecodingSource):
                     use(i, data)
                 except (OSError, ValueError) as error:
                     file = self._root / array.file_of((row, 0, 0, 0))
-                    raise self._damaged(file, documents.explain(file, error), name, row) from error
+                    raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
 
         threads.for_each(work, threads.pieces(len(rows), 8))
 

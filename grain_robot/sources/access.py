@@ -1,0 +1,108 @@
+"""How the rest of the package reads any source, with its answers checked.
+
+A user's source may be older than `source_info`, `episode_starts`, `metadata_column`, `read_frames` and `read_encoded`,
+and use one of those names for something else. So the package reaches them only through these functions.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from grain_robot.core.field import Field, empty_rows
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, describe, unknown
+from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.info import SourceInfo
+from grain_robot.sources.rows import block_of
+
+if TYPE_CHECKING:
+    from grain_robot.sources.base import EpisodeSource
+
+
+def info_of(source: "EpisodeSource") -> SourceInfo:
+    return source.source_info if isinstance(source.source_info, SourceInfo) else source._default_source_info
+
+
+def name_of(source: "EpisodeSource") -> str:
+    return info_of(source).name
+
+
+def episode_starts(source: "EpisodeSource") -> np.ndarray:
+    return source._starts
+
+
+def episode_rows(source: "EpisodeSource", episode: int) -> np.ndarray:
+    return np.arange(source._starts[episode], source._starts[episode + 1])
+
+
+def declared_field(source: "EpisodeSource", name: str) -> Field:
+    """The field of this name, even if it has no data."""
+    absent = info_of(source).absent
+    if name in absent:
+        return absent[name][0]
+    if name not in source._fields:
+        raise ConfigError(f"{name_of(source)}: {unknown('field', name, source._fields)}")
+    return source._fields[name]
+
+
+def readable_field(source: "EpisodeSource", name: str) -> Field:
+    """The field of this name, which must have data."""
+    absent = info_of(source).absent
+    if name in absent:
+        raise DatasetError(absent[name][1])
+    return declared_field(source, name)
+
+
+def read(source: "EpisodeSource", name: str, rows: np.ndarray) -> np.ndarray:
+    """`source.read`, checked against what the field declares."""
+    field = readable_field(source, name)
+    if not len(rows):
+        return empty_rows(field, 0)
+    values = source.read(name, rows)
+    if field.kind == "ragged":
+        return values
+    values = np.asarray(values)
+    if values.shape != (len(rows), *field.shape):
+        raise DatasetError(f"{name_of(source)}: {len(rows)} rows of {name!r}, {field}, came back as {values.shape}.")
+    return values.astype(field.dtype, copy=not values.flags.writeable)
+
+
+def read_frames(source: "EpisodeSource", name: str, rows: np.ndarray, sink: FrameSink) -> None:
+    _method(type(source), "read_frames")(source, name, rows, sink)
+
+
+def read_encoded(source: "EpisodeSource", name: str, rows: np.ndarray) -> list[bytes] | None:
+    return _method(type(source), "read_encoded")(source, name, rows)
+
+
+def metadata_column(source: "EpisodeSource", name: str) -> list[Any]:
+    return _method(type(source), "metadata_column")(source, name)
+
+
+def codec_of(source: "EpisodeSource", name: str) -> str | None:
+    return source._codec(name)
+
+
+@functools.cache
+def _method(kind: type, name: str) -> Callable[..., Any]:
+    """The nearest method of this name that takes as many arguments as `EpisodeSource`'s, and names the last alike."""
+    methods = [vars(each)[name] for each in kind.__mro__ if inspect.isfunction(vars(each).get(name))]
+    ours = next(each for each in methods if each.__qualname__ == f"EpisodeSource.{name}")
+
+    def outline(method: Callable[..., Any]) -> tuple[int, list[str]]:
+        parameters = list(inspect.signature(method).parameters)
+        return len(parameters), parameters[-1:]
+
+    return next(each for each in methods if outline(each) == outline(ours))
+
+
+def damaged_row(
+    source: "EpisodeSource", file: object, error: BaseException, field: str, row: int, reason: str | None = None
+) -> DamagedRowError:
+    """The error for a row that `error` kept from being read. A failure of the disk or the network may pass."""
+    episode = int(block_of(source._starts, np.array(row)))
+    step = int(row - source._starts[episode])
+    permanent = error.permanent if isinstance(error, DamagedRowError) else not isinstance(error, OSError)
+    return DamagedRowError(str(file), reason or describe(error), field, int(row), episode, step, permanent)

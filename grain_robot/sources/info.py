@@ -1,0 +1,36 @@
+"""What a source knows about itself, apart from its fields and episodes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from grain_robot.core.field import Field
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SourceInfo:
+    """Where a source's data is, and what is missing from it.
+
+    Attributes:
+        name: The dataset's name in messages; for a stored dataset, its path.
+        format: The format's name, such as `RLDS`.
+        remote: Reads wait on a network, so a loader keeps more of them in flight.
+        splits: For each split, the episodes of each of its shards.
+        videos: The image fields that were recorded as video.
+        absent: The declared fields that have no data, each with the reason.
+        lost: The episodes that were known at opening to be unreadable, each with the reason.
+        left_out: The names of stored episodes that got no number, each with the reason.
+
+    Example:
+        self.source_info = dataclasses.replace(self.source_info, format="HDF5", remote=True)
+    """
+
+    name: str
+    format: str = "custom"
+    remote: bool = False
+    splits: Mapping[str, Sequence[np.ndarray]] = dataclasses.field(default_factory=dict, repr=False)
+    videos: frozenset[str] = frozenset()
+    absent: Mapping[str, tuple[Field, str]] = dataclasses.field(default_factory=dict)
+    lost: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,64 @@
+"""Splits and slices: some of a source's episodes, numbered from 0."""
+
+import re
+
+import numpy as np
+
+from grain_robot.errors import ConfigError, describe, unknown
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.views import SourceView
+
+
+def split_names(split: str | None, known: list[str], dataset: object) -> list[str]:
+    """The splits that an expression such as `train[:90%]+val` draws on."""
+    if split is None:
+        if "train" not in known and len(known) != 1:
+            raise ConfigError(f"{dataset} has no split 'train'. Pass split= one of {known}.")
+        return ["train"] if "train" in known else known
+    if not isinstance(split, str):
+        raise ConfigError(f"split must be text such as 'train[:90%]', not {split!r}.")
+    names = []
+    for part in split.split("+"):
+        name = part.partition("[")[0].strip()
+        if name != "all" and name not in known:
+            raise ConfigError(f"{dataset}: {unknown('split', name, known)}")
+        names += known if name == "all" else [name]
+    return names
+
+
+def select_split(source: EpisodeSource, split: str | None) -> EpisodeSource:
+    names = split_names(split, list(access.info_of(source).splits), access.name_of(source))
+    if split is not None and "[" in split:
+        shards = _sliced(source, split)
+    else:
+        shards = [shard for name in names for shard in access.info_of(source).splits[name]]
+    episodes = np.concatenate([np.zeros(0, np.int64), *shards])
+    if not len(episodes):
+        raise ConfigError(f"{access.name_of(source)}: the split {split or names[0]!r} holds no episodes.")
+    if np.array_equal(episodes, np.arange(len(source.episode_lengths))) and len(access.info_of(source).splits) == 1:
+        return source
+    return SourceView(source, episodes)
+
+
+def _sliced(source: EpisodeSource, split: str) -> list[np.ndarray]:
+    # TFDS defines this syntax and its rounding. It takes a second to import, so only slices do.
+    try:
+        from tensorflow_datasets.core import naming, splits
+    except ImportError as error:
+        raise ConfigError(
+            f"The slice {split!r} needs tensorflow_datasets, which cannot be imported ({error}). With protobuf 4, as "
+            "openpi has it, install tensorflow-metadata==1.17.1."
+        ) from error
+
+    infos = []
+    shards: dict[str, np.ndarray] = {}
+    for name, episodes in access.info_of(source).splits.items():
+        template = naming.ShardedFileTemplate(data_dir=".", dataset_name="data", split=name, filetype_suffix="shard")
+        infos.append(splits.SplitInfo(name, [len(shard) for shard in episodes], 0, filename_template=template))
+        shards.update(zip(infos[-1].filenames, episodes, strict=True))
+    try:
+        reads = splits.SplitDict(infos)[re.sub(r"\s", "", split)].file_instructions
+    except (ValueError, AssertionError, KeyError) as error:
+        raise ConfigError(f"{access.name_of(source)}: cannot use the split {split!r}: {describe(error)}.") from error
+    return [shards[read.basename()][read.skip :][: None if read.take < 0 else read.take] for read in reads]

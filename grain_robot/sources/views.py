@@ -1,0 +1,116 @@
+"""Sources that show another source, or a part of it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.errors import ConfigError, DamagedRowError
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.rows import block_of
+
+
+class SourceView(EpisodeSource):
+    """Some episodes and fields of another source. Its episodes, rows and errors are numbered from 0.
+
+    A subclass that overrides `read` changes what every reader gets, images included.
+
+    Args:
+        inner: The source to show.
+        episodes: The numbers of its episodes to show, in this order. None is all of them.
+        fields: The names of its fields to show. None is all of them.
+
+    Example:
+        first_ten = gr.sources.SourceView(source, episodes=range(10), fields=["action"])
+    """
+
+    def __init__(
+        self,
+        inner: EpisodeSource,
+        episodes: Sequence[int] | np.ndarray | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(inner, EpisodeSource):
+            raise ConfigError(f"SourceView needs a source, such as gr.open_source(path), not {inner!r:.80}.")
+        info = access.info_of(inner)
+        self._inner = inner
+        self._episodes = np.arange(len(inner.episode_lengths)) if episodes is None else _numbers_in(inner, episodes)
+        shown = dict(inner.fields)
+        if fields is not None:
+            declared = {name: access.declared_field(inner, name) for name in arguments.names("fields", fields)}
+            shown = {name: field for name, field in declared.items() if name not in info.absent}
+            info = dataclasses.replace(info, absent={name: info.absent[name] for name in declared.keys() - shown})
+        super().__init__(shown, inner.episode_lengths[self._episodes], inner.fps, info.name)
+        if episodes is not None:
+            lost = {new: info.lost[old] for new, old in enumerate(self._episodes.tolist()) if old in info.lost}
+            info = dataclasses.replace(info, splits=self._default_source_info.splits, lost=lost)
+        self.source_info = info
+        self._shifts = inner._starts[self._episodes] - self._starts[:-1]  # from our rows to the inner source's
+        self._is_one_run = bool((self._shifts == self._shifts[:1]).all())
+
+    @contextlib.contextmanager
+    def _inner_rows(self, field: str, rows: np.ndarray) -> Iterator[np.ndarray]:
+        access.declared_field(self, field)
+        rows = np.asarray(rows, np.int64)
+        self._check_rows(rows)
+        inner_rows = rows + self._shifts[slice(1) if self._is_one_run else block_of(self._starts, rows)]
+        try:
+            yield inner_rows
+        except DamagedRowError as error:
+            row = rows[np.argmax(inner_rows == error.row)]
+            raise access.damaged_row(self, error.file, error, error.field, row, error.reason) from error.__cause__
+
+    def _is_unchanged(self, field: str) -> bool:
+        """Whether a field is the inner source's own, so that its fast paths give what `read` gives."""
+        return type(self).read is SourceView.read
+
+    def read(self, field: str, rows: np.ndarray) -> np.ndarray:
+        with self._inner_rows(field, rows) as inner_rows:
+            return self._inner.read(field, inner_rows)
+
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        if not self._is_unchanged(field):
+            super().read_frames(field, rows, sink)
+            return
+        with self._inner_rows(field, rows) as inner_rows:
+            access.read_frames(self._inner, field, inner_rows, sink)
+
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        if not self._is_unchanged(field):
+            return None
+        with self._inner_rows(field, rows) as inner_rows:
+            return access.read_encoded(self._inner, field, inner_rows)
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        return self._inner.episode_metadata(int(self._episodes[self._episode_number(episode)]))
+
+    def metadata_column(self, key: str) -> list[Any]:
+        if type(self).episode_metadata is not SourceView.episode_metadata and not key.startswith("_"):
+            return super().metadata_column(key)
+        values = access.metadata_column(self._inner, key)
+        return [values[episode] for episode in self._episodes.tolist()]
+
+    def _all_metadata(self, episode: int) -> dict[str, Any]:
+        stored = self._inner._all_metadata(int(self._episodes[episode]))
+        return {name: value for name, value in stored.items() if name.startswith("_")} | self.episode_metadata(episode)
+
+    def _codec(self, name: str) -> str | None:
+        return self._inner._codec(name) if self._is_unchanged(name) else None
+
+    def _check(self, episode: int) -> list[str]:
+        return self._inner._check(int(self._episodes[episode]))
+
+
+def _numbers_in(source: EpisodeSource, episodes: Sequence[int] | np.ndarray) -> np.ndarray:
+    numbers, count = np.array(episodes), len(source.episode_lengths)
+    are_integers = numbers.ndim == 1 and (numbers.dtype.kind in "iu" or not numbers.size)
+    if not are_integers or ((numbers < 0) | (numbers >= count)).any():
+        raise ConfigError(
+            f"episodes must list episodes of {access.name_of(source)}, from 0 to {count - 1}, not {episodes!r:.80}."
+        )
+    return numbers.astype(np.int64)
