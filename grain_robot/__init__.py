@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, Error, StateError
 
 if TYPE_CHECKING:
-    from grain_robot import checkpoint, configs, experimental, integrations, sources, transforms
+    from grain_robot import checkpoint, configs, experimental, integrations, recipes, sources, transforms
     from grain_robot.batch.stats import Stats, load_stats, save_stats
     from grain_robot.conversion.convert import convert
     from grain_robot.loading.loader import make_dataset, make_loader
@@ -40,6 +40,7 @@ __all__ = [
     "make_dataset",
     "make_loader",
     "open_source",
+    "recipes",
     "save_stats",
     "sources",
     "transforms",

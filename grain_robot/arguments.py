@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from grain_robot import limits
@@ -42,7 +42,7 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
 
 
 def image_size(value: Any) -> tuple[int, int]:
-    if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != 2:
+    if isinstance(value, str) or not isinstance(value, Collection) or len(value) != 2:
         raise ConfigError(f"image_size must be (height, width), such as (224, 224), not {value!r}.")
     height, width = (integer("image_size", side, 1) for side in value)
     if height * width * 3 > limits.STEP_BYTES:
@@ -67,6 +67,14 @@ def name(setting: str, value: Any) -> str:
 def names(setting: str, value: Any) -> tuple[str, ...]:
     """The names of keys or fields, where a lone name stands for itself."""
     return tuple(name(f"Each of {setting}", each) for each in as_tuple(value))
+
+
+def mapping(setting: str, value: Any) -> dict[Any, Any]:
+    """A setting that maps names to values: a dict, a ConfigDict or pairs."""
+    try:
+        return dict(() if value is None else value)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{setting} must be a dict, not {value!r}.") from error
 
 
 def function(setting: str, value: Any) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import grain
 import orbax.checkpoint as ocp
 
 from grain_robot.errors import ConfigError
@@ -13,11 +14,16 @@ __all__ = ["restore_args", "save_args"]
 
 
 class _StateHandler(ocp.JsonCheckpointHandler):
-    """One JSON file for all processes, which `ocp.args.JsonRestore` reads as well."""
+    """One JSON file for all processes. Checkpoints of the first release name this class, so it keeps its name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A checkpoint records this name. With Orbax's own, a program that never imports us can restore all of it.
+        self.typestr = ocp.JsonCheckpointHandler.typestr
 
     def restore(self, directory: Any, args: Any = None) -> Any:
         state = super().restore(directory, args=ocp.args.JsonRestore())
-        if isinstance(args, _Restore):
+        if isinstance(args, _Restore) and args.item is not None:
             args.item.set_state(state)
         return state
 
@@ -31,19 +37,43 @@ class _Save(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(_StateHandler, for_restore=True)
 @dataclasses.dataclass
 class _Restore(ocp.args.CheckpointArgs):
-    item: Any
+    item: Any = None  # Orbax makes one without arguments for a plain `manager.restore(step)`.
 
 
-def _checked(it: Any) -> LoaderIterator:
-    if not isinstance(it, LoaderIterator):
-        raise ConfigError(f"Expected the iterator that the loop reads, it = iter(loader), not {it!r}.")
+def _holds_a_position(state: Any) -> bool:
+    """Whether this is a loader's state, or that of a Grain iterator over a loader."""
+    if isinstance(state, Mapping):
+        return {"position", "datasets"} <= state.keys() or _holds_a_position(list(state.values()))
+    return isinstance(state, list | tuple) and any(map(_holds_a_position, state))
+
+
+def _checked(it: Any) -> grain.DatasetIterator:
+    if not isinstance(it, LoaderIterator) and not (
+        isinstance(it, grain.DatasetIterator) and _holds_a_position(it.get_state())
+    ):
+        raise ConfigError(
+            f"Expected the iterator that the loop reads, it = iter(loader) or iter(loader.map(f)), not {it!r}. For a "
+            "chain, make a loader with gr.make_loader(gr.configs.from_dataset(chain))."
+        )
     return it
 
 
+def _loader_iterator_under(it: grain.DatasetIterator) -> LoaderIterator:
+    """The loader's own iterator, if every stage after it only maps its batches."""
+    inner = it
+    while not isinstance(inner, LoaderIterator) and len(inner._parents) == 1:
+        (inner,) = inner._parents
+    if not isinstance(inner, LoaderIterator) or (inner is not it and it.get_state() != inner.get_state()):
+        raise ConfigError(f"after= and before= need the iterator of a loader or of loader.map(f), not {it!r}.")
+    return inner
+
+
 def save_args(
-    it: LoaderIterator, *, after: Mapping[str, Any] | None = None, before: Mapping[str, Any] | None = None
+    it: grain.DatasetIterator, *, after: Mapping[str, Any] | None = None, before: Mapping[str, Any] | None = None
 ) -> Any:
     """The iterator's state at this moment, as an item of `ocp.args.Composite`.
+
+    The iterator is a loader's, or that of Grain operations on a loader, such as `iter(loader.map(f))`.
 
     If the loop has fetched a batch that it has not trained on, pass it as `before`, or the last one trained on as
     `after`.
@@ -52,10 +82,12 @@ def save_args(
         items = {"model": ocp.args.StandardSave(model), "data": gr.checkpoint.save_args(it)}
         manager.save(step, args=ocp.args.Composite(**items))
     """
-    return _Save(_checked(it).get_state(after=after, before=before))
+    if after is None and before is None:
+        return _Save(_checked(it).get_state())
+    return _Save(_loader_iterator_under(_checked(it)).get_state(after=after, before=before))
 
 
-def restore_args(it: LoaderIterator) -> Any:
+def restore_args(it: grain.DatasetIterator) -> Any:
     """An item of `ocp.args.Composite` that moves the iterator to the saved state as it is restored.
 
     Example:

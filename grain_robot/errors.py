@@ -33,6 +33,8 @@ class DamagedRowError(DatasetError):
     bytes are wrong, and False if the disk or the network failed, so that the same read may succeed later.
     """
 
+    advice = ""  # What a loader adds to the message.
+
     def __init__(
         self, file: str, reason: str, field: str, row: int, episode: int, step: int, permanent: bool = True
     ) -> None:
@@ -41,7 +43,8 @@ class DamagedRowError(DatasetError):
         self.permanent = permanent
 
     def __str__(self) -> str:
-        return f"{self.file}: cannot read {self.field!r} at episode {self.episode}, step {self.step}: {self.reason}."
+        where = f"at episode {self.episode}, step {self.step}"
+        return f"{self.file}: cannot read {self.field!r} {where}: {self.reason}.{self.advice}"
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from grain_robot.core.randomness import Keys
 from grain_robot.episodes.derive import ActionsFromStates, BinarizeGripper, Derive, GripperFromCommands
 from grain_robot.episodes.filters import EveryNth, SkipUnlabelled, Trim, Where
 from grain_robot.episodes.splits import Split
-from grain_robot.readers.chunk import Window
+from grain_robot.readers.window import Window
 
 __all__ = [
     "AbsoluteActions",

@@ -47,6 +47,16 @@ def shared():
     return folder
 
 
+def bridge_like(episode):
+    names = {
+        "observation/image_0": "observation/wrist_image_left",
+        "observation/state": "observation/joint_position",
+        "action": "action_dict/joint_velocity",
+        "language_instruction": "language_instruction",
+    }
+    return {f"steps/{new}": episode[f"steps/{old}"] for new, old in names.items()}
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """One small dataset of each format. Tests that change one take a `copy`."""
@@ -64,6 +74,7 @@ def data(tmp_path_factory):
     return types.SimpleNamespace(
         root=root,
         droid=droid,
+        bridge=write_rlds(root / "bridge", "bridge", {"train": [[bridge_like(each) for each in episodes * 2]]}),
         store=root / "store",
         pusht=replay_buffer.write_buffer(
             root / "pusht.zarr", replay_buffer.pusht_arrays([23, 6, 34, 19]), [23, 6, 34, 19]

@@ -4,8 +4,10 @@ import os
 import re
 import shlex
 
+import numpy as np
 import pytest
 
+import grain_robot as gr
 from grain_robot.sources.minestudio import modalities
 from tests.support import ROOT
 
@@ -35,3 +37,20 @@ def test_its_code_runs_and_its_links_lead_somewhere(page, data, tmp_path, monkey
         if heading:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("name", ["recipes.md", "grain.md"])
+def test_the_bridge_examples_run_on_the_real_bridge(name, data, shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("data")
+    os.symlink(shared / "real/rlds/bridge/1.0.0", "data/bridge")
+    os.symlink(data.droid, "data/droid")
+    names = {"__name__": "__docs__"}
+    for _, _, code in BLOCK.findall((ROOT / "docs" / name).read_text()):
+        exec(compile(code, name, "exec"), names)
+    batch, source = gr.make_loader(names["config"]).batch(0), gr.open_source("data/bridge")
+    assert batch["image"].shape[-3:] == (224, 224, 3) and batch["origin"]["step"].max() == 8
+    episode, step = (int(batch["origin"][key][0]) for key in ("episode", "step"))
+    stored = source.episode(episode, ["action", "observation/state"])
+    expected = stored["action"] if name == "grain.md" else np.diff(stored["observation/state"], axis=0)
+    assert (batch["actions"][0, 0, :6] == expected[step, :6]).all()

@@ -20,10 +20,12 @@ from tests.support import ROOT, Numbers, having, join, take
 STORED = ROOT / "tests/stored/v1"
 PUBLIC = {
     "": "ConfigError DamagedRowError DatasetError Error StateError Stats checkpoint compute_stats configs convert "
-    "experimental integrations load_stats make_dataset make_loader open_source save_stats sources transforms",
+    "experimental integrations load_stats make_dataset make_loader open_source recipes save_stats sources transforms",
     ".checkpoint": "restore_args save_args",
-    ".configs": "chunks concat diffusion_policy droid lerobot minestudio minestudio_events mix rewind umi umi_steps",
+    ".configs": "chunks concat custom diffusion_policy droid from_dataset lerobot minestudio minestudio_events mix "
+    "rewind umi umi_steps",
     ".integrations.openpi": "compute_norm_stats create_data_loader",
+    ".recipes": "Anchors Chunk Computed Filter KeySpec Mask Plan Reader Recipe Sampler anchors future_step mix",
     ".sources": "DamagedRowError EpisodeSource Field SourceInfo SourceView register_modality",
     ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast "
     "ColorJitter Concatenate DeltaActions Derive Drop EnvActions EveryNth FillCamera GripperFromCommands Keys "

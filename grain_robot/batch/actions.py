@@ -5,27 +5,53 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grain_robot.batch.base import Transform
-from grain_robot.core.tree import Flat, get
+from grain_robot import arguments
+from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.layout import with_dimensions
+from grain_robot.core.spec import Spec
+from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True)
-class _ShiftActions(Transform):
+class _ShiftActions(SpecTransform):
     mask: Sequence[bool]
     actions: str = "actions"
     state: str = "state"
     slot: int = -1
 
-    def _shifted(self, batch: Flat, sign: int) -> Flat:
-        actions, state, width = get(batch, self.actions), get(batch, self.state), len(self.mask)
-        state = state[:, self.slot] if state.ndim == 3 else state
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        flags = tuple(arguments.flag(f"Each entry of {name}' mask", each) for each in arguments.as_tuple(self.mask))
+        object.__setattr__(self, "mask", flags)
+        arguments.names(f"{name}' actions and state", [self.actions, self.state])
+        arguments.integer(f"{name}' slot", self.slot, None)
+
+    def _current_state(self, batch: Flat, spec: Spec, actions: np.ndarray) -> np.ndarray:
+        """The state without a time axis, shaped to broadcast over the actions."""
+        state = with_dimensions(batch, spec, self.state)
+        # Beside a chunk of vectors, a field that stores a table at each step is a history too.
+        if spec[self.state].steps is not None or state.ndim == 3 >= actions.ndim:
+            if not -state.shape[1] <= self.slot < state.shape[1]:
+                raise ConfigError(f"{self} has a slot outside the {state.shape[1]} steps of the state.")
+            state = state[:, self.slot]
+        if state.ndim > actions.ndim or state.shape[1:-1] != actions.shape[actions.ndim - state.ndim + 1 : -1]:
+            raise ConfigError(f"{self} cannot match the actions {spec[self.actions]} and the state {spec[self.state]}.")
+        return state.reshape(len(state), *[1] * (actions.ndim - state.ndim), *state.shape[1:])
+
+    def _shifted(self, batch: Flat, spec: Spec, sign: int) -> Flat:
+        actions, width = with_dimensions(batch, spec, self.actions), len(self.mask)
+        state = self._current_state(batch, spec, actions)
+        if actions.dtype.hasobject or state.dtype.hasobject:
+            raise ConfigError(f"{self} needs numbers, not text.")
         if width > min(actions.shape[-1], state.shape[-1]):
-            raise ConfigError(f"{self} has a mask longer than the actions {actions.shape} or the state {state.shape}.")
+            raise ConfigError(
+                f"{self} has a mask longer than the actions {spec[self.actions]} or the state {spec[self.state]}."
+            )
         shift = sign * np.where(self.mask, state[..., :width], 0)
         shifted = actions.astype(actions.dtype if actions.dtype.kind == "f" else np.result_type(actions, shift))
-        shifted[..., :width] += shift[..., None, :] if actions.ndim > state.ndim else shift
-        return {**batch, self.actions: shifted}
+        shifted[..., :width] += shift
+        return {**batch, self.actions: shifted.reshape(batch[self.actions].shape)}
 
 
 class DeltaActions(_ShiftActions):
@@ -37,8 +63,8 @@ class DeltaActions(_ShiftActions):
         DeltaActions([True] * 7, actions="actions", state="observation/joint_position")
     """
 
-    def apply(self, batch: Flat) -> Flat:
-        return self._shifted(batch, -1)
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        return self._shifted(batch, spec, -1)
 
 
 class AbsoluteActions(_ShiftActions):
@@ -48,5 +74,5 @@ class AbsoluteActions(_ShiftActions):
         AbsoluteActions([True] * 7).map({"actions": predicted, "state": state})["actions"]
     """
 
-    def apply(self, batch: Flat) -> Flat:
-        return self._shifted(batch, 1)
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        return self._shifted(batch, spec, 1)

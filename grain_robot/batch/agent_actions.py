@@ -4,8 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from grain_robot.batch.base import Transform
+from grain_robot import arguments
+from grain_robot.batch import masks
+from grain_robot.batch.base import SpecTransform
+from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
+from grain_robot.errors import ConfigError
 
 # Each group is one digit of `buttons`, the highest first. A digit is 0 for nothing pressed, else 1 + the key's place.
 _GROUPS = (
@@ -25,7 +29,29 @@ _MAX_DEGREES, _BIN_SIZE, _MU = 10, 2, 10
 
 
 @dataclasses.dataclass(frozen=True)
-class AgentActions(Transform):
+class _Conversion(SpecTransform):
+    key: str
+    into: str
+
+    def __post_init__(self) -> None:
+        arguments.names(f"{type(self).__name__}' key and into", [self.key, self.into])
+
+    def _input(self, batch: Flat, name: str, width: int) -> np.ndarray:
+        value = get(batch, f"{self.key}/{name}")
+        if np.shape(value)[-1:] != (width,):
+            raise ConfigError(f"{self} needs a last axis of {width} in {self.key}/{name}, which is {np.shape(value)}.")
+        return value
+
+    def _meanings(self, spec: Spec) -> Spec:
+        """The new keys have the camera's time axis, and the masks that it shares with other keys."""
+        camera, own = spec[f"{self.key}/camera"], masks.masks_named_after(spec, self.key)
+        model = dataclasses.replace(camera, masks=tuple(mask for mask in camera.masks if mask.key not in own))
+        names = ["buttons", "camera", "inventory", *(name for group in _GROUPS for name in group)]
+        return {f"{self.into}/{name}": model for name in names}
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentActions(_Conversion):
     """Adds `<into>/buttons` (8,641 classes) and `<into>/camera` (121), each int64 `[..., 1]`.
 
     Example:
@@ -35,8 +61,8 @@ class AgentActions(Transform):
     key: str = "env_action"
     into: str = "agent_action"
 
-    def apply(self, batch: Flat) -> Flat:
-        x = np.clip(get(batch, f"{self.key}/camera"), -_MAX_DEGREES, _MAX_DEGREES) / _MAX_DEGREES
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        x = np.clip(self._input(batch, "camera", 2), -_MAX_DEGREES, _MAX_DEGREES) / _MAX_DEGREES
         y = np.sign(x) * (np.log(1.0 + _MU * np.abs(x)) / np.log(1.0 + _MU)) * _MAX_DEGREES
         bins = np.round((y + _MAX_DEGREES) / _BIN_SIZE).astype(np.int64)
 
@@ -57,7 +83,7 @@ class AgentActions(Transform):
 
 
 @dataclasses.dataclass(frozen=True)
-class EnvActions(Transform):
+class EnvActions(_Conversion):
     """Adds the twenty buttons and the camera's degrees that an agent's two classes stand for.
 
     Example:
@@ -67,12 +93,15 @@ class EnvActions(Transform):
     key: str = "agent_action"
     into: str = "env_action"
 
-    def apply(self, batch: Flat) -> Flat:
-        buttons, camera = (get(batch, f"{self.key}/{name}")[..., 0] for name in ("buttons", "camera"))
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        buttons, camera = (self._input(batch, name, 1)[..., 0] for name in ("buttons", "camera"))
         inventory = buttons == _INVENTORY
         rest, moves = np.divmod(np.where(inventory, 1, buttons), 2)
         u = np.where(moves[..., None], np.stack(np.divmod(camera, _BINS), -1) * _BIN_SIZE / _MAX_DEGREES - 1, 0)
-        actions = {"camera": _MAX_DEGREES * np.sign(u) * ((1 + _MU) ** np.abs(u) - 1) / _MU, "inventory": inventory * 1}
+        actions = {
+            "camera": _MAX_DEGREES * np.sign(u) * ((1 + _MU) ** np.abs(u) - 1) / _MU,
+            "inventory": inventory.astype(np.int64),
+        }
         for group in reversed(_GROUPS):
             rest, digit = np.divmod(rest, len(group) + 1)
             actions |= {name: (digit == place).astype(np.int64) for place, name in enumerate(group, 1)}

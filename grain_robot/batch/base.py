@@ -1,41 +1,75 @@
-"""Batch transforms, and how a list of them is run."""
+"""The base classes of batch transforms."""
 
 import abc
-import collections
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
 import grain
 import numpy as np
 
-from grain_robot.core.randomness import Keys
-from grain_robot.core.tree import Flat, flatten, nest
-from grain_robot.errors import ConfigError
+from grain_robot.batch.guess import guess_spec
+from grain_robot.core.randomness import Keys, keys_at
+from grain_robot.core.sample import TrackedSample
+from grain_robot.core.spec import ArraySpec, KeySpec, Spec, blank_batch, fitted, without_lost_masks
+from grain_robot.core.tree import Flat, as_array, batch_of_one, batch_size_of, flatten, nest, sample_at
 
 
-def mask_of(batch: Flat, key: str) -> np.ndarray | None:
-    """Where a key's window is real, `[B, T]`: under our name for its mask, or LeRobot's, or MineStudio's."""
-    group = key.partition("/")[0]
-    for name in (f"masks/{key}", f"{key}_is_pad", f"{'action' if group.endswith('_action') else group}_mask", "mask"):
-        if name in batch and name != key and batch[name].ndim == 2 and batch[name].shape == batch[key].shape[:2]:
-            return batch[name].astype(bool) ^ name.endswith("_is_pad")
-    return None
+class BatchStage(abc.ABC):
+    """What `Transform` and `RandomTransform` share. The package calls either one through `_call`."""
+
+    _images_only = False  # It changes no shape, and nothing but pixels, so statistics can leave it out.
+
+    @abc.abstractmethod
+    def _call(self, batch: Flat, random_keys: Any) -> Flat: ...
+
+    def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
+        """Takes the spec of the input, and returns the transform to run and the spec of its output.
+
+        Overriding this is optional. It lets a transform refuse a wrong key when the loader is built, and say which of
+        its keys are images, windows and masks. Otherwise that is inferred from what the transform does to one sample.
+        """
+        before = {key: as_array(value) for key, value in blank_batch(spec).items()}
+        after = self._call(dict(before), keys_at(0, np.zeros(1, np.int64)))
+        return self, guess_spec(flatten(after), spec, before)
+
+    def output_spec(self, input_spec: Mapping[str, Any]) -> dict[str, Any]:
+        """The shapes and types that Grain's `get_element_spec` asks of a transform."""
+        given = flatten(input_spec)
+        size = () if "valid" in given and not given["valid"].shape else next(iter(given.values())).shape[:1]
+        blank = {key: np.broadcast_to(np.empty((), v.dtype), (1, *v.shape[len(size) :])) for key, v in given.items()}
+        _, spec = self.with_spec(guess_spec(blank))
+        return nest({key: ArraySpec((*size, *each.shape), each.dtype) for key, each in spec.items()})
+
+    def _on_element(self, element: Mapping[str, Any], rng: np.random.Generator | Keys | None) -> dict[str, Any]:
+        flat = flatten(element)
+        is_sample = "valid" in flat and not np.ndim(flat["valid"])
+        batch = batch_of_one(flat) if is_sample else flat
+        if isinstance(rng, np.random.Generator):
+            rng = Keys(rng.integers(2**64, size=batch_size_of(batch), dtype="u8"))
+        if not isinstance(element, TrackedSample):
+            result = self._call(batch, rng)
+            return sample_at(flatten(result), 0) if is_sample else nest(result)
+        spec = guess_spec(batch, element.provenance.spec)
+        bound, declared = self.with_spec(spec) if overrides_with_spec(self) else (self, spec)
+        result = flatten(bound._call(batch, rng))
+        provenance = dataclasses.replace(element.provenance, spec=guess_spec(result, declared, batch))
+        return TrackedSample(sample_at(result, 0), provenance)
 
 
-def is_scalar(batch: Flat, key: str) -> bool:
-    """Whether a key is one number a step, so that its last axis is not dimensions."""
-    return batch[key].ndim == 1 or (batch[key].ndim == 2 and mask_of(batch, key) is not None)
+def overrides_with_spec(stage: BatchStage) -> bool:
+    return type(stage).with_spec is not BatchStage.with_spec
 
 
-def is_pictures(value: np.ndarray) -> bool:
-    """Whether `[B, ..., H, W, C]` is images. Small grids of floats, such as chunks of keypoints, are not."""
-    return (
-        value.ndim >= 4 and value.shape[-1] in (1, 3, 4) and (value.dtype.kind == "u" or min(value.shape[-3:-1]) >= 64)
-    )
+def declares_its_output(stage: BatchStage) -> bool:
+    """False also for a subclass that changes `apply` and inherits `with_spec`, which then knows only part of it."""
+    nearest = next(vars(each) for each in type(stage).__mro__ if vars(each).keys() & {"apply", "with_spec"})
+    return "with_spec" in nearest
 
 
-class Transform(grain.transforms.Map):
-    """A Grain transform of a whole batch, which treats each row alone and leaves its input as it was.
+class Transform(BatchStage, grain.transforms.Map):
+    """A Grain transform of a whole batch, which treats each sample alone and leaves its input as it was.
 
     Example:
         class Halve(gr.transforms.Transform):
@@ -43,18 +77,20 @@ class Transform(grain.transforms.Map):
                 return {**batch, "observation/state": batch["observation/state"] / 2}
     """
 
-    _images_only = False  # Changes no shape, and nothing but pixels, so statistics can leave it out.
-
     @abc.abstractmethod
     def apply(self, batch: Flat) -> Flat:
         """Maps a flat batch, whose nesting is joined by `/`."""
 
     def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
-        return nest(self.apply(flatten(element)))
+        """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
+        return self._on_element(element, None)
+
+    def _call(self, batch: Flat, random_keys: Any) -> Flat:
+        return self.apply(batch)
 
 
-class RandomTransform(grain.transforms.RandomMap):
-    """A `Transform` that takes all its chance from one key for each row.
+class RandomTransform(BatchStage, grain.transforms.RandomMap):
+    """A transform that makes all its random draws from one key for each sample.
 
     Example:
         class Mirror(gr.transforms.RandomTransform):
@@ -63,83 +99,55 @@ class RandomTransform(grain.transforms.RandomMap):
                 return {**batch, "action": batch["action"] * signs[:, None]}
     """
 
-    _images_only = False
-
     @abc.abstractmethod
     def apply(self, batch: Flat, keys: Keys) -> Flat:
         """Maps a flat batch, whose nesting is joined by `/`."""
 
     def random_map(self, element: Mapping[str, Any], rng: np.random.Generator | Keys) -> dict[str, Any]:
-        batch = flatten(element)
-        rows = len(next(iter(batch.values())))
-        return nest(
-            self.apply(batch, rng if isinstance(rng, Keys) else Keys(rng.integers(2**64, size=rows, dtype="u8")))
-        )
+        """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
+        return self._on_element(element, rng)
+
+    def draw_name(self) -> str:
+        """The name that selects this transform's draws: by default its class's name and its attribute `key`, if any.
+
+        Transforms of one name are numbered in their order, so putting one in front of another changes that one's
+        draws. Override this to tell them apart, or to keep the draws when you rename the class.
+        """
+        return default_draw_name(self)
+
+    def _call(self, batch: Flat, random_keys: Any) -> Flat:
+        return self.apply(batch, random_keys)
 
 
-def check_transforms(transforms: Sequence[Any]) -> tuple[Any, ...]:
-    for transform in transforms:
-        if isinstance(transform, type) or not (
-            callable(transform) or hasattr(transform, "map") or hasattr(transform, "random_map")
-        ):
-            raise ConfigError(
-                f"{transform!r} in `transforms` is not a transform or function. Filters go in `filters`, and derived "
-                "fields in `derived`: nothing is dropped from a batch."
-            )
-    return tuple(transforms)
+def default_draw_name(transform: object) -> str:
+    """Saved states depend on this."""
+    return f"{type(transform).__name__} {getattr(transform, 'key', '')}"
 
 
-def run_transforms(transforms: Sequence[Any], batch: Flat, keys: Keys, skip_images: bool = False) -> Flat:
-    """Runs our transforms, Grain's, and plain functions of a nested batch. `origin/*` and `valid` always survive."""
-    kept = {key: value for key, value in batch.items() if key == "valid" or key.startswith("origin/")}
-    seen: collections.Counter[str] = collections.Counter()
-    for transform in transforms:
-        if hasattr(transform, "random_map"):
-            # Named for what it is and acts on, not its place in the list, so that adding one changes no other.
-            name = f"{type(transform).__name__} {getattr(transform, 'key', '')}"
-            seen[name] += 1
-            own_keys = keys.fold(f"{name} {seen[name]}")
-        if isinstance(transform, Transform | RandomTransform):
-            if not (skip_images and transform._images_only):
-                result = (
-                    transform.apply(batch) if isinstance(transform, Transform) else transform.apply(batch, own_keys)
-                )
-                batch = (
-                    result
-                    if type(transform).__module__.startswith("grain_robot.")
-                    else _checked(transform, result, len(keys))
-                )
-        elif hasattr(transform, "random_map"):
-            batch = _row_by_row(transform, batch, own_keys)
-        else:
-            batch = _checked(transform, getattr(transform, "map", transform)(nest(batch)), len(keys))
-        batch = kept | batch
-    return batch
+class SpecTransform(Transform):
+    """A built-in transform. The shapes and types of its output are those that it gives a blank sample."""
 
+    _spec: Spec | None = None
 
-def _row_by_row(transform: Any, batch: Flat, keys: Keys) -> Flat:
-    """A Grain `RandomMap` wants a generator. One for the whole batch would tie a row's draws to its neighbours."""
-    rows = []
-    for i, key in enumerate(keys._values.tolist()):
-        row = nest({name: value[i : i + 1] for name, value in batch.items()})
-        rows.append(_checked(transform, transform.random_map(row, np.random.Generator(np.random.Philox(key))), 1))
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    @abc.abstractmethod
+    def _apply(self, batch: Flat, spec: Spec) -> Flat: ...
 
+    def _meanings(self, spec: Spec) -> Mapping[str, KeySpec]:
+        """For each key that it adds or changes, a spec that has the right time axis, masks and kind."""
+        return {}
 
-def _checked(transform: Any, result: Any, rows: int) -> Flat:
-    if not isinstance(result, Mapping):
-        raise ConfigError(f"The transform {transform!r} must return the batch as a dict, not {type(result).__name__}.")
-    batch = {key: as_array(value) for key, value in flatten(result).items()}
-    for key, value in batch.items():
-        if value.shape[:1] != (rows,):
-            raise ConfigError(
-                f"The transform {transform!r} gave {key!r} the shape {value.shape} in a batch of {rows}. Transforms "
-                "get whole batches; wrap a function of one sample in gr.transforms.PerSample."
-            )
-    return batch
+    def _example(self, spec: Spec) -> Flat:
+        return blank_batch(spec)
 
+    def apply(self, batch: Flat) -> Flat:
+        is_described = self._spec is not None and self._spec.keys() == batch.keys()
+        return self._apply(batch, self._spec if self._spec and is_described else guess_spec(batch, self._spec))
 
-def as_array(value: Any) -> np.ndarray:
-    """A writable array, with text as `str` objects."""
-    array = np.asarray(value)
-    return array.astype(object) if array.dtype.kind in "SU" else array if array.flags.writeable else array.copy()
+    def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
+        example, bound = self._apply(self._example(spec), spec), copy.copy(self)
+        object.__setattr__(bound, "_spec", spec)
+        meanings = {**spec, **self._meanings(spec)}
+        timed = {mask.key for each in meanings.values() if each.steps for mask in each.masks if mask.over == "time"}
+        for key in (timed & example.keys()) - meanings.keys():
+            meanings[key] = KeySpec(fitted(None, example[key]).field, steps=1)
+        return bound, without_lost_masks({key: fitted(meanings.get(key), value) for key, value in example.items()})

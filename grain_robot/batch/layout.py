@@ -6,29 +6,30 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from grain_robot import arguments
-from grain_robot.batch.base import Transform, mask_of
+from grain_robot import arguments, limits
+from grain_robot.batch import masks
+from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.guess import GuessedKeySpec
+from grain_robot.core.spec import KeySpec, Mask, Spec, spec_of
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
 
-_MASK_GROUPS = ("masks/", "dimension_masks/", "camera_masks/")
 
-
-def _family(batch: Flat, key: str) -> dict[str, tuple[str, str]]:
-    """The key or the group of keys with this name, and their masks. Each comes with what stands around the name."""
-    if not any(each == key or each.startswith(f"{key}/") for each in batch):
-        get(batch, key)
-    family = {
-        each: (prefix, each.removeprefix(prefix + key))
-        for each in batch
-        for prefix in ("", *_MASK_GROUPS)
-        if each == prefix + key or each.startswith(f"{prefix}{key}/")
-    }
-    return family | {key + suffix: ("", suffix) for suffix in ("_is_pad", "_mask") if key + suffix in batch}
+def with_dimensions(batch: Flat, spec: Spec, key: str) -> np.ndarray:
+    """A key's array with dimensions as its last axis. One number a step is one dimension."""
+    return batch[key] if spec_of(spec, key).field.shape else batch[key][..., None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rename(Transform):
+class _OfKeys(SpecTransform):
+    keys: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", arguments.names(f"{type(self).__name__}'s keys", self.keys))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rename(SpecTransform):
     """Renames keys, or groups of keys.
 
     Example:
@@ -37,90 +38,122 @@ class Rename(Transform):
 
     names: Mapping[str, str]
 
-    def apply(self, batch: Flat) -> Flat:
-        moves = {
-            key: before + new + after
-            for old, new in self.names.items()
-            for key, (before, after) in _family(batch, old).items()
-        }
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", arguments.mapping("Rename's names", self.names))
+        arguments.names("Rename's names", [*self.names, *self.names.values()])
+
+    def _moves(self, spec: Spec) -> dict[str, str]:
+        moves: dict[str, str] = {}
+        for old, new in self.names.items():
+            moves |= {key: new + key.removeprefix(old) for key in masks.members(spec, old)}
+            moves |= masks.masks_named_after(spec, old, new)
+        return moves
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        moves = self._moves(spec)
         renamed = {moves.get(key, key): value for key, value in batch.items()}
         if len(renamed) < len(batch):
             raise ConfigError(f"{self} would put two arrays under one key. Drop one of them first.")
         return renamed
 
+    def _meanings(self, spec: Spec) -> Spec:
+        moves = self._moves(spec)
+        return {
+            moves.get(key, key): dataclasses.replace(
+                each, masks=tuple(dataclasses.replace(mask, key=moves.get(mask.key, mask.key)) for mask in each.masks)
+            )
+            for key, each in spec.items()
+        }
 
-@dataclasses.dataclass(frozen=True)
-class Select(Transform):
-    """Keeps only these keys or groups, with `origin/*` and `valid`.
+
+class Select(_OfKeys):
+    """Keeps only these keys or groups, with their masks, `origin/*` and `valid`.
 
     Example:
         Select(["image", "action"])
     """
 
-    keys: Sequence[str]
-
-    def apply(self, batch: Flat) -> Flat:
-        kept = {each for key in arguments.as_tuple(self.keys) for each in _family(batch, key)}
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        kept = {key for name in self.keys for key in masks.members(spec, name)}
+        kept |= {mask.key for key in kept for mask in spec[key].masks}
+        kept |= {mask for name in self.keys for mask in masks.masks_named_after(spec, name)}
         return {
             key: value for key, value in batch.items() if key in kept or key == "valid" or key.startswith("origin/")
         }
 
 
-@dataclasses.dataclass(frozen=True)
-class Drop(Transform):
-    """Removes these keys or groups.
+class Drop(_OfKeys):
+    """Removes these keys or groups, and the masks that are named after them.
 
     Example:
         Drop(["step_id"])
     """
 
-    keys: Sequence[str]
-
-    def apply(self, batch: Flat) -> Flat:
-        dropped = {each for key in arguments.as_tuple(self.keys) for each in _family(batch, key)}
-        return {key: value for key, value in batch.items() if key not in dropped}
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        return masks.without(batch, spec, self.keys)
 
 
 @dataclasses.dataclass(frozen=True)
-class Concatenate(Transform):
+class Concatenate(_OfKeys):
     """Replaces keys by one that joins them on the last axis. A key with one axis fewer is one column.
+
+    A step is real in `masks/<into>` if it is real in all the keys. Masks of dimensions are joined like the keys.
 
     Example:
         Concatenate(["observation/joint_position", "observation/gripper_position"], into="state")
     """
 
-    keys: Sequence[str]
     into: str
 
-    def apply(self, batch: Flat) -> Flat:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.name("Concatenate's into", self.into)
+        if not self.keys:
+            raise ConfigError(f"{self} needs at least one key.")
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
         parts = [get(batch, key) for key in self.keys]
-        masks = [mask for key in self.keys if (mask := mask_of(batch, key)) is not None]
-        rank = max(3 if masks else 2, *(part.ndim for part in parts))
+        timed = [key for key in self.keys if spec[key].steps is not None]
+        rank = max(3 if timed else 2, *(part.ndim for part in parts))
+        for key in self.keys:
+            is_timeless = key not in timed and not isinstance(spec[key], GuessedKeySpec)
+            if is_timeless and batch[key].ndim < rank and any(type(spec[each]) is KeySpec for each in timed):
+                raise ConfigError(
+                    f"{self} cannot join {timed[0]!r}, which has a time axis, and {key!r}, which has none."
+                )
         parts = [part[..., None] if part.ndim == rank - 1 else part for part in parts]
-        if len({part.shape[:-1] for part in parts}) > 1:
-            raise ConfigError(f"{self} cannot join the shapes {[part.shape for part in parts]}.")
-        used = {name for key in self.keys for name in (key, f"{key}_is_pad", *(each + key for each in _MASK_GROUPS))}
-        rest = {key: value for key, value in batch.items() if key not in used}
-        joined = {f"masks/{self.into}": np.logical_and.reduce(masks)} if masks else {}
-        return {**rest, self.into: np.concatenate(parts, axis=-1), **joined}
+        if len({(part.shape[:-1], part.dtype.hasobject) for part in parts}) > 1:
+            raise ConfigError(f"{self} cannot join {', '.join(str(spec[key]) for key in self.keys)}.")
+        joined = {self.into: np.concatenate(parts, axis=-1)}
+        for mask in self._masks(spec):
+            found = [masks.real_parts(batch, spec, key, mask.over) for key in self.keys]
+            if mask.over == "dimension":
+                whole = (np.ones((len(part), part.shape[-1]), bool) for part in parts)
+                own = (ones if each is None or each.ndim > 2 else each for each, ones in zip(found, whole, strict=True))
+                joined[mask.key] = np.concatenate(list(own), axis=-1)
+            else:
+                joined[mask.key] = np.logical_and.reduce([each for each in found if each is not None])
+        return masks.without(batch, spec, self.keys) | joined
+
+    def _masks(self, spec: Spec) -> tuple[Mask, ...]:
+        kinds = {mask.over for key in self.keys for mask in spec[key].masks if mask.over != "time" or spec[key].steps}
+        every = (
+            Mask(f"masks/{self.into}"),
+            Mask(f"dimension_masks/{self.into}", "dimension"),
+            Mask(f"camera_masks/{self.into}", "camera"),
+        )
+        return tuple(mask for mask in every if mask.over in kinds)
+
+    def _meanings(self, spec: Spec) -> Spec:
+        model = next((spec[key] for key in self.keys if spec[key].steps is not None), spec[self.keys[0]])
+        return {self.into: dataclasses.replace(model, masks=self._masks(spec))}
 
 
 @dataclasses.dataclass(frozen=True)
-class Columns(Transform):
-    """Replaces a key by parts of its last axis, each with the key's mask."""
-
-    key: str
-    parts: Mapping[str, slice]
-
-    def apply(self, batch: Flat) -> Flat:
-        parts = {name: get(batch, self.key)[..., columns].copy() for name, columns in self.parts.items()}
-        masks = {f"masks/{name}": batch[f"masks/{self.key}"].copy() for name in parts if f"masks/{self.key}" in batch}
-        return Drop([self.key]).apply(batch) | parts | masks
-
-
-@dataclasses.dataclass(frozen=True)
-class PadDimensions(Transform):
+class PadDimensions(SpecTransform):
     """Pads the last axis with zeros. `dimension_masks/<key>`, bool `[B, size]`, is True on the real dimensions.
+
+    A key of one number a step counts as one dimension, and gains an axis.
 
     Example:
         PadDimensions("action", 32)
@@ -129,22 +162,31 @@ class PadDimensions(Transform):
     key: str
     size: int
 
-    def apply(self, batch: Flat) -> Flat:
-        value = get(batch, self.key)
-        if value.ndim < 2 or value.shape[-1] > arguments.integer("PadDimensions' size", self.size, 1):
-            raise ConfigError(f"{self} cannot pad the shape {value.shape}; it never cuts.")
+    def __post_init__(self) -> None:
+        arguments.name("PadDimensions' key", self.key)
+        arguments.integer("PadDimensions' size", self.size, 1, limits.DIMENSIONS)
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        value, mask_key = with_dimensions(batch, spec, self.key), f"dimension_masks/{self.key}"
+        if value.dtype.hasobject or value.shape[-1] > self.size:
+            raise ConfigError(f"{self} cannot pad {spec[self.key]}; it pads numbers, and never cuts.")
         padded = np.zeros((*value.shape[:-1], self.size), value.dtype)
         padded[..., : value.shape[-1]] = value
         mask = np.zeros((len(value), self.size), bool)
-        mask[:, : value.shape[-1]] = batch.get(f"dimension_masks/{self.key}", True)
-        return {**batch, self.key: padded, f"dimension_masks/{self.key}": mask}
+        mask[:, : value.shape[-1]] = batch.get(mask_key, True)
+        return {**batch, self.key: padded, mask_key: mask}
+
+    def _meanings(self, spec: Spec) -> Spec:
+        mask = Mask(f"dimension_masks/{self.key}", "dimension")
+        others = (each for each in spec[self.key].masks if each != mask)
+        return {self.key: dataclasses.replace(spec[self.key], masks=(mask, *others))}
 
 
 @dataclasses.dataclass(frozen=True)
-class FillCamera(Transform):
+class FillCamera(SpecTransform):
     """Adds a black camera shaped like another, if the key is missing. `camera_masks/<key>`, bool `[B]`, says if not.
 
-    Give it to every dataset of a mixture, so that all have the mask.
+    Give it to every dataset of a mixture, so that all have the mask. Every step of an added window counts as padding.
 
     Example:
         FillCamera("wrist_image", like="image")
@@ -153,26 +195,49 @@ class FillCamera(Transform):
     key: str
     like: str
 
-    def apply(self, batch: Flat) -> Flat:
+    def __post_init__(self) -> None:
+        arguments.names("FillCamera's key and like", [self.key, self.like])
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
         model = get(batch, self.like)
-        added = {f"camera_masks/{self.key}": np.full(len(model), self.key in batch)}
+        added: Flat = {f"camera_masks/{self.key}": np.full(len(model), self.key in batch)}
         if self.key not in batch:
             added[self.key] = np.zeros(model.shape, model.dtype)
-            if f"masks/{self.like}" in batch:
-                added[f"masks/{self.key}"] = np.zeros_like(batch[f"masks/{self.like}"])
+            for old, mask in masks.time_masks_for(spec, self.like, self.key).items():
+                added[mask.key] = np.full(batch[old].shape, mask.true_is_pad)
         return added | batch
+
+    def _meanings(self, spec: Spec) -> Spec:
+        own = spec[self.key].masks if self.key in spec else masks.time_masks_for(spec, self.like, self.key).values()
+        every = tuple(dict.fromkeys([*own, Mask(f"camera_masks/{self.key}", "camera")]))
+        return {self.key: dataclasses.replace(spec.get(self.key, spec[self.like]), masks=every)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Cast(Transform):
+class Cast(_OfKeys):
     """Changes the type of these keys.
 
     Example:
         Cast(["actions", "state"], np.float32)
     """
 
-    keys: Sequence[str]
     dtype: npt.DTypeLike
 
-    def apply(self, batch: Flat) -> Flat:
-        return batch | {key: get(batch, key).astype(self.dtype) for key in arguments.as_tuple(self.keys)}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            np.dtype(self.dtype)
+        except TypeError as error:
+            raise ConfigError(f"Cast's dtype must be a NumPy type, such as np.float32, not {self.dtype!r}.") from error
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        try:
+            return batch | {key: get(batch, key).astype(self.dtype) for key in self.keys}
+        except ValueError as error:
+            raise ConfigError(f"{self} cannot convert text that is not a number: {error}.") from error
+
+    def _example(self, spec: Spec) -> Flat:
+        blank = super()._example(spec)  # Text may hold numbers, which the empty text of a blank sample does not.
+        return blank | {
+            key: np.full(blank[key].shape, "0", object) for key in self.keys if spec_of(spec, key).dtype.hasobject
+        }

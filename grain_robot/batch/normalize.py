@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.batch.base import Transform, is_scalar
+from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.guess import GuessedKeySpec
 from grain_robot.batch.stats import Stats
+from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError, unknown
 
@@ -30,14 +32,16 @@ def warn_if_constant(key: str, spreads: np.ndarray) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Affine(Transform):
+class _Affine(SpecTransform):
     stats: Mapping[str, Stats]
     method: str = "z_score"
     masks: Mapping[str, Sequence[bool]] | None = None
 
     def __post_init__(self) -> None:
-        for key in (self.masks or {}).keys() - self.stats.keys():
-            raise ConfigError(f"`masks` has a key without statistics. {unknown('key', key, self.stats)}")
+        if not isinstance(self.stats, Mapping):
+            raise ConfigError(f"stats must be a dict of gr.Stats, as gr.load_stats gives, not {self.stats!r:.80}.")
+        if strays := sorted(arguments.mapping("masks", self.masks).keys() - self.stats.keys()):
+            raise ConfigError(f"`masks` has a key without statistics. {unknown('key', strays[0], self.stats)}")
         for key in self.stats:
             self._coefficients(key)
 
@@ -55,15 +59,21 @@ class _Affine(Transform):
             raise ConfigError(f"The mask of {key!r} has {mask.size} entries, and its statistics {scale.size}.")
         return np.where(mask, centre, 0), np.where(mask, scale, 1)
 
-    def _map(self, batch: Flat, inverse: bool) -> Flat:
+    def _scaled(self, batch: Flat, spec: Spec, keys: Iterable[str], inverse: bool) -> Flat:
         out = dict(batch)
-        for key in self.stats:
+        for key in keys:
             value, (centre, scale) = get(batch, key), self._coefficients(key)
+            if value.dtype.hasobject:
+                raise ConfigError(f"{key!r} is text, and cannot be normalised.")
+            is_padded = f"dimension_masks/{key}" in batch
             # A prediction comes without the mask that would show a window of scalars for what it is.
-            if scale.size > 1 or not (is_scalar(batch, key) or (inverse and f"dimension_masks/{key}" not in batch)):
+            may_be_scalar = inverse and isinstance(spec[key], GuessedKeySpec) and not is_padded
+            if value.ndim == 1 and scale.size > 1 and not isinstance(spec[key], GuessedKeySpec):
+                raise ConfigError(f"{key!r} has 1 dimension, and its statistics {scale.shape[-1]}.")
+            if scale.size > 1 or (spec[key].field.shape and not may_be_scalar):
                 # Statistics padded to a model's width are cut; a model's padding dimensions pass through.
                 extra = [(0, 0)] * (scale.ndim - 1) + [(0, max(value.shape[-1] - scale.shape[-1], 0))]
-                if extra[-1][1] and not (inverse or f"dimension_masks/{key}" in batch):
+                if extra[-1][1] and not (inverse or is_padded):
                     raise ConfigError(
                         f"{key!r} has {value.shape[-1]} dimensions, and its statistics {scale.shape[-1]}."
                     )
@@ -91,8 +101,8 @@ class Normalize(_Affine):
         for key in self.stats:
             warn_if_constant(key, self._coefficients(key)[1])
 
-    def apply(self, batch: Flat) -> Flat:
-        return self._map(batch, inverse=False)
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        return self._scaled(batch, spec, self.stats, inverse=False)
 
 
 class Unnormalize(_Affine):
@@ -102,7 +112,5 @@ class Unnormalize(_Affine):
         Unnormalize(stats, "quantile").map({"actions": predicted})["actions"]
     """
 
-    def apply(self, batch: Flat) -> Flat:
-        stats = {key: each for key, each in self.stats.items() if key in batch} or self.stats
-        masks = {key: mask for key, mask in (self.masks or {}).items() if key in stats}
-        return Unnormalize(stats, self.method, masks)._map(batch, inverse=True)
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        return self._scaled(batch, spec, [key for key in self.stats if key in batch] or self.stats, inverse=True)

@@ -1,15 +1,17 @@
 """Runs a user's function of one sample."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from grain_robot import threads
-from grain_robot.batch.base import Transform, as_array
-from grain_robot.core.tree import Flat, flatten, nest
+from grain_robot import arguments, threads
+from grain_robot.batch.base import Transform
+from grain_robot.core.tree import Flat, as_array, batch_size_of, flatten, nest
 from grain_robot.errors import ConfigError
+
+_SAMPLES_A_TASK = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,22 +24,38 @@ class PerSample(Transform):
 
     function: Callable[[dict[str, Any]], Mapping[str, Any]]
 
+    def __post_init__(self) -> None:
+        arguments.function("PerSample's function", self.function)
+
     def apply(self, batch: Flat) -> Flat:
-        results: list[Flat] = [{}] * len(next(iter(batch.values())))
+        def one(index: int) -> Any:
+            return self.function(nest({key: value[index, ...].copy()[()] for key, value in batch.items()}))
 
-        def work(piece: slice) -> None:
-            for i in range(piece.start, piece.stop):
-                result = self.function(nest({key: value[i, ...].copy()[()] for key, value in batch.items()}))
-                if not isinstance(result, Mapping):
-                    raise ConfigError(
-                        f"{self.function!r} must return the sample as a dict, not {type(result).__name__}."
-                    )
-                results[i] = {key: as_array(value) for key, value in flatten(result).items() if value is not None}
+        return stack_samples(self.function, for_each_sample(one, batch_size_of(batch)))
 
-        threads.for_each(work, threads.pieces(len(results), 8))
-        layouts = [{key: value.shape for key, value in result.items()} for result in results]
-        for layout in layouts:
-            if layout != layouts[0]:
-                differences = sorted(layout.items() ^ layouts[0].items())
-                raise ConfigError(f"{self.function!r} gave samples that differ in keys or shapes: {differences}.")
-        return {key: np.stack([result[key] for result in results]) for key in results[0]}
+
+def for_each_sample(function: Callable[[int], Any], count: int) -> list[Any]:
+    """`function(index)` for each sample of a batch, shared with idle threads."""
+    results: list[Any] = [None] * count
+
+    def work(piece: slice) -> None:
+        for index in range(piece.start, piece.stop):
+            results[index] = function(index)
+
+    threads.for_each(work, threads.pieces(count, _SAMPLES_A_TASK))
+    return results
+
+
+def stack_samples(function: object, samples: Sequence[Any]) -> Flat:
+    """The batch of the samples that a user's function returned."""
+    results = []
+    for sample in samples:
+        if not isinstance(sample, Mapping):
+            raise ConfigError(f"{function!r} must return the sample as a dict, not {type(sample).__name__}.")
+        results.append({key: as_array(value) for key, value in flatten(sample).items() if value is not None})
+    layouts = [{key: value.shape for key, value in result.items()} for result in results]
+    for layout in layouts:
+        if layout != layouts[0]:
+            differences = sorted(layout.items() ^ layouts[0].items())
+            raise ConfigError(f"{function!r} gave samples that differ in keys or shapes: {differences}.")
+    return {key: np.stack([result[key] for result in results]) for key in results[0]}

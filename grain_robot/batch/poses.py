@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.batch.base import Transform
+from grain_robot.batch import masks
+from grain_robot.batch.base import SpecTransform
 from grain_robot.core import rotations
+from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
 
@@ -19,29 +21,39 @@ def _inverse(rotation: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class _PoseTransform(Transform):
+class _PoseTransform(SpecTransform):
     key: str
     base: str | Sequence[str]
     representation: str = "relative"
     into: str | None = None
 
-    def apply(self, batch: Flat) -> Flat:
-        value, bases = get(batch, self.key), [get(batch, key) for key in arguments.as_tuple(self.base)]
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        arguments.names(f"{name}' key and into", [self.key, self.into or self.key])
+        if not arguments.names(f"{name}' base", self.base):
+            raise ConfigError(f"{self} needs at least one base.")
         representation = arguments.choice("pose representation", self.representation, _REPRESENTATIONS)
-        if value.ndim != 3 or value.shape[-1] % len(bases) or any(base.shape[-1] < 6 for base in bases):
+        object.__setattr__(self, "representation", representation)
+
+    def _meanings(self, spec: Spec) -> Spec:
+        into = self.into or self.key
+        own = tuple(masks.time_masks_for(spec, self.key, into).values())
+        return {into: dataclasses.replace(spec[self.key], masks=own)}
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        value, bases = get(batch, self.key), [get(batch, key) for key in arguments.as_tuple(self.base)]
+        widths = [spec[key].field.shape[-1:] for key in arguments.as_tuple(self.base)]
+        if value.ndim != 3 or value.shape[-1] % len(bases) or min(widths) < (6,):
             raise ConfigError(
                 f"{self} needs poses [B, T, columns] and bases [B, 6], not {value.shape}, {bases[0].shape}."
             )
         arms = []
         for arm, base in zip(np.split(value.astype(np.float64), len(bases), axis=-1), bases, strict=True):
             base = base.reshape(len(base), -1, base.shape[-1])[:, -1:].astype(np.float64)  # A history ends with now.
-            arms.append(self._convert(arm, base[..., :3], rotations.matrix_of(base[..., 3:6]), representation))
-        mask = (
-            {f"masks/{self.into}": batch[f"masks/{self.key}"].copy()}
-            if self.into and f"masks/{self.key}" in batch
-            else {}
-        )
-        return {**batch, self.into or self.key: np.concatenate(arms, axis=-1).astype(np.float32), **mask}
+            arms.append(self._convert(arm, base[..., :3], rotations.matrix_of(base[..., 3:6]), self.representation))
+        into = self.into or self.key
+        copies = masks.copied_masks(batch, masks.time_masks_for(spec, self.key, into))
+        return {**batch, into: np.concatenate(arms, axis=-1).astype(np.float32), **copies}
 
     def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
         raise NotImplementedError

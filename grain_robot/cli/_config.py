@@ -59,7 +59,7 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
             overrides = defaults | overrides
         else:
             name, given = args.config.lower().replace("-", "_"), {}
-        presets = [each for each in configs.__all__ if each not in ("mix", "concat")]
+        presets = [each for each in configs.__all__ if each not in ("mix", "concat", "custom", "from_dataset")]
         if name not in presets:
             raise ConfigError(f"{unknown('preset', args.config, presets)} A config file's name ends in .py.")
         for parameter in list(inspect.signature(getattr(configs, name)).parameters.values())[1:]:

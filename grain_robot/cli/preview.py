@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> None:
 
         config = config_of(args, batch_size=8)
         loader, n = make_loader(config), args.batch or 0
-        page = batch_page(flatten(loader.batch(n)), n, [dataset.name for dataset in loader._stream.datasets])
+        stream = loader._producer.stream
+        page = batch_page(flatten(loader.batch(n)), stream.spec, n, [dataset.name for dataset in stream.datasets])
         file = write_output(args.out, config.get("path"), lambda out: out.write_bytes(page.encode(errors="replace")))
     else:
         raise ConfigError("--batch goes with --out FILE.html, and --episode with --out FILE.mp4.")

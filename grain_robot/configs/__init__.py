@@ -1,19 +1,23 @@
 """One preset for each recipe. Each returns a locked `ml_collections.ConfigDict` for `gr.make_loader`."""
 
 from grain_robot.configs._chunks import chunks
-from grain_robot.configs._combine import concat, mix
+from grain_robot.configs._combine import concat, from_dataset, mix
+from grain_robot.configs._custom import custom
 from grain_robot.configs._diffusion_policy.preset import diffusion_policy
 from grain_robot.configs._droid.preset import droid
 from grain_robot.configs._lerobot import lerobot
 from grain_robot.configs._minestudio.preset import minestudio, minestudio_events
 from grain_robot.configs._rewind.preset import rewind
-from grain_robot.configs._umi.preset import umi, umi_steps
+from grain_robot.configs._umi.preset import umi
+from grain_robot.configs._umi.steps import umi_steps
 
 __all__ = [
     "chunks",
     "concat",
+    "custom",
     "diffusion_policy",
     "droid",
+    "from_dataset",
     "lerobot",
     "minestudio",
     "minestudio_events",

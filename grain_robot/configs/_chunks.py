@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from ml_collections import ConfigDict
 
-from grain_robot.configs._settings import Preset, make_config, mapping, padded_resize, register
+from grain_robot import arguments
+from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._sized import Sized
 from grain_robot.errors import ConfigError
-from grain_robot.readers.chunk import Chunk, Window
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.readers.window import Window
+from grain_robot.recipes import Chunk, Recipe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
@@ -37,7 +39,7 @@ def chunks(
 
 
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
-    windows = mapping("windows", config.windows)
+    windows = arguments.mapping("windows", config.windows)
     if not windows:
         raise ConfigError(f"windows is empty. {access.name_of(source)} has the fields {list(source.fields)}.")
     readers = []
@@ -46,8 +48,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
             window = window if isinstance(window, Window) else Window(window)
         except ConfigError as error:
             raise ConfigError(f"windows[{name!r}]: {error}") from error
-        readers.append(Chunk(name, name, window, resize=padded_resize(config)))
-    return Recipe(readers)
+        readers.append(Sized(Chunk(name, window=window), image_size_of(config)))
+    return Recipe(readers=readers)
 
 
 register(Preset(chunks, _recipe))

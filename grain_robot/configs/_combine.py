@@ -1,10 +1,13 @@
-"""Configs made of other configs."""
+"""Configs made of other configs, or of a chain."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import grain
 from ml_collections import ConfigDict
 
 from grain_robot.configs._settings import RUN_SETTINGS, Preset, make_config, preset_of, register
+from grain_robot.recipes.chain import Batches, Chain, chain_in
 
 
 def mix(
@@ -41,9 +44,9 @@ def concat(configs: Sequence[ConfigDict]) -> ConfigDict:
 
 
 def contiguous(config: ConfigDict, stride: int = 1) -> ConfigDict:
-    """An order for recurrent policies: each row of the batch follows an episode, anchor after anchor.
+    """An order for recurrent policies: each slot of the batch follows an episode, anchor after anchor.
 
-    `is_first` is True where a row starts anew, and its recurrent state must be reset. This order alone depends on the
+    `is_first` is True where a slot starts anew, and its recurrent state must be reset. This order alone depends on the
     batch size.
 
     Args:
@@ -58,5 +61,28 @@ def contiguous(config: ConfigDict, stride: int = 1) -> ConfigDict:
     return make_config("contiguous", {"config": member, "stride": stride} | {key: config[key] for key in RUN_SETTINGS})
 
 
-for _preset in (mix, concat, contiguous):
+def from_dataset(dataset: grain.MapDataset) -> ConfigDict:
+    """A config for a chain that starts with `gr.recipes.anchors`, which gives it sharding and exact resuming.
+
+    The chain decides the seed and the shuffle, so the config refuses other values for them. `num_epochs` starts as the
+    chain's, and `batch_size` as that of a final `.batch()`. A stage that is Grain's own is refused, with the way round.
+
+    Example:
+        config = gr.configs.from_dataset(R.anchors(source).seed(7).shuffle().repeat().map(R.Chunk("action")))
+    """
+    size = {"batch_size": dataset.size} if isinstance(dataset, Batches) else {}
+    return make_config("from_dataset", {"dataset": dataset, **settings_of(chain_in(dataset)), **size})
+
+
+def settings_of(chain: Chain) -> dict[str, Any]:
+    """The settings of a config that a chain decides."""
+    node = chain._node
+    return {
+        "seed": node.seed or 0,
+        "shuffle": any(each.shuffles for each in node.every_node()),
+        "num_epochs": None if node.is_endless or not node.epoch_length else node.length // node.epoch_length,
+    }
+
+
+for _preset in (mix, concat, contiguous, from_dataset):
     register(Preset(_preset))

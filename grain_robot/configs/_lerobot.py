@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.configs._settings import Preset, make_config, mapping, padded_resize, register
+from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._sized import Sized
 from grain_robot.errors import ConfigError
-from grain_robot.readers.chunk import Chunk, Window
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.readers.window import Window
+from grain_robot.recipes import Chunk, Mask, Recipe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
@@ -59,18 +60,18 @@ def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[i
 
 
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
-    deltas = mapping("delta_timestamps", config.delta_timestamps)
+    deltas = arguments.mapping("delta_timestamps", config.delta_timestamps)
     names = list(source.fields if config.fields is None else arguments.as_tuple(config.fields))
     if config.fields is None:
         for name in access.info_of(source).absent.keys() - deltas.keys():
             _log.warning("%s It is left out.", access.info_of(source).absent[name][1])
-    resize = padded_resize(config)
-    readers = [Chunk(name, name, resize=resize) for name in names if name not in deltas]
+    size = image_size_of(config)
+    readers = [Sized(Chunk(name), size) for name in names if name not in deltas]
     for name, seconds in deltas.items():
         steps = _steps(name, seconds, source)
         window = Window(steps[0] if len(steps) == 1 and name in access.info_of(source).videos else steps)
-        readers.append(Chunk(name, name, window, (f"{name}_is_pad",), mask_is_pad=True, resize=resize))
-    return Recipe(readers)
+        readers.append(Sized(Chunk(name, window=window, masks=[Mask(f"{name}_is_pad", true_is_pad=True)]), size))
+    return Recipe(readers=readers)
 
 
 register(Preset(lerobot, _recipe))

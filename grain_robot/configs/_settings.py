@@ -8,7 +8,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.codecs.resize import Resize
 from grain_robot.errors import ConfigError, unknown
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
@@ -23,7 +22,7 @@ RUN_SETTINGS = {
     "num_threads": None,
     "num_workers": 0,
 }
-_DATASET_SETTINGS = {"split": None, "episodes": None, "filters": (), "derived": ()}
+_DATASET_SETTINGS = {"split": None, "episodes": None, "filters": (), "derived": (), "recipe": None}
 
 
 class _UnknownSettingError(ConfigError, AttributeError, KeyError):
@@ -51,7 +50,7 @@ def _open_split(config: ConfigDict) -> EpisodeSource:
 @dataclasses.dataclass(frozen=True)
 class Preset:
     function: Callable[..., ConfigDict]
-    recipe: Callable[[ConfigDict, EpisodeSource], Recipe] | None = None  # None for those made of other configs.
+    recipe: Callable[[ConfigDict, EpisodeSource], Recipe] | None = None  # None if it opens no dataset.
     open: Callable[[ConfigDict], EpisodeSource] = _open_split
 
     @property
@@ -82,10 +81,10 @@ def preset_of(config: Any) -> Preset:
         raise ConfigError(unknown("preset", config.preset, _presets))
     preset = _presets[config.preset]
     known = {*preset.defaults, *inspect.signature(preset.function).parameters}
-    for key in set(config) - known:
-        raise ConfigError(unknown("setting", key, known))
-    for key in known - set(config):
-        raise ConfigError(f"This config has no {key!r}. Make it with gr.configs.{config.preset}().")
+    if strays := sorted(set(config) - known):
+        raise ConfigError(unknown("setting", strays[0], known))
+    if missing := sorted(known - set(config) - {"recipe"}):  # A config may have been saved before it had `recipe`.
+        raise ConfigError(f"This config has no {missing[0]!r}. Make it with gr.configs.{config.preset}().")
     return preset
 
 
@@ -93,13 +92,5 @@ def open_split(config: ConfigDict, split: str | None, modalities: list[str] | No
     return select_split(open_whole(config.path, split, modalities, allow_lost=config.episodes is not None), split)
 
 
-def mapping(name: str, value: Any) -> dict[Any, Any]:
-    """A setting that maps names to values: a dict, a ConfigDict or pairs."""
-    try:
-        return dict(value.items() if hasattr(value, "items") else () if value is None else value)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"{name} must be a dict, not {value!r}.") from error
-
-
-def padded_resize(config: ConfigDict) -> Resize | None:
-    return None if config.image_size is None else Resize(arguments.image_size(config.image_size))
+def image_size_of(config: ConfigDict) -> tuple[int, int] | None:
+    return None if config.image_size is None else arguments.image_size(config.image_size)

@@ -3,19 +3,21 @@
 import abc
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
 ENDLESS = sys.maxsize
+LAST_POSITION = 1 << 62  # A stream that is longer than this counts as endless.
 
 
 class Stage(grain.MapDataset):
     """A `grain.MapDataset` with one vectorised method. A single element is a batch of one."""
 
-    def __init__(self, length: int) -> None:
-        super().__init__()
+    def __init__(self, length: int, parents: Sequence[grain.MapDataset] = ()) -> None:
+        super().__init__(parents)
         self._length = length
 
     def __len__(self) -> int:
@@ -28,11 +30,5 @@ class Stage(grain.MapDataset):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return self.slice(index)
-        # As Grain's own datasets do, this wraps: `repeat` asks for indices past the end.
-        return row_of(self.take(np.array([operator.index(index) % self._length])), 0)
-
-
-def row_of(tree: Any, row: int) -> Any:
-    if isinstance(tree, dict):
-        return {key: row_of(value, row) for key, value in tree.items()}
-    return tuple(row_of(value, row) for value in tree) if isinstance(tree, tuple) else tree[row]
+        found = self.take(np.array([operator.index(index) % self._length]))
+        return tuple(each[0] for each in found) if isinstance(found, tuple) else found[0]

@@ -36,3 +36,35 @@ def get(batch: Flat, key: str) -> np.ndarray:
     if key not in batch:
         raise ConfigError(f"A transform cannot find its input. {unknown('key', key, batch)}")
     return batch[key]
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A writable array, with text as `str` objects."""
+    array = np.asarray(value)
+    return array.astype(object) if array.dtype.kind in "SU" else array if array.flags.writeable else array.copy()
+
+
+def batch_size_of(batch: Flat) -> int:
+    return len(next(iter(batch.values())))
+
+
+def batch_of_one(sample: Mapping[str, Any]) -> Flat:
+    return {key: as_array(value)[None] for key, value in flatten(sample).items()}
+
+
+def sample_at(batch: Flat, index: int) -> dict[str, Any]:
+    return nest({key: value[index] for key, value in batch.items()})
+
+
+def checked_batch(stage: object, result: Any, size: int) -> Flat:
+    """What a user's reader or transform returned for `size` samples, as a flat batch."""
+    if not isinstance(result, Mapping):
+        raise ConfigError(f"{stage!r} must return the batch as a dict, not {type(result).__name__}.")
+    batch = {key: as_array(value) for key, value in flatten(result).items()}
+    for key, value in batch.items():
+        if value.shape[:1] != (size,):
+            raise ConfigError(
+                f"{stage!r} gave {key!r} the shape {value.shape} in a batch of {size}. Readers and transforms work on "
+                "whole batches; wrap a function of one sample in gr.transforms.PerSample."
+            )
+    return batch

@@ -1,16 +1,19 @@
 """Filters choose anchors before iteration. Windows still read the whole episode."""
 
-import abc
+import collections
 import dataclasses
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from grain_robot import arguments
+from grain_robot import arguments, limits
 from grain_robot.core.field import objects
-from grain_robot.errors import ConfigError, unknown
+from grain_robot.episodes.base import Filter
+from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.order.anchors import Anchors
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
@@ -18,14 +21,8 @@ from grain_robot.storage import documents
 from grain_robot.storage.location import PathLike
 from grain_robot.storage.paths import locate
 
-
-class Filter(abc.ABC):
-    @abc.abstractmethod
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors: ...
-
-    def _label(self) -> str:
-        """Its name in the log."""
-        return type(self).__name__
+_log = logging.getLogger("grain_robot")
+_NO_END = 2 * limits.EPISODE_STEPS  # A step after every anchor, even one past the end of its episode.
 
 
 def metadata_column(source: EpisodeSource, key: str) -> np.ndarray:
@@ -43,25 +40,49 @@ class Episodes(Filter):
 
     numbers: list[int]
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         return anchors.in_episodes(self.numbers)
 
 
 def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> list[int]:
     """Checks the `episodes` setting: numbers or names, or a JSON file of them."""
-    name = "each of episodes"
+    setting = "episodes"
     if isinstance(listed, str | os.PathLike):
         file = locate(listed)
-        listed, name = documents.read_json(file, ConfigError), f"each entry of {file}"
+        listed, setting = documents.read_json(file, ConfigError), str(file)
+    if isinstance(listed, Mapping | ConfigDict):
+        raise ConfigError(
+            f"{setting} must be a list of episodes, not a dict. To keep ranges of steps, write a gr.recipes.Filter "
+            "that calls anchors.within(), or use droid's keep_ranges."
+        )
     count = len(source.episode_lengths)
+    if isinstance(listed, range) and listed and max(listed[0], listed[-1]) >= count:
+        listed = [max(listed[0], listed[-1])]  # It is refused below, without being written out.
     entries = arguments.as_tuple(listed)
     if any(isinstance(entry, str) for entry in entries):
         named = {each: number for number, each in enumerate(access.metadata_column(source, "name"))}
         entries = tuple(named.get(entry, entry) if isinstance(entry, str) else entry for entry in entries)
-    numbers = [arguments.integer(name, number) for number in entries]
+    numbers = [arguments.integer(f"each entry of {setting}", number) for number in entries]
     if numbers and max(numbers) >= count:
         raise ConfigError(f"episodes lists {max(numbers)}, but {access.name_of(source)} has episodes 0 to {count - 1}.")
+    if repeated := [number for number, times in collections.Counter(numbers).items() if times > 1]:
+        _log.warning(
+            "%s lists %s more than once, but each episode is used once. To draw some more often, use gr.configs.mix.",
+            setting,
+            abridged(repeated),
+        )
     return numbers
+
+
+class _MissingMetadataError(KeyError):
+    pass
+
+
+class _Metadata(dict[str, Any]):
+    """Tells a lookup that fails in the metadata from any other KeyError in a user's predicate."""
+
+    def __missing__(self, key: str) -> Any:
+        raise _MissingMetadataError(key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,31 +95,19 @@ class Where(Filter):
 
     predicate: Callable[[dict[str, Any]], Any]
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    def __post_init__(self) -> None:
+        arguments.function("Where's predicate", self.predicate)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         kept = []
         for episode in anchors.distinct_episodes().tolist():
-            metadata = source.episode_metadata(episode)
+            metadata = _Metadata(source.episode_metadata(episode))
             try:
                 kept += [episode] if self.predicate(metadata) else []
-            except KeyError as error:
+            except _MissingMetadataError as error:
                 problem = unknown("episode metadata", error.args[0], metadata)
                 raise ConfigError(f"{access.name_of(source)}, episode {episode}: {problem}") from error
         return anchors.in_episodes(kept)
-
-
-@dataclasses.dataclass(frozen=True)
-class Contains(Filter):
-    """Keeps the episodes in whose metadata text a word stands."""
-
-    key: str
-    word: str
-
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        texts = metadata_column(source, self.key)
-        return anchors.in_episodes([episode for episode, text in enumerate(texts) if self.word in (text or "")])
-
-    def _label(self) -> str:
-        return f"{self.word!r} in {self.key}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +120,10 @@ class SkipUnlabelled(Filter):
 
     fields: str | Sequence[str]
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    def __post_init__(self) -> None:
+        arguments.names("SkipUnlabelled's fields", self.fields)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         episodes = unlabelled = anchors.distinct_episodes()
         for name in arguments.as_tuple(self.fields):
             if access.readable_field(source, name).kind != "text":
@@ -135,25 +147,20 @@ class Trim(Filter):
     end: int = 0
     limit: int | None = None
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        stops = source.episode_lengths - arguments.integer("Trim's end", self.end)
+    def __post_init__(self) -> None:
+        for setting, value in (("start", self.start), ("end", self.end), ("limit", self.limit or 0)):
+            arguments.integer(f"Trim's {setting}", value)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        start, end = min(self.start, _NO_END), min(self.end, _NO_END)
+        # A preset may take anchors past an episode's end. They stay unless the end is trimmed.
+        stops = source.episode_lengths - end if end else np.full_like(source.episode_lengths, _NO_END)
         if self.limit is not None:
-            stops = np.minimum(stops, arguments.integer("Trim's limit", self.limit))
-        starts = np.full_like(stops, arguments.integer("Trim's start", self.start))
-        return anchors.within(np.arange(len(stops)), starts, stops)
+            stops = np.minimum(stops, min(self.limit, _NO_END))
+        return anchors.within(np.arange(len(stops)), np.full_like(stops, start), stops)
 
     def _label(self) -> str:
         return repr(self)
-
-
-@dataclasses.dataclass(frozen=True)
-class Overhang(Filter):
-    """Goes on taking anchors for some steps past each episode's end. It comes before any filter of steps."""
-
-    steps: int
-
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        return Anchors(anchors.episodes, anchors.firsts, anchors.counts + self.steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,8 +173,11 @@ class EveryNth(Filter):
 
     n: int
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        n = arguments.integer("The stride", self.n, 1)
+    def __post_init__(self) -> None:
+        arguments.integer("The stride", self.n, 1, 1 << 40)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        n = int(self.n)
         return Anchors(anchors.episodes, anchors.firsts, -(-anchors.counts // n), anchors.labels, anchors.stride * n)
 
     def _label(self) -> str:

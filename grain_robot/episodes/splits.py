@@ -6,7 +6,7 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.core.randomness import hash_of, keyed
-from grain_robot.episodes.filters import Filter
+from grain_robot.episodes.base import Filter
 from grain_robot.order.anchors import Anchors
 from grain_robot.sources.base import EpisodeSource
 
@@ -25,12 +25,15 @@ class Split(Filter):
     val_fraction: float
     seed: int = 0
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    def __post_init__(self) -> None:
+        arguments.choice("split", self.part, PARTS)
         arguments.number("The validation fraction", self.val_fraction, 0, 1)
         arguments.integer("The split's seed", self.seed)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         count = len(source.episode_lengths)
         val = self._validation(count)
-        is_val = arguments.choice("split", self.part, PARTS) == "val"
+        is_val = self.part.lower() == "val"
         return anchors.in_episodes(val if is_val else self._training(np.setdiff1d(np.arange(count), val)))
 
     def _held_out(self, count: int) -> int:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grain_robot.batch.base import is_pictures, mask_of
+from grain_robot.batch.guess import guess_spec
+from grain_robot.batch.masks import real_parts
 from grain_robot.codecs import images
+from grain_robot.core.spec import KeySpec, Spec
 from grain_robot.core.tree import Flat
 
 _LOSSLESS_BYTES = 128 << 20  # A larger batch is shown as JPEG, or no browser would open it.
@@ -39,20 +41,15 @@ def as_rgb(frame: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)))
 
 
-def _frames_of(key: str, value: np.ndarray) -> np.ndarray | None:
-    """One row's value as `[T, H, W, C]`, if it is pictures."""
-    if key.endswith("obj_mask"):
-        value = value[..., None]
-    return value.reshape(-1, *value.shape[-3:]) if is_pictures(value[None]) else None
+def _frames_of(key: str, value: np.ndarray, spec: KeySpec) -> np.ndarray | None:
+    """One sample's value as `[T, H, W, C]`, if it is pictures."""
+    if key == "segmentation/obj_mask":  # MineStudio gives it without a channel axis.
+        return value.reshape(-1, *value.shape[-2:], 1)
+    return value.reshape(-1, *value.shape[-3:]) if spec.field.kind == "image" and value.shape[-1] <= 4 else None
 
 
-def _is_mask(key: str) -> bool:
-    return key.startswith("masks/") or key.endswith("_is_pad") or ("/" not in key and key.split("_")[-1] == "mask")
-
-
-def _real_steps(row: Flat, key: str) -> np.ndarray | None:
-    mask = mask_of({name: value[None] for name, value in row.items()}, key)
-    return None if mask is None else mask[0]
+def _real_steps(sample: Flat, spec: Spec, key: str) -> np.ndarray | None:
+    return None if spec[key].steps is None else real_parts(sample, spec, key, "time")
 
 
 def _plot(values: np.ndarray, real: np.ndarray | None) -> str:
@@ -79,24 +76,25 @@ def _figure(content: str, key: str, shape: tuple[int, ...], real: np.ndarray | N
     return f"<figure>{content}<figcaption>{html.escape(key)} {list(shape)}{padded}</figcaption></figure>"
 
 
-def _row(row: Flat, number: int, names: Sequence[str], codec: str) -> str:
+def _section(sample: Flat, spec: Spec, number: int, names: Sequence[str], codec: str) -> str:
+    masks = {mask.key for each in spec.values() for mask in each.masks if mask.over == "time"}
     pictures, texts, numbers = [], [], []
     series: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
-    for key, value in row.items():
-        if key == "valid" or key.startswith("origin/") or _is_mask(key):
+    for key, value in sample.items():
+        if key == "valid" or key.startswith("origin/") or key in masks:
             continue
         if value.dtype.hasobject:
             shown = "\n".join(dict.fromkeys(map(str, value.flat)))
             texts.append(f"<dt>{html.escape(key)}</dt><dd>{html.escape(shown[:2000]) or '<i>empty</i>'}</dd>")
-        elif (frames := _frames_of(key, value)) is not None:
-            real = _real_steps(row, key) if len(frames) == len(value) else None
+        elif (frames := _frames_of(key, value, spec[key])) is not None:
+            real = _real_steps(sample, spec, key) if len(frames) == len(value) else None
             tags = (
                 f'<img class="{"" if real is None or real[i] else "pad"}" alt="" '
                 f'src="data:image/{codec};base64,{base64.b64encode(images.encode(as_rgb(frame), codec)).decode()}">'
                 for i, frame in enumerate(frames)
             )
             pictures.append(_figure("".join(tags), key, value.shape, real))
-        elif value.size and value.ndim and len(value) > 1 and (value.ndim > 1 or _real_steps(row, key) is not None):
+        elif value.size and value.ndim and len(value) > 1 and (value.ndim > 1 or spec[key].steps):
             series[key.rpartition("/")[0] + "/*" if value.ndim == 1 and "/" in key else key][key] = value
         else:
             shown = np.array2string(value, precision=4, threshold=64, max_line_width=10_000, suppress_small=True)
@@ -104,30 +102,33 @@ def _row(row: Flat, number: int, names: Sequence[str], codec: str) -> str:
     for title, members in series.items():  # Keys of one number a step share their group's plot.
         for steps in {len(value) for value in members.values()}:
             same = {key: value.reshape(steps, -1) for key, value in members.items() if len(value) == steps}
-            values, real = np.concatenate(list(same.values()), axis=1), _real_steps(row, next(iter(same)))
+            values, real = np.concatenate(list(same.values()), axis=1), _real_steps(sample, spec, next(iter(same)))
             pictures.append(
                 _figure(_plot(values, real), title if len(same) > 1 else next(iter(same)), values.shape, real)
             )
-    dataset = int(row["origin/dataset"])
-    origin = f"dataset {dataset}, episode {row['origin/episode']}, step {row['origin/step']}"
+    dataset = int(sample["origin/dataset"])
+    origin = f"dataset {dataset}, episode {sample['origin/episode']}, step {sample['origin/step']}"
     where = html.escape(names[dataset]) if len(names) > 1 else ""
-    filler = "" if row["valid"] else " (not valid: it fills up the last batch)"
+    filler = "" if sample["valid"] else " (not valid: it fills up the last batch)"
     return (
         f"<section><h2>Row {number}: {origin}{filler} <span>{where}</span></h2>"
         f"<div>{''.join(pictures)}</div><dl>{''.join(texts + numbers)}</dl></section>"
     )
 
 
-def batch_page(batch: Flat, n: int, names: Sequence[str]) -> str:
+def batch_page(batch: Flat, spec: Spec, n: int, names: Sequence[str]) -> str:
     """`names` are the datasets'. The page has no script, and its policy allows none."""
     codec = "png" if sum(value.nbytes for value in batch.values()) <= _LOSSLESS_BYTES else "jpeg"
     size = len(batch["valid"])
-    rows = (_row({key: value[i, ...] for key, value in batch.items()}, i, names, codec) for i in range(size))
+    spec = guess_spec(batch, spec)  # A user's function may not give every batch the same keys.
+    sections = (
+        _section({key: value[i, ...] for key, value in batch.items()}, spec, i, names, codec) for i in range(size)
+    )
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f"<title>Batch {n}</title><style>{_STYLE}</style><h1>Batch {n}</h1>"
         f"<p>{size} rows of {html.escape(', '.join(names))}. Red marks padding."
-        f"{' Pictures are shown as JPEG, to save space.' if codec == 'jpeg' else ''}</p>{''.join(rows)}</html>"
+        f"{' Pictures are shown as JPEG, to save space.' if codec == 'jpeg' else ''}</p>{''.join(sections)}</html>"
     )

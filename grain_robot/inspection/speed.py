@@ -12,13 +12,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import threads
-from grain_robot.batch.base import run_transforms
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.codecs.video import Video
-from grain_robot.loading.dataset import Dataset
-from grain_robot.loading.loader import Loader, make_loader
+from grain_robot.loading.loader import make_loader
+from grain_robot.loading.producer import BatchProducer
 from grain_robot.loading.stream import Stream
+from grain_robot.readers.base import read_together
+from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.recipes.nodes.transform import ElementNode, TransformNode
 from grain_robot.sources import access
 from grain_robot.sources.zarr.chunks import ChunkDecoder
 
@@ -36,28 +38,29 @@ class Speed:
 def measure(config: ConfigDict, seconds: float) -> Speed:
     began = time.perf_counter()
     loader = make_loader(config)
+    producer = loader._producer
     with iter(loader) as it:
         next(it)
         first = time.perf_counter()
         # Starting workers, and the batches begun beside the first, say nothing of the steady rate.
-        count = 1 + sum(1 for _ in itertools.islice(it, min(loader._threads, 4) * max(1, loader._workers) - 1))
+        count = 1 + sum(1 for _ in itertools.islice(it, min(producer.threads, 4) * max(1, producer.workers) - 1))
         steady, timed = time.perf_counter(), 0
         while time.perf_counter() - steady < seconds and next(it, None) is not None:
             timed += 1
-        rate = timed * loader._batch_size / (time.perf_counter() - steady) or it.metrics()["samples_per_second"]
-    stages = _stages(loader, count + timed + 8, seconds / 2)
-    cores = min(threads.usable_cores(), loader._threads * max(1, loader._workers))
+        rate = timed * producer.batch_size / (time.perf_counter() - steady) or it.metrics()["samples_per_second"]
+    stages = _stages(producer, count + timed + 8, seconds / 2)
+    cores = min(threads.usable_cores(), producer.threads * max(1, producer.workers))
     limit = cores / stages["decode"] if stages["decode"] else None
-    return Speed(rate, first - began, cores, stages, limit, _advice(loader, stages, rate, cores))
+    return Speed(rate, first - began, cores, stages, limit, _advice(producer, stages, rate, cores))
 
 
-def _stages(loader: Loader, first: int, seconds: float) -> dict[str, float]:
+def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, float]:
     """Profiles batches that the timed run has not cached."""
     profile, samples, transfer, began = cProfile.Profile(), 0, 0.0, time.perf_counter()
     jax.device_put(np.zeros(1)).block_until_ready()
     while not samples or time.perf_counter() - began < seconds:
-        positions = first * loader._batch_size + samples + np.arange(loader._batch_size)
-        batch = profile.runcall(loader._stream.flat, positions)
+        positions = first * producer.batch_size + samples + np.arange(producer.batch_size)
+        batch = profile.runcall(producer.stream.batch, positions)
         start = time.perf_counter()
         jax.block_until_ready(jax.device_put([value for value in batch.values() if not value.dtype.hasobject]))
         transfer += time.perf_counter() - start
@@ -68,9 +71,13 @@ def _stages(loader: Loader, first: int, seconds: float) -> dict[str, float]:
         return sum(totals.get(function.__code__, 0.0) for function in functions) / samples
 
     decode = spent(images.decode, ChunkDecoder.decode, Video.frames_at)
-    resize, reading, transform = spent(Resize.scale), spent(Dataset.read), spent(run_transforms)
+    resize, reading, transform = (
+        spent(Resize.scale),
+        spent(read_together),
+        spent(TransformNode._change, ElementNode._change),
+    )
     return {
-        "plan": spent(Stream.flat) - reading - transform,
+        "plan": spent(Stream.batch) - reading - transform,
         "read": reading - decode - resize,
         "decode": decode,
         "resize": resize,
@@ -79,9 +86,10 @@ def _stages(loader: Loader, first: int, seconds: float) -> dict[str, float]:
     }
 
 
-def _advice(loader: Loader, stages: dict[str, float], rate: float, cores: int) -> list[str]:
-    sources = [dataset.source for dataset in loader._stream.datasets]
-    fields = [(each.source, name) for each in loader._stream.datasets for r in each.readers for name in r.fields()]
+def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, cores: int) -> list[str]:
+    sources = [dataset.source for dataset in producer.stream.datasets]
+    reads = [node for node in producer.stream.node.every_node() if isinstance(node, ReadNode)]
+    fields = [(node.datasets[0].source, name) for node in reads for name in node.fields_read()]
     codecs = {access.codec_of(source, name) for source, name in fields if source.fields[name].kind == "image"}
     share = {name: value / sum(stages.values()) for name, value in stages.items()}
     advice = []
@@ -95,7 +103,7 @@ def _advice(loader: Loader, stages: dict[str, float], rate: float, cores: int) -
         advice.append(
             "JPEG decoding is the limit. Add cores, read fewer cameras, or convert with a smaller --image-size."
         )
-    if share["transform"] > 0.3 and not loader._workers:
+    if share["transform"] > 0.3 and not producer.workers:
         advice.append(f"Transforms take {share['transform']:.0%}. If they are Python loops, set num_workers={cores}.")
     if share["read"] > 0.4 and any(access.info_of(source).remote for source in sources):
         advice.append(
@@ -103,8 +111,8 @@ def _advice(loader: Loader, stages: dict[str, float], rate: float, cores: int) -
         )
     elif share["read"] > 0.4 and codecs:
         advice.append("Reading dominates: use a local SSD, raise GRAIN_ROBOT_MEMORY_CACHE_MB, or convert the dataset.")
-    if share["plan"] + share["read"] > 0.5 and loader._batch_size < 1024 and not codecs:
+    if share["plan"] + share["read"] > 0.5 and producer.batch_size < 1024 and not codecs:
         advice.append("Fixed costs dominate: a larger batch_size gives more samples a second.")
-    if cores > 4 and not loader._workers and rate * sum(stages.values()) < cores / 2:
+    if cores > 4 and not producer.workers and rate * sum(stages.values()) < cores / 2:
         advice.append(f"Threads are waiting for each other: set num_workers={-(-cores // 8)}.")
     return advice or ["No setting stands out. More cores will raise the rate."]

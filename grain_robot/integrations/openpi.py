@@ -14,11 +14,10 @@ from ml_collections import ConfigDict
 from grain_robot import arguments, configs
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.stats import Stats
-from grain_robot.core.randomness import keys_at
-from grain_robot.core.stage import row_of
+from grain_robot.core.tree import flatten, sample_at
 from grain_robot.errors import ConfigError, DatasetError
 from grain_robot.integrations._openpi_samples import Pipeline, without_needless_work
-from grain_robot.loading.build import build_stream
+from grain_robot.loading.build import build_chain
 from grain_robot.loading.loader import Loader, make_loader
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.opening import open_source
@@ -138,7 +137,7 @@ def _lerobot(config: Any, data_config: Any) -> ConfigDict:
     seconds = [step / (source.fps or 1) for step in range(config.model.action_horizon)]
     fields = list(source.fields)
     repacks = data_config.repack_transforms.inputs
-    if repacks and hasattr(repacks[0], "structure"):  # A repack drops all that it does not name.
+    if repacks and getattr(repacks[0], "structure", None) is not None:  # A repack drops all that it does not name.
         named = set(jax.tree.leaves(repacks[0].structure)) | ({"task"} if data_config.prompt_from_task else set())
         given = {"prompt"} if data_config.prompt_from_task else set()
         fields = sorted(named - given - {f"{key}_is_pad" for key in data_config.action_sequence_keys})
@@ -150,12 +149,12 @@ def _attach(config: ConfigDict, transforms: list[Any], data_config: Any, fast_re
     resizes = [each for each in transforms if type(each).__name__ == "ResizeImages"]
     if fast_resize and resizes:
         config.image_size = resizes[0].height, resizes[0].width
-    stream = build_stream(config)
-    samples = [row_of(stream.example(0), 0)]
-    for number in evenly_spaced(len(stream.datasets[0]), _PROBES)[:, None]:
+    node = build_chain(config)._node
+    samples = [flatten(sample_at(node.example(), 0))]
+    for number in evenly_spaced(len(node.datasets[0]), _PROBES)[:, None]:
         with contextlib.suppress(DatasetError):
-            samples.append(row_of(stream.blank_samples(0, number, keys_at(0, number)), 0))
-    cameras = [key for key, value in samples[0].items() if getattr(value, "ndim", 0) >= 3 and value.dtype == "uint8"]
+            samples.append(flatten(sample_at(node.take_in_order(0, number).batch, 0)))
+    cameras = [key for key, each in node.spec.items() if each.field.kind == "image" and each.dtype == "uint8"]
     is_lerobot = config.preset == "lerobot"
     pipeline = without_needless_work(Pipeline(transforms, cameras, is_lerobot, data_config.prompt_from_task), samples)
     if pipeline.unread:

@@ -1,54 +1,133 @@
-"""From a config to its stream."""
+"""From a config to its chain."""
 
+import dataclasses
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.batch.base import check_transforms
-from grain_robot.configs._settings import RUN_SETTINGS, mapping, preset_of
+from grain_robot.configs._combine import settings_of
+from grain_robot.configs._settings import RUN_SETTINGS, preset_of
+from grain_robot.episodes.base import Filter
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
-from grain_robot.loading.dataset import Dataset, build_dataset
-from grain_robot.loading.stream import Stream
-from grain_robot.order.mix import whole_weights
-from grain_robot.order.orders import Following, Joined, Mixed, Order
-from grain_robot.order.shuffle import Shuffle
+from grain_robot.recipes.chain import Batches, Chain, chain_in
+from grain_robot.recipes.dataset import Dataset
+from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode
+from grain_robot.recipes.nodes.reorder import ContiguousNode, EpochsNode
+from grain_robot.recipes.nodes.transform import JoinNode
+from grain_robot.recipes.recipe import Recipe
+from grain_robot.recipes.starting import bind, mixture, with_transforms
+from grain_robot.sources.base import EpisodeSource
 
 _log = logging.getLogger("grain_robot")
-LAST_POSITION = 1 << 62
 
 
 def batch_size_of(config: ConfigDict) -> int:
-    return arguments.integer("batch_size", config.batch_size, 1, limits.BATCH_ROWS)
+    return arguments.integer("batch_size", config.batch_size, 1, limits.BATCH_SIZE)
 
 
-def build_stream(config: ConfigDict) -> Stream:
+def build_chain(config: ConfigDict) -> Chain:
+    """It reads no image and needs no camera's files, so that statistics can use it too."""
     is_one_dataset = preset_of(config).recipe is not None
     seed, shuffle = arguments.integer("seed", config.seed, None), arguments.flag("shuffle", config.shuffle)
     epochs = None if config.num_epochs is None else arguments.integer("num_epochs", config.num_epochs, 1)
     batch_size = batch_size_of(config)
-    order: Order
+    chain: Any
     if is_one_dataset:
-        datasets = [build_dataset(config)]
-        order = Mixed([Shuffle(len(datasets[0]), seed, 0, shuffle)], [1], seed, {})
-    elif config.preset == "contiguous":
-        datasets = [build_dataset(config.config, [EveryNth(config.stride)])]
-        _check_run_settings(config, [config.config])
-        if datasets[0].draws or any("is_first" in reader.check(datasets[0].source) for reader in datasets[0].readers):
-            raise ConfigError("A contiguous order needs a preset that visits its anchors, and no field `is_first`.")
-        order = Following(datasets[0].anchors, batch_size, seed, shuffle)
+        return _of_dataset(config, _in_epochs(seed, shuffle, epochs))
+    if config.preset == "from_dataset":
+        return _given(config)
+    if config.preset == "contiguous":
+        chain = _contiguous(config, seed, shuffle, epochs, batch_size)
     elif config.preset == "concat":
-        datasets = [build_dataset(each) for each in _members(config)]
-        order = Joined([len(each) for each in datasets], seed, shuffle)
+        members = [_member(each, lambda chain: chain) for each in _members(config)]
+        chain = Chain(ConcatNode([member._node for member in members], seed, shuffle), members).repeat(epochs)
     else:
-        datasets, order = _mixture(config, seed, shuffle)
-    total = None if epochs is None or order.epoch_length is None else epochs * order.epoch_length
-    arguments.integer("The number of samples in num_epochs", total or 0, 0, LAST_POSITION)
-    return Stream(
-        datasets, order, seed, total, () if is_one_dataset else check_transforms(arguments.as_tuple(config.transforms))
-    )
+        chain = _mixture(config, seed, shuffle)
+    return with_transforms(chain, config.transforms)
+
+
+def _in_epochs(seed: int, shuffle: bool, epochs: int | None) -> Callable[[Chain], Any]:
+    return lambda chain: (chain.seed(seed).shuffle() if shuffle else chain.seed(seed)).repeat(epochs)
+
+
+def _of_dataset(config: ConfigDict, order: Callable[[Chain], Any], last_filters: Sequence[Filter] = ()) -> Chain:
+    preset = preset_of(config)
+    if preset.recipe is None:
+        raise ConfigError(f"A {config.preset} config cannot be part of another. List its datasets there instead.")
+    settings = Recipe(derived=config.derived, filters=config.filters, transforms=config.transforms)
+    dataset = Dataset.open(preset.open(config), config.episodes).derived(settings.derived)
+    recipe = preset.recipe(config, dataset.source) + _added_recipe(config, dataset.source)
+    recipe += dataclasses.replace(settings, derived=(), filters=(*settings.filters, *last_filters))
+    return bind(recipe, dataset, order)
+
+
+def _added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    given = config.get("recipe")
+    recipe = Recipe() if given is None else given(source) if callable(given) else given
+    if not isinstance(recipe, Recipe):
+        raise ConfigError(
+            f"recipe must be a gr.recipes.Recipe, or a function of a source that returns one: {recipe!r}."
+        )
+    return recipe
+
+
+def _given(config: ConfigDict) -> Chain:
+    """The chain of a `from_dataset` config."""
+    chain: Any = chain_in(config.dataset)
+    own = settings_of(chain)
+    for setting in ("seed", "shuffle"):
+        if config[setting] != own[setting]:
+            raise ConfigError(
+                f"{setting} is {config[setting]!r} in the config and {own[setting]!r} in its chain. The chain decides: "
+                f"change its .{setting}() call, and pass it to from_dataset again."
+            )
+    if config.num_epochs != own["num_epochs"]:
+        if chain._node.epoch_length is None:
+            raise ConfigError("A mixture is endless, so num_epochs must be None. Slice the chain to make it finite.")
+        chain = Chain(EpochsNode(chain._node, config.num_epochs), [chain])
+    if isinstance(config.dataset, Batches) and config.dataset.drop_remainder and not chain._node.is_endless:
+        chain = chain[: len(chain) - len(chain) % batch_size_of(config)]
+    if not len(chain):
+        raise ConfigError(f"No sample is left in {chain!r}.")
+    for dataset in chain._node.datasets:
+        dataset.log()
+    return with_transforms(chain, config.transforms)
+
+
+def _member(config: ConfigDict, order: Callable[[Chain], Any]) -> Chain:
+    """A chain that was given keeps its own order."""
+    if config.preset != "from_dataset":
+        return _of_dataset(config, order)
+    chain = _given(config)
+    if isinstance(chain._node.root, CombineNode):
+        raise ConfigError("A mixture cannot be part of another config. List its datasets there instead.")
+    return chain
+
+
+def _contiguous(config: ConfigDict, seed: int, shuffle: bool, epochs: int | None, batch_size: int) -> Chain:
+    def order(chain: Chain) -> Any:
+        if chain._node.datasets[0].draws is not None:
+            raise ConfigError("A contiguous order visits every anchor, so its config cannot have a sampler.")
+        seeded = chain.seed(seed)
+        return Chain(ContiguousNode(seeded._node, batch_size, shuffle, epochs is not None), [seeded]).repeat(epochs)
+
+    chain = _of_dataset(config.config, order, [EveryNth(config.stride)])
+    _check_run_settings(config, [config.config])
+    return Chain(JoinNode(chain._node), [chain])
+
+
+def _mixture(config: ConfigDict, seed: int, shuffle: bool) -> Chain:
+    power, chains = arguments.number("size_power", config.size_power, -8, 8), []
+    for member in _members(config):
+        is_shuffled = arguments.flag("shuffle", member.shuffle)
+        if member.preset == "from_dataset" and is_shuffled and not shuffle:
+            raise ConfigError("The mixture has shuffle=False, but one of its chains shuffles. Take that call out.")
+        chains.append(_member(member, _in_epochs(seed, shuffle and is_shuffled, None)))
+    return mixture(chains, config.weights, config.changes, seed, power)
 
 
 def _members(config: ConfigDict) -> list[ConfigDict]:
@@ -61,42 +140,13 @@ def _members(config: ConfigDict) -> list[ConfigDict]:
 
 
 def _check_run_settings(config: ConfigDict, members: list[ConfigDict]) -> None:
-    if config.preset == "mix" and any(each.num_epochs is not None for each in (config, *members)):
+    # A chain that is not repeated has one epoch, which its user never set.
+    epochs = {each.num_epochs for each in members if (each.preset, each.num_epochs) != ("from_dataset", 1)} - {None}
+    if config.preset == "mix" and (epochs or config.num_epochs is not None):
         raise ConfigError("A mixture is endless, so num_epochs must be None. gr.configs.concat makes finite passes.")
-    if any(member.num_epochs not in (None, config.num_epochs) for member in members):
+    if epochs - {config.num_epochs}:
         raise ConfigError(f"Set num_epochs on the {config.preset} config itself, not on the configs in it.")
-    own = [key for key in RUN_SETTINGS if (config.preset, key) != ("mix", "shuffle")]
-    unused = sorted({key for member in members for key in own if member[key] not in (RUN_SETTINGS[key], config[key])})
+    own = [name for name in RUN_SETTINGS if (config.preset, name) != ("mix", "shuffle") and name != "num_epochs"]
+    unused = {name for member in members for name in own if member[name] not in (RUN_SETTINGS[name], config[name])}
     if unused:
-        _log.warning("The %s config's own %s apply, not those set on the configs in it.", config.preset, unused)
-
-
-def _mixture(config: ConfigDict, seed: int, shuffle: bool) -> tuple[list[Dataset], Order]:
-    members = _members(config)
-    power = arguments.number("size_power", config.size_power, -8, 8)
-
-    def checked(name: str, weights: Any) -> list[float]:
-        numbers = [arguments.number(name, weight, 0) for weight in arguments.as_tuple(weights)]
-        if len(numbers) != len(members) or not any(numbers):
-            raise ConfigError(
-                f"{name} must be {len(members)} numbers, one for each config and not all 0, not {weights}."
-            )
-        return numbers
-
-    weights = checked("weights", config.weights)
-    changes = {
-        arguments.integer("A position in changes", position, 0, LAST_POSITION): checked(f"changes[{position}]", later)
-        for position, later in mapping("changes", config.changes).items()
-    }
-    datasets = [build_dataset(member) for member in members]
-
-    def scaled(numbers: list[float]) -> list[int]:
-        return whole_weights([weight * len(each) ** power for weight, each in zip(numbers, datasets, strict=True)])
-
-    shuffles = [
-        Shuffle(len(dataset), seed, number, shuffle and arguments.flag("shuffle", member.shuffle))
-        for number, (dataset, member) in enumerate(zip(datasets, members, strict=True))
-    ]
-    order = Mixed(shuffles, scaled(weights), seed, {position: scaled(later) for position, later in changes.items()})
-    order.log([dataset.name for dataset in datasets])
-    return datasets, order
+        _log.warning("The %s config's own %s apply, not those set on the configs in it.", config.preset, sorted(unused))

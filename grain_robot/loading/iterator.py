@@ -1,26 +1,46 @@
 """The iterator of batches, whose whole state is one position."""
 
-import collections
 import json
 import sys
 import time
 from collections.abc import Awaitable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import grain
 import jax
+import numpy as np
 
 from grain_robot import arguments
-from grain_robot.errors import ConfigError, DatasetError, StateError
+from grain_robot.core.stage import LAST_POSITION
+from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError
 from grain_robot.loading import state as states
-from grain_robot.loading.build import LAST_POSITION
 from grain_robot.loading.prefetch import Prefetch
-
-if TYPE_CHECKING:
-    from grain_robot.loading.loader import Loader
+from grain_robot.loading.recent import RecentBatches
+from grain_robot.loading.stream import Stream
 
 _STATE_FILE = "state.json"
-_REMEMBERED = 64
+
+
+class Producer(Protocol):
+    """What an iterator needs of its loader."""
+
+    stream: Stream
+    batch_size: int
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The slots of a global batch that this process reads."""
+
+    def prefetch(self, position: int) -> Prefetch:
+        """Builds the batches from a position on, each as a pair: as it was read, and as `finish` gives it."""
+
+    def finish(self, batch: Flat) -> dict[str, Any]:
+        """The batch as the loop gets it."""
+
+
+class _ClosedError(ConfigError, ValueError):
+    """Grain's own iterators raise ValueError."""
 
 
 class LoaderIterator(grain.DatasetIterator):
@@ -33,32 +53,40 @@ class LoaderIterator(grain.DatasetIterator):
         it.set_state(state)  # next(it) is that batch again
     """
 
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, producer: Producer) -> None:
         super().__init__()
-        self._loader, self._stream = loader, loader._stream
+        self._producer, self._stream, self._size = producer, producer.stream, producer.batch_size
         self._position = 0
         self._prefetch: Prefetch | None = None
+        self._has_x64 = False  # JAX's setting when the prefetch began.
+        self._peeked: dict[str, Any] | None = None
         self._ended = False
-        # Each recent batch's `valid` array, by which it is known again, and its position.
-        self._recent: collections.deque[tuple[Any, int]] = collections.deque(maxlen=_REMEMBERED)
+        self._recent = RecentBatches(producer.slots, self._size)
         self._began: float | None = None
         self._waited, self._delivered = 0.0, 0
 
     def __next__(self) -> dict[str, Any]:
-        batch = self.peek()
+        read, batch = self._upcoming()
         assert self._prefetch is not None
         self._prefetch.advance()
         start, self._position = self._position, self._end_of(self._position)
-        self._recent.append((batch["valid"], start))
+        self._recent.add(start, read, batch)
+        self._peeked = None
         self._delivered += self._position - start
         return batch
 
     def _end_of(self, start: int) -> int:
-        # The rows that fill up a last batch are not consumed, so a longer run can go on from the true end.
-        return min(start + self._loader._batch_size, self._stream.total or LAST_POSITION)
+        # The samples that fill up a last batch are not consumed, so a longer run can go on from the true end.
+        return min(start + self._size, self._stream.total or LAST_POSITION)
 
     def peek(self) -> dict[str, Any]:
-        """The batch that `next` will return, without counting it: for shapes, or to initialise a model."""
+        """A copy of the batch that `next` will return, without counting it, such as to initialise a model."""
+        read, _ = self._upcoming()
+        if self._peeked is None:
+            self._peeked = self._producer.finish({key: value.copy() for key, value in read.items()})
+        return self._peeked
+
+    def _upcoming(self) -> tuple[Flat, dict[str, Any]]:
         began = time.perf_counter()
         self._began = self._began or began
         self.start_prefetch()
@@ -70,22 +98,28 @@ class LoaderIterator(grain.DatasetIterator):
             self._stop()  # What was prefetched may have met the same passing fault.
             if not isinstance(error, DatasetError):
                 raise
-            following = -(-self._position // self._loader._batch_size) + 1
-            raise DatasetError(
-                f"{error} The state has not moved, so next() tries batch {following - 1} again. To step over it, call "
-                f"seek({following}) on every host; `grain-robot validate` lists all damage."
-            ) from error
+            raise _with_advice(error, self._advice()) from error
         finally:
             self._waited += time.perf_counter() - began
+
+    def _advice(self) -> str:
+        number, rest = divmod(self._position, self._size)
+        # After a change of batch size, a run's batches need not start at multiples of it.
+        batch, call = (f"batch {number}", number + 1) if not rest else ("it", f"position={self._position + self._size}")
+        return (
+            f"The state has not moved, so next() tries {batch} again. To step over it, call seek({call}) on every "
+            "host; `grain-robot validate` lists all damage."
+        )
 
     def start_prefetch(self) -> None:
         """Starts on the next batches now, such as while the model is being restored."""
         if self._ended:
-            raise ConfigError("This iterator is closed. iter(loader) makes another.")
-        if not self._loader._starts(self._position):
+            raise _ClosedError("This iterator is closed. iter(loader) makes another.")
+        is_over = self._position >= (self._stream.total or LAST_POSITION)
+        if is_over or self._has_x64 != jax.config.jax_enable_x64:
             self._stop()
-        elif self._prefetch is None:
-            self._prefetch = self._loader._prefetch(self._position)
+        if not is_over and self._prefetch is None:
+            self._has_x64, self._prefetch = jax.config.jax_enable_x64, self._producer.prefetch(self._position)
 
     def get_state(
         self, *, after: Mapping[str, Any] | None = None, before: Mapping[str, Any] | None = None
@@ -93,32 +127,33 @@ class LoaderIterator(grain.DatasetIterator):
         """Plain JSON, equal on all hosts, from which the first batch not yet delivered comes next.
 
         A loop that has fetched ahead names a batch instead: `after` the last one it trained on, or `before` the first
-        one it has not.
+        one it has not. A copy will do, also on devices, if it still has its `origin`.
         """
-        position, batch = self._position, before if after is None else after
         if after is not None and before is not None:
             raise ConfigError("Give either after= or before=, not both.")
-        if batch is not None:
-            valid = batch.get("valid") if isinstance(batch, Mapping) else None
-            start = next((start for each, start in reversed(self._recent) if each is valid), None)
-            if start is None:
-                raise StateError(f"That is not one of the last {_REMEMBERED} batches, as this iterator returned them.")
-            position = start if after is None else self._end_of(start)
+        position = self._position
+        if after is not None:
+            position = self._end_of(self._recent.start_of(after))
+        elif before is not None:
+            position = self._recent.start_of(before)
         return states.state_at(self._stream, position)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Continues from a state, at once, with any batch size or number of hosts. Refuses another stream's."""
         self._move(states.position_in(self._stream, state))
 
-    def seek(self, n: int) -> None:
-        """Makes batch `n` the next one, unchecked."""
-        size = self._loader._batch_size
-        self._move(arguments.integer("The batch to seek", n, 0, LAST_POSITION // size - 1) * size)
+    def seek(self, n: int | None = None, *, position: int | None = None) -> None:
+        """Makes batch `n` the next one, or the batch that starts at a `position` in the stream, unchecked."""
+        if position is None:
+            position = self._size * arguments.integer("The batch to seek", n, 0, LAST_POSITION // self._size - 1)
+        elif n is not None:
+            raise ConfigError("Give seek either a batch's number or position=, not both.")
+        self._move(arguments.integer("The position to seek", position, 0, LAST_POSITION))
 
     def metrics(self) -> dict[str, float]:
         """For a logger: global samples a second and waiting since the first batch, and each dataset's epochs."""
         elapsed = time.perf_counter() - self._began if self._began else 0.0
-        epochs = self._stream.order.epochs(self._position)
+        epochs = self._stream.epochs(self._position)
         return {
             "samples_per_second": self._delivered / elapsed if elapsed else 0.0,
             "wait_seconds": self._waited,
@@ -137,7 +172,7 @@ class LoaderIterator(grain.DatasetIterator):
             self._position = position
 
     def _stop(self, wait: bool = True) -> None:
-        prefetch, self._prefetch = self._prefetch, None
+        prefetch, self._prefetch, self._peeked = self._prefetch, None, None
         if prefetch is not None:
             prefetch.close(wait)
 
@@ -153,7 +188,7 @@ class LoaderIterator(grain.DatasetIterator):
             self._stop(wait=False)
 
     def __repr__(self) -> str:
-        return f"<iterator at position {self._position} of {self._loader!r}>"
+        return f"<iterator at position {self._position} of {self._producer!r}>"
 
     # Orbax's v1 interface. Grain's own writes a file for each process, and cannot restore on another number of them.
 
@@ -172,3 +207,14 @@ class LoaderIterator(grain.DatasetIterator):
             self.set_state(json.loads((directory / _STATE_FILE).read_text()))
 
         return read()
+
+
+def _with_advice(error: DatasetError, advice: str) -> DatasetError:
+    """A damaged row's error keeps its class and attributes."""
+    if not isinstance(error, DamagedRowError):
+        return DatasetError(f"{error} {advice}")
+    advised = DamagedRowError(
+        error.file, error.reason, error.field, error.row, error.episode, error.step, error.permanent
+    )
+    advised.advice = f" {advice}"
+    return advised

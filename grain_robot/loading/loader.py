@@ -1,24 +1,24 @@
 """`make_loader` and `make_dataset`."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import grain
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
-from grain_robot import arguments, threads
-from grain_robot.core.tree import Flat, nest
-from grain_robot.errors import ConfigError, abridged
-from grain_robot.loading.build import LAST_POSITION, batch_size_of, build_stream
+from grain_robot import arguments
+from grain_robot.batch.base import BatchStage, overrides_with_spec
+from grain_robot.core.tree import nest
+from grain_robot.errors import ConfigError
+from grain_robot.loading.build import batch_size_of, build_chain
 from grain_robot.loading.iterator import LoaderIterator
 from grain_robot.loading.placement import DevicePlacement, HostPlacement
-from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.producer import BatchProducer
 from grain_robot.loading.stream import Stream
-from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
-from grain_robot.sources import access
-
-_MOST_BATCHES_AT_ONCE = 4  # Further threads help with these, so memory does not grow with the cores.
-_WAITING_THREADS = 3  # Added for a bucket, where a batch spends much of its time waiting for requests.
+from grain_robot.recipes.chain import Chain
 
 
 def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, host_count: int = 1) -> "Loader":
@@ -26,8 +26,8 @@ def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, h
 
     Args:
         config: From a preset in `gr.configs`. Changing it afterwards does not change this loader.
-        sharding: Makes every leaf a global `jax.Array`. Each process reads only the rows that its devices hold.
-        host_index, host_count: Without a sharding, batches are NumPy, and this host gets its run of the rows.
+        sharding: Makes every leaf a global `jax.Array`. Each process reads only the samples that its devices hold.
+        host_index, host_count: Without a sharding, batches are NumPy, and this host gets its run of the samples.
 
     Example:
         mesh = jax.sharding.Mesh(jax.devices(), ("data",))
@@ -37,78 +37,88 @@ def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, h
     return Loader(config, sharding, host_index, host_count)
 
 
-def make_dataset(config: ConfigDict) -> grain.MapDataset:
-    """The same stream as single samples, for Grain's own operations. Loaders are faster, as they read whole batches.
+def make_dataset(config: ConfigDict) -> Chain:
+    """The same stream as a `grain.MapDataset` of single samples: the chain that the config stands for.
 
     Example:
         sample = gr.make_dataset(config)[1_000_000]
     """
-    return _readable(build_stream(config))
-
-
-def _readable(stream: Stream) -> Stream:
-    for dataset in stream.datasets:
-        dataset.require_data()
-    return stream
+    chain = build_chain(config)
+    for node in chain._node.every_node():
+        node.verify()
+    return chain
 
 
 class Loader(grain.IterDataset):
     def __init__(self, config: ConfigDict, sharding: Any, host_index: int, host_count: int) -> None:
         super().__init__()
         if sharding is not None and (host_index, host_count) != (0, 1):
-            raise ConfigError("Give a sharding or host_index and host_count, not both: the sharding decides the rows.")
-        self._stream = _readable(build_stream(config))
-        self._batch_size = size = batch_size_of(config)
-        self._placement = (
-            HostPlacement(size, host_index, host_count) if sharding is None else DevicePlacement(size, sharding)
-        )
-        self._workers = arguments.integer("num_workers", config.num_workers, 0, 1024)
-        default = max(1, threads.usable_cores() // max(1, self._workers))
-        self._threads = (
-            default if config.num_threads is None else arguments.integer("num_threads", config.num_threads, 1, 4096)
-        )
-        if self._workers:
-            check_shared_memory(self._stream, len(self._placement.slots), self._workers)
+            raise ConfigError("Give a sharding or host_index and host_count, not both: the sharding decides the slots.")
+        stream, size = Stream(make_dataset(config)._node), batch_size_of(config)
+        placement = HostPlacement(size, host_index, host_count) if sharding is None else DevicePlacement(size, sharding)
+        self._producer = BatchProducer(config, stream, size, placement)
 
     @property
     def num_batches(self) -> int | None:
         """The batches in a finite run, the same on all hosts. None for an endless one."""
-        return None if self._stream.total is None else len(self._starts(0))
+        return None if self._producer.stream.total is None else len(self._producer.starts(0))
+
+    def __len__(self) -> int:
+        if self.num_batches is None:
+            raise TypeError("An endless loader has no len(). Set config.num_epochs to make it finite.")
+        return self.num_batches
+
+    def __bool__(self) -> bool:
+        return True  # Or Python would ask an endless loader for its length.
+
+    @property
+    def element_spec(self) -> dict[str, Any]:
+        """A batch with a `jax.ShapeDtypeStruct` for each array, and with its sharding if there is one.
+
+        It reads no data, unless a plain function among the transforms must be tried on one sample.
+
+        Example:
+            step = jax.jit(train_step).lower(params, loader.element_spec).compile()
+        """
+        return nest(self._producer.placement.describe(self._producer.stream.spec))
+
+    @property
+    def _element_spec(self) -> dict[str, Any]:
+        return self.element_spec
 
     def batch(self, n: int) -> dict[str, Any]:
-        """Batch `n`, directly: positions `n * batch_size` onwards."""
-        starts = self._starts(0)
+        """Batch `n`, directly: positions `n * batch_size` onwards. What Grain calls `batch` is `stack` here."""
+        starts = self._producer.starts(0)
         if not 0 <= operator.index(n) < len(starts):
             raise _NoSuchBatchError(f"There is no batch {n}: this run has batches 0 to {len(starts) - 1}.")
-        with threads.Pool(self._threads) as pool:
-            return pool.submit(self._make, starts[n]).result()
+        return self._producer.batch_at(starts[n])
+
+    def stack(self, count: int, *, drop_remainder: bool = False) -> grain.IterDataset:
+        """Stacks every `count` batches on a new first axis, such as to accumulate gradients.
+
+        Example:
+            for batches in loader.stack(4):  # Each array is [4, B, ...].
+                state = train_steps(state, batches)
+        """
+        return super().batch(arguments.integer("count", count, 1), drop_remainder=drop_remainder, batch_fn=_stacked)
+
+    def map(self, transform: Any) -> grain.IterDataset:
+        """Grain's `map`, over whole batches. One of our transforms is told what each key is."""
+        if isinstance(transform, BatchStage) and overrides_with_spec(transform):
+            transform, _ = transform.with_spec(self._producer.stream.spec)
+        return super().map(transform)
 
     def __iter__(self) -> LoaderIterator:
-        return LoaderIterator(self)
+        return LoaderIterator(self._producer)
 
     def __repr__(self) -> str:
-        datasets = abridged(f"{each.name} ({len(each)} samples an epoch)" for each in self._stream.datasets)
-        batches = "endless" if self.num_batches is None else self.num_batches
-        return f"<Loader of {datasets}: {batches} batches of {self._batch_size}, seed {self._stream.seed}>"
+        return repr(self._producer)
 
     __str__ = __repr__
 
-    def _starts(self, position: int) -> range:
-        return range(position, self._stream.total or LAST_POSITION, self._batch_size)
 
-    def _make(self, start: int) -> dict[str, Any]:
-        return self._finish(self._stream.flat(start + self._placement.slots))
-
-    def _finish(self, batch: Flat) -> dict[str, Any]:
-        return nest(self._placement.place(batch))
-
-    def _prefetch(self, position: int) -> Prefetch:
-        starts, rows = self._starts(position), self._placement.slots
-        if self._workers:
-            return WorkerPrefetch(self._stream, starts, rows, self._workers, self._threads, self._finish)
-        waiting = _WAITING_THREADS * any(access.info_of(dataset.source).remote for dataset in self._stream.datasets)
-        depth = min(self._threads, _MOST_BATCHES_AT_ONCE) + 1 + waiting
-        return Prefetch(self._make, starts, self._threads + waiting, depth)
+def _stacked(batches: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: (jax.numpy if isinstance(leaves[0], jax.Array) else np).stack(leaves), *batches)
 
 
 class _NoSuchBatchError(ConfigError, IndexError):

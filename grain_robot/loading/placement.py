@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from grain_robot import arguments
+from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, describe
 
@@ -26,6 +27,9 @@ class HostPlacement:
 
     def place(self, batch: Flat) -> dict[str, Any]:
         return batch
+
+    def describe(self, spec: Spec) -> dict[str, Any]:
+        return {key: jax.ShapeDtypeStruct((len(self.slots), *each.shape), each.dtype) for key, each in spec.items()}
 
 
 class DevicePlacement:
@@ -60,6 +64,15 @@ class DevicePlacement:
                 "Text cannot go to devices, so %s is left out. gr.transforms.Tokenize keeps it as tokens.", text
             )
         return {key: self._array(key, value) for key, value in batch.items() if key not in text}
+
+    def describe(self, spec: Spec) -> dict[str, Any]:
+        described = {}
+        for key, each in spec.items():
+            if not each.dtype.hasobject:
+                shape, dtype = (self._batch_size, *each.shape), jax.dtypes.canonicalize_dtype(each.dtype)
+                sharding, _ = self._layout(shape, f"{key!r} of shape {shape}")
+                described[key] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return described
 
     def _array(self, key: str, value: np.ndarray) -> Any:
         narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)

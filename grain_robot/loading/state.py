@@ -4,29 +4,28 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from grain_robot.core.stage import LAST_POSITION
 from grain_robot.errors import MALFORMED, StateError, abridged, describe
-from grain_robot.loading.build import LAST_POSITION
 from grain_robot.loading.stream import Stream
 
-_VERSION = 1
+_NEWEST_VERSION = 2
+_SINCE_VERSION_2 = {"stages", "sampler"}  # A state with neither is written as version 1.
 
 
 def state_at(stream: Stream, position: int) -> dict[str, Any]:
     """Datasets that have had no weight yet are left out, so that a run can be given them later."""
-    shares, order = stream.order.shares(position), stream.order.describe()
+    shares, (order, own_orders) = stream.shares(position), stream.order()
     used = [any(each[dataset] for _, each in shares) for dataset in range(len(stream.datasets))]
     count = len(used) - used[::-1].index(True)
     datasets = [
-        {"shuffle": order["shuffle"][number], **copy.deepcopy(stream.datasets[number].fingerprint)}
-        if used[number]
-        else None
+        {**own_orders[number], **copy.deepcopy(stream.datasets[number].fingerprint)} if used[number] else None
         for number in range(count)
     ]
     return {
-        "version": _VERSION,
+        "version": 2 if any(_SINCE_VERSION_2.intersection(each or ()) for each in (order, *datasets)) else 1,
         "position": position,
         "seed": stream.seed,
-        **{key: value for key, value in order.items() if key != "shuffle"},
+        **order,
         "weights": [{"from": start, "shares": each[:count]} for start, each in shares],
         "datasets": datasets,
     }
@@ -36,12 +35,12 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
     """The position that a saved state continues from, if it is a state of this stream."""
     try:
         version, position = state["version"], state["position"]
-        if type(version) is int and version > _VERSION:
+        if type(version) is int and version > _NEWEST_VERSION:
             raise StateError(
-                f"The state has version {version}, and this grain_robot reads up to {_VERSION}. Upgrade it."
+                f"The state has version {version}, and this grain_robot reads up to {_NEWEST_VERSION}. Upgrade it."
             )
         if (
-            version != _VERSION
+            version not in (1, 2)
             or isinstance(position, bool)
             or position != int(position)
             or not 0 <= position <= LAST_POSITION
@@ -49,7 +48,9 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
             raise ValueError(f"its version is {version!r} and its position {position!r}")
         differences = list(_differences(state, state_at(stream, int(position)), stream))
     except MALFORMED as error:
-        raise StateError(f"This is not a state from get_state(): {describe(error)}.") from error
+        raise StateError(
+            f"This is not a state from get_state(): {describe(error)}. Upgrade grain_robot if a later release wrote it."
+        ) from error
     if differences:
         raise StateError(
             f"The state belongs to another stream: {abridged(differences, 8)}. Restore the settings of the run that "
@@ -59,10 +60,10 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
 
 
 def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stream) -> Iterator[str]:
-    for key in ("seed", "order", "batch_size"):
-        was = saved.get(key) if key == "batch_size" else saved[key]
-        if was != ours.get(key):
-            yield f"{key} was {was} and is {ours.get(key)}"
+    for name in ("seed", "order", "batch_size", "stages"):
+        was = saved[name] if name in ("seed", "order") else saved.get(name)
+        if was != ours.get(name):
+            yield f"{name} was {was} and is {ours.get(name)}"
     if list(saved["weights"]) != ours["weights"] and ours["order"] != "concat":
         was, now = ("; ".join(f"{e['shares']} from {e['from']}" for e in each["weights"]) for each in (saved, ours))
         yield f"the weights were {was} and are {now} (to reweight a run, use mix's `changes` at its position)"
@@ -73,7 +74,12 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
         if was is None or now is None:
             yield from [f"{name} had or has no weight"] if was != now else []
             continue
-        if was["shuffle"] != now["shuffle"]:
+        if was.get("sampler") != now.get("sampler"):
+            yield f"{name} has another sampler"
+        if was.get("stages") != now.get("stages"):
+            before, after = (each.get("stages", f"shuffle={each['shuffle']}") for each in (was, now))
+            yield f"the order of {name} was {before} and is {after}"
+        elif was["shuffle"] != now["shuffle"]:
             yield f"shuffle was {was['shuffle']} and is {now['shuffle']} for {name}"
         if (was["anchors"], was["anchors_digest"]) != (now["anchors"], now["anchors_digest"]):
             counts = f"{was['anchors']} then, {now['anchors']} now"

@@ -1,115 +1,82 @@
-"""The stream: a sample as a pure function of its position."""
+"""A chain as a run sees it: its datasets, their shares and epochs, and what decides its order."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from grain_robot import threads
-from grain_robot.batch.base import run_transforms
-from grain_robot.core.randomness import Keys, keys_at
-from grain_robot.core.stage import ENDLESS, Stage
-from grain_robot.core.tree import Flat, nest
-from grain_robot.errors import ConfigError, DatasetError, abridged
-from grain_robot.loading.dataset import Dataset
-from grain_robot.order.orders import Order
-from grain_robot.sources.identity import evenly_spaced
-from grain_robot.sources.rows import groups
+from grain_robot.core.spec import Spec
+from grain_robot.core.stage import ENDLESS
+from grain_robot.core.tree import Flat
+from grain_robot.recipes.nodes.base import Node
+from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, samples_in_a_pass
+from grain_robot.recipes.nodes.reorder import ContiguousNode, ReorderNode, SliceNode
 
 
-class Stream(Stage):
-    def __init__(
-        self, datasets: Sequence[Dataset], order: Order, seed: int, total: int | None, transforms: Sequence[Any]
-    ) -> None:
-        """`total` is the number of samples in a finite run, and `transforms` run on the datasets' joined rows."""
-        super().__init__(ENDLESS if total is None else total)
-        self.datasets, self.order, self.seed, self.total, self.transforms = datasets, order, seed, total, transforms
-        self._dtypes = self._agree() if len(datasets) > 1 else {}
+class Stream:
+    def __init__(self, node: Node) -> None:
+        self.node, self.datasets, self.seed = node, node.datasets, node.seed or 0
+        self.total = None if node.is_endless else node.length  # The samples in a finite run.
+        self._combination = node.root if isinstance(node.root, CombineNode) else None
 
-    def take(self, indices: np.ndarray) -> dict[str, Any]:
-        return nest(self.flat(indices))
+    @property
+    def spec(self) -> Spec:
+        return self.node.spec
 
-    def flat(self, positions: np.ndarray) -> Flat:
-        datasets, numbers, flags = self.order.take(positions)
-        keys = keys_at(self.seed, positions)
-        valid = (
-            np.ones(len(positions), bool) if self.total is None else (positions < self.total) & flags.get("valid", True)
-        )
-        known = {**flags, "origin/dataset": datasets, "valid": valid}
-        if len(self.datasets) == 1:
-            return self.finish(self.datasets[0].samples(numbers, keys, known), keys)
-        parts = list(groups(datasets))
-        samples: dict[int, Flat] = {}
+    def batch(self, positions: np.ndarray) -> Flat:
+        return self.node.take(positions, None if self.total is None else positions < self.total).as_batch()
 
-        def read(part: tuple[int, np.ndarray]) -> None:
-            dataset, where = part
-            own = {key: value[where] for key, value in known.items()}
-            samples[dataset] = self.datasets[dataset].samples(numbers[where], keys[where], own)
+    def shares(self, position: int) -> list[tuple[int, list[float]]]:
+        """The datasets' shares from the start, and from each change before a position."""
+        if self._combination is None:
+            return [(0, [1.0])]
+        # If the mixture is reordered, any of its changes may already have been reached.
+        return self._combination.shares(ENDLESS if _reorderings(self.node, is_whole=True) else position)
 
-        threads.for_each(read, parts)
-        first = parts[0][0]
-        batch = {
-            key: threads.empty((len(positions), *v.shape[1:]), self._dtypes.get(key, v.dtype))
-            for key, v in samples[first].items()
-        }
-        for dataset, where in parts:
-            self._compare(first, batch, dataset, samples[dataset])
-            for key, value in samples.pop(dataset).items():
-                if not np.can_cast(value.dtype, batch[key].dtype):
-                    raise ConfigError(
-                        f"{key!r} was {batch[key].dtype}, and is now {value.dtype}. Give it one type with Cast."
-                    )
-                batch[key][where] = value
-        return self.finish(batch, keys)
+    def epochs(self, position: int) -> list[float]:
+        """Each dataset's epochs in the first `position` samples."""
+        if self._combination is None:
+            return [position / samples_in_a_pass(self.node)]
+        return self._combination.epochs(position, self.seed)
 
-    def finish(self, batch: Flat, keys: Keys, blank_images: bool = False) -> Flat:
-        return run_transforms(self.transforms, batch, keys.fold("joined"), skip_images=blank_images)
+    def order(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """What a saved state must agree on about the order: of the whole run, and of each dataset.
 
-    def blank_samples(self, dataset: int, numbers: np.ndarray, keys: Keys) -> Flat:
-        """One dataset's samples, with no image read."""
-        known = {"origin/dataset": np.full(len(numbers), dataset), "valid": np.ones(len(numbers), bool)}
-        return self.datasets[dataset].samples(numbers, keys, known, blank_images=True)
+        An order that a preset can give is told by `shuffle` alone. Any other lists its `stages`.
+        """
+        combination, members = self._combination, self.node.members
+        stages = [_reorderings(member, is_whole=combination is None) for member in members]
+        whole: dict[str, Any] = {"order": "epochs"}
+        own: list[dict[str, Any]] = [
+            {"shuffle": bool(each)} if each in ([], [{"shuffle": len(dataset)}]) else {"shuffle": None, "stages": each}
+            for each, dataset in zip(stages, self.datasets, strict=True)
+        ]
+        if isinstance(combination, ConcatNode):
+            whole = {"order": "concat"}
+            own = [{"shuffle": combination.shuffles, **({"stages": each} if each else {})} for each in stages]
+        for node in self.node.lineage():
+            if isinstance(node, ContiguousNode):
+                whole, own[0]["shuffle"] = {"order": "contiguous", "batch_size": node.batch_size}, node.shuffles
+        if combination is not None and (later := _reorderings(self.node, is_whole=True)):
+            whole["stages"] = later
+        return whole, own
 
-    def example(self, dataset: int) -> Flat:
-        """A batch of one that shows a dataset's layout. One damaged record does not keep the run from starting."""
-        errors = []
-        for number in evenly_spaced(len(self.datasets[dataset]), 4)[:, None]:
-            try:
-                return self.blank_samples(dataset, number, keys_at(self.seed, number))
-            except DatasetError as error:
-                errors.append(error)
-        raise errors[0]
+    def epoch_of(self, dataset: int) -> tuple[Node, int]:
+        """The node whose first indices are one epoch of a dataset, and how many they are."""
+        member = self.node.members[dataset]
+        for node in member.lineage():
+            if isinstance(node, SliceNode) and not node.is_endless:
+                return node, node.length
+        return member.root, len(self.datasets[dataset])
 
-    def _agree(self) -> dict[str, np.dtype]:
-        """Refuses datasets that differ in layout. Returns each key's type, wide enough for them all."""
-        examples = [self.example(dataset) for dataset in range(len(self.datasets))]
-        for dataset, example in enumerate(examples):
-            self._compare(0, examples[0], dataset, example)
-        return {key: np.result_type(*(example[key].dtype for example in examples)) for key in examples[0]}
 
-    def _compare(self, first: int, one: Flat, second: int, other: Flat) -> None:
-        def layout(value: np.ndarray | None) -> tuple[Any, ...] | None:
-            # Numbers may widen, but text stays text and pixels stay bytes.
-            return (
-                None
-                if value is None
-                else (value.shape[1:], value.dtype.hasobject, value.ndim > 3 and value.dtype == "u1")
-            )
-
-        def show(value: np.ndarray | None) -> str:
-            return (
-                "absent"
-                if value is None
-                else f"{'str' if value.dtype.hasobject else value.dtype}{list(value.shape[1:])}"
-            )
-
-        differing = sorted(key for key in one.keys() | other.keys() if layout(one.get(key)) != layout(other.get(key)))
-        if differing:
-            differences = abridged(
-                (f"{key!r} is {show(one.get(key))} against {show(other.get(key))}" for key in differing), 12
-            )
-            raise ConfigError(
-                f"Dataset {first} ({self.datasets[first].name}) and dataset {second} ({self.datasets[second].name}) "
-                f"disagree: {differences}. Bring them to one layout with image_size, and with Rename, Select, "
-                "PadDimensions and FillCamera in each one's `transforms`."
-            )
+def _reorderings(last: Node, is_whole: bool) -> list[dict[str, Any]]:
+    """The fingerprints of the stages up to `last` that move samples. `is_whole` says that no mixture follows."""
+    found: list[dict[str, Any]] = []
+    for node in last.lineage():
+        # Cutting a run short moves nothing, so a state can go on into the longer run.
+        only_shortens = isinstance(node, SliceNode) and (node.kept.start, node.kept.step) == (0, 1)
+        if only_shortens and is_whole and not found and last.length <= node.length:
+            continue
+        if isinstance(node, ReorderNode) and (fingerprint := node.fingerprint()):
+            found.insert(0, fingerprint)
+    return found

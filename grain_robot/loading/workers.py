@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from grain_robot import threads
-from grain_robot.core.randomness import keys_at
+from grain_robot.core.spec import Spec, sample_bytes
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, Error
 from grain_robot.loading.prefetch import Prefetch
@@ -25,12 +25,10 @@ _SHARED_MEMORY = "/dev/shm"
 _BATCHES_A_WORKER = 4  # in shared memory at once, at most
 
 
-def check_shared_memory(stream: Stream, rows: int, workers: int) -> None:
+def check_shared_memory(spec: Spec, samples: int, workers: int) -> None:
     """A full /dev/shm kills workers with a bus error, and containers get only 64 MB."""
     if os.path.isdir(_SHARED_MEMORY):
-        dataset, first = stream.datasets[0], np.zeros(1, np.int64)
-        row = dataset.read(dataset.plan(first, keys_at(0, first), blank_images=True))
-        needed = sum(value.nbytes for value in row.values()) * rows * workers * _BATCHES_A_WORKER
+        needed = sample_bytes(spec.values()) * samples * workers * _BATCHES_A_WORKER
         free = shutil.disk_usage(_SHARED_MEMORY).free
         if needed > free:
             raise ConfigError(
@@ -55,13 +53,13 @@ def _start_worker(*_: int) -> None:
 class _Batches(grain.MapDataset):
     """Runs in the workers. An error is an element, so that it arrives in its batch's turn."""
 
-    def __init__(self, stream: Stream, starts: range, rows: np.ndarray, size: int) -> None:
+    def __init__(self, stream: Stream, starts: range, slots: np.ndarray, size: int) -> None:
         super().__init__()
         try:
             self._pickled = cloudpickle.dumps(stream)  # Opened only after _start_worker has run.
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(f"num_workers needs sources and transforms that can be pickled: {error}.") from error
-        self._starts, self._rows, self._size = starts, rows, size
+        self._starts, self._slots, self._size = starts, slots, size
         self._opened: tuple[Stream, threads.Pool] | None = None
 
     def __len__(self) -> int:
@@ -72,7 +70,7 @@ class _Batches(grain.MapDataset):
             return self.slice(index)
         try:
             stream, pool = self._opened = self._opened or (pickle.loads(self._pickled), threads.Pool(self._size))
-            return pool.submit(stream.flat, self._starts[index] + self._rows).result()
+            return pool.submit(stream.batch, self._starts[index] + self._slots).result()
         except Exception as error:
             try:
                 sent = pickle.loads(cloudpickle.dumps(error))
@@ -86,10 +84,10 @@ class WorkerPrefetch(Prefetch):
     """One thread here takes each batch out of shared memory and finishes it, beside the training step."""
 
     def __init__(
-        self, stream: Stream, starts: range, rows: np.ndarray, workers: int, size: int, finish: Callable[[Flat], Any]
+        self, stream: Stream, starts: range, slots: np.ndarray, workers: int, size: int, finish: Callable[[Flat], Any]
     ) -> None:
         self._finish = finish
-        batches = _Batches(stream, starts, rows, size).to_iter_dataset(grain.ReadOptions(0, 0))
+        batches = _Batches(stream, starts, slots, size).to_iter_dataset(grain.ReadOptions(0, 0))
         options = grain.multiprocessing.MultiprocessingOptions(min(workers, len(starts)), per_worker_buffer_size=1)
         self._batches = iter(batches.mp_prefetch(options, worker_init_fn=_start_worker))
         super().__init__(self._receive, starts, size=1, depth=2)
@@ -109,8 +107,7 @@ class WorkerPrefetch(Prefetch):
     def close(self, wait: bool = True) -> None:
         def stop() -> None:
             Prefetch.close(self)
-            if hasattr(self._batches, "close"):
-                self._batches.close()
+            getattr(self._batches, "close", lambda: None)()
             self._batches = None  # Older Grain stops its workers when the iterator is dropped.
 
         self._pool.close(wait=False)

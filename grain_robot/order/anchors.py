@@ -1,22 +1,33 @@
 """The steps at which samples are cut, kept as runs so that memory grows with episodes."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 
-from grain_robot import limits
-from grain_robot.core.randomness import Keys
+from grain_robot import arguments, limits
 from grain_robot.core.stage import Stage
+from grain_robot.errors import ConfigError
 from grain_robot.sources.rows import block_of, expand, starts_of
 
 _SPAN = 4 * limits.EPISODE_STEPS  # episode * _SPAN + step puts all steps on one line, with room between episodes
 
 
+def _whole_numbers(method: str, values: Any) -> np.ndarray:
+    array = values if isinstance(values, np.ndarray) and values.ndim else np.array(arguments.as_tuple(values))
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        hint = " For an array of bools, pass np.flatnonzero of it." if array.dtype == bool else ""
+        raise ConfigError(f"{method}() takes lists of whole numbers, not {array.dtype}{list(array.shape)}.{hint}")
+    return array.astype(np.int64, copy=False)
+
+
 class Anchors(Stage):
-    """An anchor number to `(episode, step, label)`. Run `i` is `counts[i]` steps, `stride` apart, from `firsts[i]`.
+    """The steps at which samples are cut, numbered from 0. A filter gets these, and returns some of them.
+
+    They are kept as runs: run `i` is `counts[i]` steps of `episodes[i]`, `stride` apart, from `firsts[i]`.
 
     Example:
-        Anchors.everywhere(np.array([2, 3]))[3]  # episode 1, step 1
+        episodes, steps, _ = anchors.take(np.arange(len(anchors)))
     """
 
     def __init__(
@@ -38,23 +49,29 @@ class Anchors(Stage):
         return cls(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The episode, step and label of each anchor number. Only a preset of events gives labels other than 0."""
         runs = block_of(self.starts, indices)
         return self.episodes[runs], self.firsts[runs] + (indices - self.starts[runs]) * self.stride, self.labels[runs]
 
-    def draw_by_episode(self, keys: Keys) -> np.ndarray:
-        """Anchor numbers: a uniform episode, whatever its length, then a uniform anchor in it."""
-        edges = self.starts[np.flatnonzero(np.diff(self.episodes, prepend=-1, append=-1))]
-        episodes = keys.integers("episode", len(edges) - 1)
-        return edges[episodes] + keys.integers("anchor", edges[episodes + 1] - edges[episodes])
-
     def distinct_episodes(self) -> np.ndarray:
+        """The episodes that have an anchor, ascending."""
         return np.unique(self.episodes)
 
+    def has(self, episode: int, step: int) -> bool:
+        places, rests = np.divmod(step - self.firsts, self.stride)
+        return bool(((self.episodes == episode) & (rests == 0) & (places >= 0) & (places < self.counts)).any())
+
     def in_episodes(self, kept: np.ndarray | list[int]) -> "Anchors":
-        return Anchors(self.episodes, self.firsts, self.counts * np.isin(self.episodes, kept), self.labels, self.stride)
+        """Keeps the anchors of the episodes with these numbers."""
+        counts = np.where(np.isin(self.episodes, _whole_numbers("in_episodes", kept)), self.counts, 0)
+        return Anchors(self.episodes, self.firsts, counts, self.labels, self.stride)
 
     def within(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Anchors":
-        """Keeps the anchors that any half-open range of steps covers."""
+        """Keeps the anchors that any range covers. Range `i` is the steps `starts[i]:stops[i]` of `episodes[i]`."""
+        given = [_whole_numbers("within", each) for each in (episodes, starts, stops)]
+        if len({len(each) for each in given} - {1}) > 1:
+            raise ConfigError(f"within() needs as many starts and stops as episodes, not {list(map(len, given))}.")
+        episodes, starts, stops = np.broadcast_arrays(*given)
         lows, highs = (episodes * _SPAN + np.clip(steps, 0, _SPAN - 1) for steps in (starts, stops))
         order = np.argsort(lows)[(lows < highs)[np.argsort(lows)]]
         lows, highs = lows[order], np.maximum.accumulate(highs[order])

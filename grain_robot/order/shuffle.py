@@ -40,11 +40,11 @@ class Shuffle(Stage):
         Shuffle(count=5, seed=0).take(np.arange(10))  # two permutations of range(5)
     """
 
-    def __init__(self, count: int, seed: int, dataset: int = 0, enabled: bool = True) -> None:
+    def __init__(self, count: int, seed: int, dataset: int | str = 0) -> None:
         super().__init__(ENDLESS)
-        self.count, self.enabled = count, enabled
+        self.count = count
         self._salt = hash_of(seed, "shuffle", dataset)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         epochs, inside = np.divmod(indices, self.count)
-        return permute(inside, self.count, keyed(self._salt, epochs)) if self.enabled else inside
+        return permute(inside, self.count, keyed(self._salt, epochs))

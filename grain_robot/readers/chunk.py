@@ -1,85 +1,143 @@
-"""The one window mechanism: which steps a key takes around its anchor, and what stands in past an episode's ends."""
+"""The one window mechanism: a field at some steps around each anchor."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from grain_robot import arguments, limits
+from grain_robot import arguments
 from grain_robot.codecs.resize import Resize
 from grain_robot.core import rotations
+from grain_robot.core.field import Field
+from grain_robot.core.spec import FLAG, KeySpec, Mask, Spec
+from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError
-from grain_robot.readers.read import Plan, Reader, read_rows
+from grain_robot.order.anchors import Anchors
+from grain_robot.readers.base import Reader
+from grain_robot.readers.gather import Gather, batchable_field, check_size
+from grain_robot.readers.plan import Plan
+from grain_robot.readers.window import Window
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 
 
-@dataclasses.dataclass(frozen=True, init=False)
-class Window:
-    """The steps that a key takes, as offsets from the anchor. One number gives no time axis.
-
-    Args:
-        offsets: In steps. A fractional one interpolates between the two steps around it.
-        padding: Past the episode's ends, `edge` repeats its first or last step, `stride` repeats the nearest step that
-            the window itself reaches (the edge, if it reaches none), and `zero` gives zeros.
-        rotation: The field holds rotation vectors or (x, y, z, w) quaternions, and is interpolated along the arc.
-
-    Example:
-        gr.configs.chunks(path, {"action": gr.transforms.Window(range(16), padding="zero")})
-    """
-
-    offsets: float | tuple[float, ...]
-    padding: str
-    rotation: bool
-
-    def __init__(self, offsets: Any, padding: str = "edge", rotation: bool = False) -> None:
-        offsets = offsets.tolist() if isinstance(offsets, np.ndarray) else offsets
-        listed = isinstance(offsets, Iterable) and not isinstance(offsets, str)
-        items = list(itertools.islice(offsets, limits.WINDOW_STEPS + 1)) if listed else [offsets]
-        if not 0 < len(items) <= limits.WINDOW_STEPS:
-            raise ConfigError(f"A window needs at least one step, and at most the limit of {limits.WINDOW_STEPS}.")
-        steps = [
-            arguments.number("A window's offset", each, -limits.EPISODE_STEPS, limits.EPISODE_STEPS) for each in items
-        ]
-        steps = [int(step) if step.is_integer() else step for step in steps]
-        object.__setattr__(self, "offsets", tuple(steps) if listed else steps[0])
-        object.__setattr__(self, "padding", arguments.choice("padding", padding, ("edge", "stride", "zero")))
-        object.__setattr__(self, "rotation", arguments.flag("rotation", rotation))
-
-
 @dataclasses.dataclass(frozen=True)
 class Chunk(Reader):
-    """Reads one key. Of several fields, one is drawn for each sample, and only that one is read."""
+    """Reads one key from a field, at a window of steps around each anchor.
+
+    Args:
+        key: Its name in the batch.
+        field: The field to read; by default the one named `key`. Of a list, one is drawn for each sample.
+        window: Step offsets (edges repeat), one offset (no time axis), or a `gr.transforms.Window`.
+        at: Moves the anchor: takes a `Plan`, and returns for each sample the step that the offsets count from.
+        image_size: Resizes images to (height, width), keeping the aspect and padding with black.
+        stretch: Stretches images to `image_size` instead, by plain bilinear sampling.
+        fill: What a window with `zero` padding gives outside the episode.
+        masks: The keys, or `Mask`s, that say which steps are real. None is `masks/<key>` if there is a time axis.
+
+    Example:
+        R.Chunk("next_image", "observation/image_0", window=1, image_size=(224, 224))
+    """
 
     key: str
-    field: str | tuple[str, ...]
-    window: Window = Window(0)
-    masks: tuple[str, ...] | None = None  # The keys of its mask. None is `masks/<key>`, if there is a time axis.
-    mask_is_pad: bool = False  # LeRobot's masks are True where ours are False.
-    resize: Resize | None = None
+    field: str | Sequence[str] | None = None
+    window: Any = 0
+    _: dataclasses.KW_ONLY
+    at: Callable[[Plan], np.ndarray] | None = None
+    image_size: tuple[int, int] | None = None
+    stretch: bool = False
     fill: float = 0
+    masks: Sequence[str | Mask] | None = None
 
-    def fields(self) -> Sequence[str]:
-        return arguments.as_tuple(self.field)
+    def __post_init__(self) -> None:
+        arguments.name("Chunk's key", self.key)
+        if self.field is not None and not isinstance(self.field, str):
+            object.__setattr__(self, "field", arguments.names(f"the fields of {self.key!r}", self.field))
+        if self.masks is not None:
+            listed = arguments.as_tuple(self.masks)
+            object.__setattr__(self, "masks", tuple(each if isinstance(each, Mask) else Mask(each) for each in listed))
+        try:
+            if not isinstance(self.window, Window):
+                object.__setattr__(self, "window", Window(self.window))
+            if self.image_size is not None:
+                object.__setattr__(self, "image_size", arguments.image_size(self.image_size))
+            self._check_settings()
+        except ConfigError as error:
+            raise ConfigError(f"The chunk {self.key!r}: {error}") from error
 
-    def check(self, source: EpisodeSource) -> Sequence[str]:
-        super().check(source)
-        fields = [access.declared_field(source, name) for name in self.fields()]
-        if len({(each.kind, each.dtype, each.shape[2:] if self.resize else each.shape) for each in fields}) > 1:
+    def _check_settings(self) -> None:
+        if not self._fields_read():
+            raise ConfigError("its list of fields is empty.")
+        if self.at is not None:
+            arguments.function("at", self.at)
+        if arguments.flag("stretch", self.stretch) and self.image_size is None:
+            raise ConfigError("stretch needs an image_size.")
+        if not isinstance(self.fill, numbers.Real) or (self.fill != 0 and self.window.padding != "zero"):
+            raise ConfigError(f"fill must be a number, for a Window with padding='zero', not {self.fill!r}.")
+        if any(mask.over != "time" or mask.key == self.key for mask in self._masks):
+            raise ConfigError("its masks must be over time, and have keys of their own.")
+
+    def _fields_read(self) -> Sequence[str]:
+        return arguments.as_tuple(self.key if self.field is None else self.field)
+
+    @functools.cached_property
+    def _steps(self) -> int | None:
+        return len(self.window.offsets) if isinstance(self.window.offsets, tuple) else None
+
+    @functools.cached_property
+    def _masks(self) -> tuple[Any, ...]:
+        if self.masks is None:
+            return (Mask(f"masks/{self.key}"),) if self._steps else ()
+        return tuple(self.masks)
+
+    @functools.cached_property
+    def _resize(self) -> Resize | None:
+        return self.image_size and Resize(self.image_size, "stretch" if self.stretch else "pad")
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Self, Spec]:
+        field, *others = (batchable_field(source, name, self._resize) for name in self._fields_read())
+        if any(other != field for other in others):
             raise ConfigError(
                 f"{access.name_of(source)}: {self.key!r} is drawn from {self.field}, which differ in shape or type."
             )
+        name = self._fields_read()[0]
         if np.array(self.window.offsets).dtype.kind == "f":
-            if fields[0].kind != "array" or fields[0].dtype.kind != "f":
-                raise ConfigError(f"{self.field!r} is {fields[0]}, and cannot be interpolated. Give it whole offsets.")
-            if self.window.rotation and fields[0].shape[-1:] not in ((3,), (4,)):
-                raise ConfigError(f"{self.field!r} is {fields[0]}, which is no rotation vector or quaternion.")
-        return [self.key]
+            if field.kind != "array" or field.dtype.kind != "f":
+                raise ConfigError(f"{name!r} is {field}, and cannot be interpolated. Give it whole offsets.")
+            if self.window.rotation and field.shape[-1:] not in ((3,), (4,)):
+                raise ConfigError(f"{name!r} is {field}, which is no rotation vector or quaternion.")
+        own = KeySpec(field, self._steps, self._masks)
+        mask = KeySpec(FLAG, self._steps) if self._steps else KeySpec(Field((1,), bool))
+        return self, {self.key: own} | {each.key: mask for each in self._masks}
 
-    def read(self, plan: Plan) -> dict[str, np.ndarray]:
-        times = plan.steps[:, None] + np.array(self.window.offsets)  # [B, T]
+    def read(self, plan: Plan) -> Flat:
+        gather = Gather(plan.source, plan.blank_images)
+        batch = self._planned(plan, gather)
+        gather.finish()
+        return batch
+
+    def _gather(self, plan: Plan, gather: Gather, spec: Spec) -> Flat:
+        if type(self).read is not Chunk.read:
+            return super()._gather(plan, gather, spec)
+        check_size((len(plan.steps), *spec[self.key].shape), spec[self.key].dtype)  # Before the steps are worked out.
+        return self._planned(plan, gather)
+
+    def _centres(self, plan: Plan) -> np.ndarray:
+        if self.at is None:
+            return plan.steps
+        steps = np.asarray(self.at(plan))
+        if steps.shape != plan.steps.shape or steps.dtype.kind not in "iu":
+            raise ConfigError(
+                f"The chunk {self.key!r}: at must return one whole step for each of {len(plan.steps)} samples, not "
+                f"{steps.dtype}{list(steps.shape)}."
+            )
+        return steps.astype(np.int64, copy=False)
+
+    def _planned(self, plan: Plan, gather: Gather) -> Flat:
+        times = self._centres(plan)[:, None] + np.array(self.window.offsets)  # [B, T]
         last = plan.lengths[:, None] - 1
         real = (times >= 0) & (times <= last)
         if self.window.padding == "stride":
@@ -87,26 +145,23 @@ class Chunk(Reader):
             latest = np.where(real, times, 0).max(axis=1, keepdims=True)
             nearest = np.where(times < 0, earliest, np.where(times > last, latest, times))
             times = np.where(real.any(axis=1, keepdims=True), nearest, times)
-        values = self._at(plan, np.minimum(np.maximum(times, 0), last), real)
-        has_time = isinstance(self.window.offsets, tuple)
-        masks = (f"masks/{self.key}",) * has_time if self.masks is None else self.masks
-        return {self.key: values if has_time else values[:, 0]} | {
-            key: np.logical_xor(real, self.mask_is_pad) for key in masks
-        }
+        values = self._values(plan, gather, np.minimum(np.maximum(times, 0), last), real)
+        masks = {mask.key: real ^ mask.true_is_pad for mask in self._masks}
+        return {self.key: values if self._steps else values[:, 0], **masks}
 
-    def _at(self, plan: Plan, times: np.ndarray, real: np.ndarray) -> np.ndarray:
-        names, choices = self.fields(), None
+    def _values(self, plan: Plan, gather: Gather, times: np.ndarray, real: np.ndarray) -> np.ndarray:
+        names, choices = self._fields_read(), None
         if len(names) > 1 or self.window.padding == "zero":
             drawn = np.broadcast_to(plan.keys.integers(f"choose {self.key}", len(names))[:, None], times.shape)
             choices = np.where(real, drawn, -1) if self.window.padding == "zero" else drawn
 
-        def steps(whole: np.ndarray) -> np.ndarray:
+        def at_steps(whole: np.ndarray) -> np.ndarray:
             rows = plan.first_rows[:, None] + whole.astype(np.int64, copy=False)
-            return read_rows(plan, names, rows, choices, self.resize, self.fill)
+            return gather.add(names, rows, choices, self._resize, self.fill)
 
         if times.dtype.kind != "f":
-            return steps(times)
-        before, after = steps(np.floor(times)), steps(np.ceil(times))
+            return at_steps(times)
+        before, after = at_steps(np.floor(times)), at_steps(np.ceil(times))
         share = (times % 1).reshape(*times.shape, *[1] * (before.ndim - 2))
         if self.window.rotation:
             between = rotations.slerp(before.astype(np.float64), after.astype(np.float64), share)

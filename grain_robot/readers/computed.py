@@ -1,72 +1,59 @@
-"""Keys that describe an anchor and read no field."""
+"""Keys that are a function of the anchors."""
 
 import dataclasses
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 
-from grain_robot.core.field import objects
-from grain_robot.readers.read import Plan, Reader
+from grain_robot import arguments
+from grain_robot.core.field import Field
+from grain_robot.core.spec import KeySpec, Spec, show
+from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import Anchors
+from grain_robot.readers.base import Reader
+from grain_robot.readers.plan import Plan
+from grain_robot.sources.base import EpisodeSource
 
 
 @dataclasses.dataclass(frozen=True)
 class Computed(Reader):
-    """`function(plan, *arguments)`, for one of the functions below."""
+    """A key that is `function(plan)`.
+
+    Args:
+        key: Its name in the batch.
+        function: Takes a `Plan`, and returns an array `[B, ...]`.
+        field: The shape and type of its value in one sample, or at one step if `steps` is given.
+        steps: The length of its time axis, if it has one.
+
+    Example:
+        R.Computed("done", lambda plan: plan.steps == plan.lengths - 1, gr.sources.Field((), bool))
+    """
 
     key: str
-    function: Callable[..., np.ndarray]
-    arguments: tuple[object, ...] = ()
+    function: Callable[[Plan], np.ndarray]
+    field: Field
+    steps: int | None = dataclasses.field(default=None, kw_only=True)
 
-    def read(self, plan: Plan) -> dict[str, np.ndarray]:
-        return {self.key: self.function(plan, *self.arguments)}
+    def __post_init__(self) -> None:
+        arguments.name("Computed's key", self.key)
+        arguments.function("Computed's function", self.function)
+        if not isinstance(self.field, Field):
+            raise ConfigError(f"Computed's field must be such as gr.sources.Field((), bool), not {self.field!r:.80}.")
+        KeySpec(self.field, self.steps)
 
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Self, Spec]:
+        return self, {self.key: KeySpec(self.field, self.steps)}
 
-def episode(plan: Plan) -> np.ndarray:
-    return plan.episodes.copy()
-
-
-def step(plan: Plan) -> np.ndarray:
-    return plan.steps.copy()
-
-
-def steps(plan: Plan, offsets: Sequence[int]) -> np.ndarray:
-    """They run on through padding."""
-    return plan.steps[:, None] + np.array(offsets)
-
-
-def row(plan: Plan) -> np.ndarray:
-    return plan.first_rows + plan.steps
-
-
-def first_row(plan: Plan) -> np.ndarray:
-    return plan.first_rows
-
-
-def stop_row(plan: Plan) -> np.ndarray:
-    return plan.first_rows + plan.lengths
-
-
-def seconds(plan: Plan, fps: float) -> np.ndarray:
-    return (plan.steps / fps).astype(np.float32)
-
-
-def episode_name(plan: Plan, names: np.ndarray, short: bool) -> np.ndarray:
-    full = names[plan.episodes]
-    return (
-        objects([hashlib.md5(name.encode(), usedforsecurity=False).hexdigest()[:8] for name in full]) if short else full
-    )
-
-
-def label(plan: Plan, texts: Sequence[str]) -> np.ndarray:
-    return objects([texts[number] for number in plan.labels.tolist()])
-
-
-def step_id(plan: Plan, names: np.ndarray) -> np.ndarray:
-    return objects([f"{name}--{t}" for name, t in zip(names[plan.episodes].tolist(), plan.steps.tolist(), strict=True)])
-
-
-def window_count(plan: Plan, stride: int) -> np.ndarray:
-    """`<number in episode>/<windows in episode>`."""
-    pairs = zip((plan.steps // stride).tolist(), (-(-plan.lengths // stride)).tolist(), strict=True)
-    return objects([f"{number}/{count}" for number, count in pairs])
+    def read(self, plan: Plan) -> Flat:
+        values, dtype = np.asarray(self.function(plan)), self.field.dtype
+        is_text = values.dtype.kind in "OU"
+        if is_text == dtype.hasobject:
+            with np.errstate(invalid="ignore"):
+                converted = values.astype(dtype)
+            if dtype.kind in "fO" or np.array_equal(converted, values):
+                return {self.key: converted}
+        raise ConfigError(
+            f"The function of {self.key!r} gave {show(values.shape, values.dtype)}, which {self.field} cannot hold."
+        )

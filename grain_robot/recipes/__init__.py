@@ -1,1 +1,28 @@
-"""How samples are cut from a source."""
+"""How samples are cut from a source: as a `Recipe` for `gr.configs.custom`, or as a chain of Grain operators."""
+
+from grain_robot.core.spec import KeySpec, Mask
+from grain_robot.episodes.base import Filter
+from grain_robot.order.anchors import Anchors
+from grain_robot.order.samplers import Sampler
+from grain_robot.readers.base import Reader
+from grain_robot.readers.chunk import Chunk
+from grain_robot.readers.computed import Computed
+from grain_robot.readers.plan import Plan, future_step
+from grain_robot.recipes.recipe import Recipe
+from grain_robot.recipes.starting import anchors, mix
+
+__all__ = [
+    "Anchors",
+    "Chunk",
+    "Computed",
+    "Filter",
+    "KeySpec",
+    "Mask",
+    "Plan",
+    "Reader",
+    "Recipe",
+    "Sampler",
+    "anchors",
+    "future_step",
+    "mix",
+]

@@ -1,20 +1,80 @@
-"""What a preset assembles: how samples are cut from one source."""
+"""A recipe: how samples are cut, written down without any data."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from grain_robot import arguments
+from grain_robot.batch.adapters import as_batch_stage
+from grain_robot.batch.base import RandomTransform, Transform
+from grain_robot.episodes.base import Filter
 from grain_robot.episodes.derive import Derivation
-from grain_robot.episodes.filters import Filter
-from grain_robot.order.anchors import Anchors
-from grain_robot.readers.read import Reader
+from grain_robot.errors import ConfigError, abridged
+from grain_robot.order.samplers import Sampler
+from grain_robot.readers.base import Reader
+from grain_robot.readers.chunk import Chunk
+from grain_robot.readers.computed import Computed
+
+_LISTS = {
+    "derived": (Derivation, "gr.transforms.Derive(name, inputs, function)"),
+    "filters": (Filter, "gr.transforms.Where(predicate)"),
+    "readers": (Reader, "gr.recipes.Chunk(key, field, window)"),
+}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    readers: Sequence[Reader] | Callable[[Anchors], Sequence[Reader]]  # A function, if they depend on what is kept.
-    filters: Sequence[Filter] = ()
-    transforms: Sequence[Any] = ()
+    """How samples are cut from a dataset. It holds no data, and its stages always run in the order of these arguments.
+
+    `first + second` joins the lists. Two samplers, two `on_damage` policies or one key twice is an error.
+
+    Args:
+        derived: Fields computed from whole episodes, such as `gr.transforms.Derive`.
+        filters: Choose the anchors, such as `gr.transforms.Trim`.
+        sampler: Draws from the anchors. None visits each one once an epoch.
+        readers: Turn anchors into the keys of a batch, such as `Chunk`.
+        transforms: Change the batch: transforms, or functions of a nested batch.
+        on_damage: What a damaged record does. None and `raise` raise an error; a loader refuses the other two.
+
+    Example:
+        R.Recipe(filters=[T.Trim(end=1)], readers=[R.Chunk("state"), R.Chunk("next_state", "state", window=1)])
+    """
+
     derived: Sequence[Derivation] = ()
-    anchors: Anchors | None = None  # Before filtering. None is every step.
-    draws: int | None = None  # An epoch is this many draws of a uniform episode, not a visit to every anchor.
+    filters: Sequence[Filter] = ()
+    sampler: Sampler | None = None
+    readers: Sequence[Reader] = ()
+    transforms: Sequence[Transform | RandomTransform | Callable[..., Any]] = ()
+    on_damage: Literal["raise", "mask", "redraw"] | None = None
+
+    def __post_init__(self) -> None:
+        for setting in (*_LISTS, "transforms"):
+            object.__setattr__(self, setting, arguments.as_tuple(getattr(self, setting)))
+        for setting, (kind, example) in _LISTS.items():
+            for stage in getattr(self, setting):
+                if not isinstance(stage, kind):
+                    raise ConfigError(f"{stage!r} cannot be in `{setting}`, which takes such as {example}.")
+        for stage in self.transforms:
+            if isinstance(stage, Reader):
+                raise ConfigError(f"{stage!r} cannot be in `transforms`. It goes in the `readers` of a recipe.")
+            as_batch_stage(stage)
+        if self.sampler is not None and not isinstance(self.sampler, Sampler):
+            raise ConfigError(f"sampler must be a gr.recipes.Sampler, not {self.sampler!r:.80}.")
+        if self.on_damage is not None:
+            policy = arguments.choice("on_damage", self.on_damage, ("raise", "mask", "redraw"))
+            object.__setattr__(self, "on_damage", policy)
+        keys = collections.Counter(each.key for each in self.readers if isinstance(each, Chunk | Computed))
+        if twice := [repr(key) for key, count in keys.items() if count > 1]:
+            raise ConfigError(f"The key {abridged(twice)} is given twice. Give one of its readers another key.")
+
+    def __add__(self, other: "Recipe") -> "Recipe":
+        if not isinstance(other, Recipe):
+            return NotImplemented
+        joined = {setting: (*getattr(self, setting), *getattr(other, setting)) for setting in (*_LISTS, "transforms")}
+        for setting in ("sampler", "on_damage"):
+            ours, theirs = getattr(self, setting), getattr(other, setting)
+            if ours is not None and theirs is not None:
+                raise ConfigError(f"Both recipes set {setting}: {ours!r} and {theirs!r}. Leave one of them None.")
+            joined[setting] = theirs if ours is None else ours
+        return Recipe(**joined)  # type: ignore[arg-type]

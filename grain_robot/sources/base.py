@@ -163,7 +163,7 @@ class DecodingSource(EpisodeSource):
             return self._values(field, rows)
         out = empty_rows(spec, len(rows))
         if len(rows):
-            self.read_frames(field, rows, FrameSink(spec, out, np.arange(len(rows))))
+            self.read_frames(field, rows, FrameSink(spec, out))
         return out
 
     @abc.abstractmethod

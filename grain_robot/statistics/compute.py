@@ -6,22 +6,24 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from grain_robot import arguments, threads
-from grain_robot.batch.base import RandomTransform, Transform, is_pictures, is_scalar
+from grain_robot import arguments
+from grain_robot.batch.layout import with_dimensions
 from grain_robot.batch.normalize import warn_if_constant
-from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.stats import Stats
-from grain_robot.core.randomness import keys_at
+from grain_robot.core.spec import Spec, sample_bytes
 from grain_robot.core.tree import Flat
-from grain_robot.errors import ConfigError, DatasetError, unknown
-from grain_robot.loading.build import build_stream
+from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
+from grain_robot.loading.build import build_chain
 from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.producer import thread_count
 from grain_robot.loading.stream import Stream
 from grain_robot.progress import progress_bar
+from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.recipes.nodes.transform import ChangeNode
 from grain_robot.statistics.accumulators import Histogram, Moments
 
 _MOST_DIMENSIONS = 8192
-_MOST_ROWS = 8192
+_MOST_SAMPLES = 8192
 _BATCH_BYTES = 32 << 20
 
 
@@ -39,25 +41,23 @@ def compute_stats(config: ConfigDict, keys: Sequence[str], *, dataset: int | Non
     Example:
         stats = gr.compute_stats(config, ["actions", "observation/joint_position"])
     """
-    stream, keys = build_stream(config), arguments.as_tuple(keys)
+    stream, keys = Stream(build_chain(config)._node), arguments.names("keys", keys)
     if not keys:
         raise ConfigError("keys is empty. Name the keys to describe, such as ['actions'].")
-    shares = dict(enumerate([each for start, each in stream.order.shares(1) if start == 0][-1]))
+    for key in keys:
+        _check_key(stream.spec, key, abridged(each.name for each in stream.datasets))
+    shares = dict(enumerate([each for start, each in stream.shares(1) if start == 0][-1]))
     if dataset is not None:
         shares = {arguments.integer("dataset", dataset, 0, len(shares) - 1): 1.0}
-    weights = {number: share / len(stream.datasets[number]) for number, share in shares.items() if share}
-    size = (
-        threads.usable_cores()
-        if config.num_threads is None
-        else arguments.integer("num_threads", config.num_threads, 1)
-    )
-    with progress_bar("Statistics", 2 * sum(len(stream.datasets[number]) for number in weights), "sample") as bar:
+    weights = {number: share / stream.epoch_of(number)[1] for number, share in shares.items() if share}
+    size = thread_count(config)
+    with progress_bar("Statistics", 2 * sum(stream.epoch_of(number)[1] for number in weights), "sample") as bar:
 
         def feed(accumulators: dict[str, Any]) -> None:
             for number, weight in weights.items():
                 for count, batch in _batches(stream, number, keys, min(size, 4)):
-                    for key, rows in batch.items():
-                        accumulators.setdefault(key, Moments(rows.shape[1])).add(rows, weight)
+                    for key, vectors in batch.items():
+                        accumulators.setdefault(key, Moments(vectors.shape[1])).add(vectors, weight)
                     bar.update(count)
 
         moments: dict[str, Moments] = {}
@@ -74,30 +74,39 @@ def compute_stats(config: ConfigDict, keys: Sequence[str], *, dataset: int | Non
 
 def float_keys(config: ConfigDict) -> list[str]:
     """The keys that have statistics worth computing."""
-    stream = build_stream(config)
-    example = stream.finish(stream.example(0), keys_at(0, np.zeros(1, np.int64)), blank_images=True)
-    return [key for key, value in example.items() if value.dtype.kind == "f" and not is_pictures(value)]
+    spec = build_chain(config)._node.spec
+    return [key for key, each in spec.items() if each.dtype.kind == "f" and each.field.kind == "array"]
+
+
+def _check_key(spec: Spec, key: str, name: str) -> None:
+    if key not in spec:
+        raise ConfigError(f"{name}: {unknown('key', key, spec)}")
+    if spec[key].field.kind != "array" or spec[key].field.shape[-1:] > (_MOST_DIMENSIONS,):
+        raise ConfigError(
+            f"{key!r} is text, an image, or has over {_MOST_DIMENSIONS} dimensions, so it has no statistics."
+        )
+
+
+def _samples_at_once(stream: Stream, number: int) -> int:
+    """Blank images cost nothing until they are touched, which a user's own transform may do."""
+    nodes = [*stream.node.members[number].lineage(), *stream.node.lineage()]
+    is_touched = any(isinstance(node, ChangeNode) and node.runs_user_code for node in nodes)
+    specs = [stream.spec, *(node.spec for node in nodes if isinstance(node, ReadNode))]
+    all_bytes = max(sample_bytes(spec.values()) for spec in specs)
+    number_bytes = max(sample_bytes(each for each in spec.values() if each.field.kind != "image") for spec in specs)
+    most = _BATCH_BYTES // (all_bytes if is_touched else number_bytes)
+    return max(1, min(_MOST_SAMPLES, most, (2 << 30) // all_bytes))
 
 
 def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Iterator[tuple[int, Flat]]:
-    dataset = stream.datasets[number]
-    # Blank images cost nothing until they are touched, which a user's own transform may do.
-    ours = (Transform, RandomTransform)
-    touched = any(
-        isinstance(t, PerSample) or not isinstance(t, ours) for t in (*dataset.transforms, *stream.transforms)
-    )
-    example = stream.example(number).values()
-    row_bytes = sum(value.nbytes for value in example if touched or not is_pictures(value))
-    all_bytes = sum(value.nbytes for value in example)
-    rows = max(1, min(_MOST_ROWS, _BATCH_BYTES // row_bytes, (2 << 30) // all_bytes))
+    (target, count), at_once = stream.epoch_of(number), _samples_at_once(stream, number)
 
     def make(start: int) -> tuple[int, Flat]:
-        numbers = np.arange(start, min(start + rows, len(dataset)))
-        row_keys = keys_at(stream.seed, numbers)
-        batch = stream.finish(stream.blank_samples(number, numbers, row_keys), row_keys, blank_images=True)
-        return len(numbers), {key: _rows(batch, key, dataset.name) for key in keys}
+        numbers = np.arange(start, min(start + at_once, count))
+        batch = stream.node.take(numbers, dataset=number, blank_images=True, target=target).as_batch()
+        return len(numbers), {key: _vectors(batch, stream.spec, key, stream.datasets[number].name) for key in keys}
 
-    starts = range(0, len(dataset), rows)
+    starts = range(0, count, at_once)
     prefetch = Prefetch(make, starts, size, size + 1)
     try:
         for _ in starts:
@@ -107,20 +116,14 @@ def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Ite
         prefetch.close(wait=False)
 
 
-def _rows(batch: Flat, key: str, name: str) -> np.ndarray:
+def _vectors(batch: Flat, spec: Spec, key: str, name: str) -> np.ndarray:
     """`[N, D]`: all axes but the last are pooled. A field of one number a step has one dimension."""
-    if key not in batch:
-        raise ConfigError(f"{name}: {unknown('key', key, batch)}")
-    value = batch[key]
-    if value.dtype.hasobject or is_pictures(value) or (value.ndim > 1 and value.shape[-1] > _MOST_DIMENSIONS):
-        raise ConfigError(
-            f"{key!r} is text, an image, or has over {_MOST_DIMENSIONS} dimensions, so it has no statistics."
-        )
-    rows = value.reshape(-1, 1 if is_scalar(batch, key) else value.shape[-1]).astype(np.float64)
-    if not np.isfinite(rows).all():
-        row = int(np.argmin(np.isfinite(rows.reshape(len(value), -1)).all(axis=1)))
+    value = with_dimensions(batch, spec, key)
+    vectors = value.reshape(-1, value.shape[-1]).astype(np.float64)
+    if not np.isfinite(vectors).all():
+        sample = int(np.argmin(np.isfinite(vectors.reshape(len(value), -1)).all(axis=1)))
         raise DatasetError(
-            f"{name}: {key!r} holds a NaN or infinity in the sample at episode {batch['origin/episode'][row]}, step "
-            f"{batch['origin/step'][row]}. Leave that episode out with `episodes`."
+            f"{name}: {key!r} holds a NaN or infinity in the sample at episode {batch['origin/episode'][sample]}, step "
+            f"{batch['origin/step'][sample]}. Leave that episode out with `episodes`."
         )
-    return rows
+    return vectors

@@ -3,20 +3,19 @@ import dataclasses
 import grain
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import grain_robot as gr
-from grain_robot.batch.base import run_transforms
-from grain_robot.batch.layout import Columns
-from grain_robot.configs._minestudio.transforms import NarrowFloats
-from grain_robot.configs._umi.transforms import RepeatLastFrame
 from grain_robot.core.randomness import keys_at
-from grain_robot.core.tree import flatten, nest
-from tests.support import assert_same, rows_config, take
+from grain_robot.core.tree import flatten, nest, sample_at
+from tests.support import Numbers, assert_same, having, join, rows_config, take
 from tests.writers import minestudio
 
 T, rng = gr.transforms, np.random.default_rng(0)
-KEYS = keys_at(0, np.arange(6))
+R = gr.recipes
+WINDOWS = ("image", "actions", "predicted")
 BATCH = {
     "image": rng.integers(256, size=(6, 1, 8, 10, 3), dtype="u1").repeat(2, axis=1),
     "actions": rng.normal(size=(6, 4, 7)),
@@ -24,10 +23,15 @@ BATCH = {
     "predicted": rng.normal(size=(6, 4, 10)),
     "state": rng.normal(size=(6, 7)),
     "prompt": np.array(["a", "bb", "a", "", "cccccc", "bb"], object),
-    "valid": np.ones(6, bool),
     "agent_action/buttons": rng.integers(8641, size=(6, 1)),
     "agent_action/camera": rng.integers(121, size=(6, 1)),
     **{f"env_action/{key}": value[:6] for key, value in minestudio.episode(0, 8)["action"].items()},
+}
+OWN = {
+    "valid": np.ones(6, bool),
+    "origin/dataset": np.zeros(6, np.int64),
+    "origin/episode": np.zeros(6, np.int64),
+    "origin/step": np.arange(6),
 }
 STATS = {
     "state": gr.Stats(
@@ -67,15 +71,44 @@ EVERY_TRANSFORM = [
     T.Select(["state"]),
     T.Tokenize(lambda text: list(text.encode()), 3),
     T.Unnormalize(STATS),
-    Columns("actions", {"first": slice(2)}),
-    NarrowFloats(),
-    RepeatLastFrame(["actions"], 0.5, "valid"),
-    Jitter(),
 ]
 
 
+@dataclasses.dataclass
+class Given(R.Reader):
+    """Gives step `i` the `i`-th sample of a batch."""
+
+    batch: dict
+
+    def bind(self, anchors, source):
+        spec = {}
+        for key, value in self.batch.items():
+            steps = value.shape[1] if key.removeprefix("masks/") in WINDOWS else None
+            field = gr.sources.Field(
+                value.shape[2 if steps else 1 :], value.dtype, "image" if key == "image" else "array"
+            )
+            spec[key] = R.KeySpec(field, steps, [R.Mask("masks/actions")] if key == "actions" else [])
+        return self, spec
+
+    def read(self, plan):
+        return {key: value[plan.steps] for key, value in self.batch.items()}
+
+
+def config(*transforms, batch=BATCH, **settings):
+    recipe = R.Recipe(readers=[Given(batch)], transforms=transforms)
+    return having(gr.configs.custom(Numbers([6]), recipe), **{"shuffle": False, "batch_size": 6, **settings})
+
+
 def run(*transforms, batch=BATCH):
-    return run_transforms(transforms, batch, KEYS)
+    return flatten(gr.make_loader(config(*transforms, batch=batch)).batch(0))
+
+
+def call(transform, element, keys):
+    return transform.random_map(element, keys) if isinstance(transform, T.RandomTransform) else transform.map(element)
+
+
+def name_of(transform):
+    return type(transform).__name__
 
 
 def test_the_list_has_every_public_transform():
@@ -85,23 +118,56 @@ def test_the_list_has_every_public_transform():
     )
 
 
-@pytest.mark.parametrize("transform", EVERY_TRANSFORM, ids=lambda each: type(each).__name__)
-def test_each_row_is_treated_alone_and_the_input_is_left(transform):
-    before = {key: value.copy() for key, value in BATCH.items()}
-    whole = run(transform)
-    assert_same(BATCH, before)
-    assert whole.keys() != BATCH.keys() or any(not np.array_equal(whole[key], BATCH[key]) for key in BATCH)
-    for rows in (slice(0, 1), slice(1, 4), slice(4, 6)):
-        part = run_transforms([transform], {key: value[rows] for key, value in BATCH.items()}, KEYS[rows])
-        assert_same(part, {key: value[rows] for key, value in whole.items()})
-    assert isinstance(transform, grain.transforms.Map | grain.transforms.RandomMap)
+@pytest.mark.parametrize("transform", [*EVERY_TRANSFORM, Jitter()], ids=name_of)
+@settings(max_examples=6)
+@given(st.integers(0, 99), st.sampled_from([1, 2, 3, 4]), st.integers(1, 3), st.integers(0, 5))
+def test_a_sample_is_the_same_alone_in_any_batch_and_on_any_host(transform, seed, hosts, each, n):
+    shuffled = config(transform, seed=seed, shuffle=True, batch_size=hosts * each)
+    whole = flatten(gr.make_loader(shuffled).batch(n))
+    assert_same(join(gr.make_loader(shuffled, None, host, hosts).batch(n) for host in range(hosts)), whole)
+    dataset = gr.make_dataset(shuffled)
+    for slot in range(hosts * each):
+        assert_same(dataset[n * hosts * each + slot], sample_at(whole, slot))
 
 
-def test_they_run_in_a_plain_grain_pipeline():
-    dataset = (
-        grain.MapDataset.source([nest(BATCH)]).map(T.Select(["state"])).random_map(T.AddNoise("state", 0.01), seed=1)
+@pytest.mark.parametrize("transform", EVERY_TRANSFORM, ids=name_of)
+@settings(max_examples=6)
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=7), st.integers(0, 99))
+def test_called_directly_it_knows_a_sample_from_a_batch_and_leaves_its_input(transform, chosen, seed):
+    batch, keys = {key: value[chosen] for key, value in (BATCH | OWN).items()}, keys_at(seed, np.array(chosen))
+    whole = flatten(call(transform, nest(batch), keys))
+    assert (
+        whole.keys() != batch.keys()
+        or any(not np.array_equal(whole[key], batch[key]) for key in batch)
+        or (whole["state"].dtype != batch["state"].dtype)
     )
-    assert 0 < np.abs(dataset[0]["state"] - BATCH["state"]).max() < 0.1
+    for slot in range(len(chosen)):
+        assert_same(call(transform, sample_at(batch, slot), keys[slot : slot + 1]), sample_at(whole, slot))
+    assert_same(batch, {key: value[chosen] for key, value in (BATCH | OWN).items()})
+
+
+@pytest.mark.parametrize("transform", EVERY_TRANSFORM, ids=name_of)
+def test_its_spec_is_that_of_its_batches(transform):
+    loader = gr.make_loader(config(transform))
+    expected = {key: (value.shape, value.dtype) for key, value in flatten(loader.batch(0)).items()}
+    assert {key: (each.shape, each.dtype) for key, each in flatten(loader.element_spec).items()} == expected
+
+
+@pytest.mark.parametrize("transform", EVERY_TRANSFORM, ids=name_of)
+def test_it_runs_on_the_samples_of_a_plain_grain_pipeline(transform):
+    assert isinstance(transform, grain.transforms.Map | grain.transforms.RandomMap)
+    samples = grain.MapDataset.source([sample_at(BATCH | OWN, slot) for slot in range(6)]).seed(1)
+    found, expected = (
+        samples.map(transform) if isinstance(transform, T.Transform) else samples.random_map(transform),
+        run(transform),
+    )
+    for slot in range(6):
+        one, other = flatten(found[slot]), flatten(sample_at(expected, slot))
+        assert {key: np.shape(value) for key, value in one.items()} == {k: np.shape(v) for k, v in other.items()}
+        if isinstance(transform, T.Transform):
+            assert_same(one, other)
+    if isinstance(transform, T.RandomCrop | T.ColorJitter):
+        assert all((found[slot]["image"][0] == found[slot]["image"][1]).all() for slot in range(6))
 
 
 def test_adding_a_random_transform_changes_no_other():
@@ -145,7 +211,7 @@ def test_layout():
             "camera_masks/cameras": {"top": np.ones(6, bool), "wrist": np.zeros(6, bool)},
             "tokens": (tokens := np.int32([[97, 0, 0], [98, 98, 0], [97, 0, 0], [0, 0, 0], [99, 99, 99], [98, 98, 0]])),
             "masks/tokens": tokens > 0,
-            "valid": BATCH["valid"],
+            **OWN,
         },
     )
 
@@ -184,7 +250,10 @@ def test_delta_actions_and_their_inverse():
     delta = run(T.DeltaActions([True, False, True]))
     expected = BATCH["actions"] - (BATCH["state"] * [1, 0, 1, 0, 0, 0, 0])[:, None]
     np.testing.assert_allclose(delta["actions"], expected)
-    np.testing.assert_allclose(run(T.AbsoluteActions([True, False, True]), batch=delta)["actions"], BATCH["actions"])
+    np.testing.assert_allclose(
+        run(T.AbsoluteActions([True, False, True]), batch=BATCH | {"actions": delta["actions"]})["actions"],
+        BATCH["actions"],
+    )
 
 
 @pytest.mark.parametrize(("method", "centre", "scale"), [("z_score", 2, 4), ("quantile", 2, 1), ("MIN_MAX", 4, 4)])
@@ -228,7 +297,9 @@ def test_poses_against_scipy_and_back(representation):
         np.testing.assert_allclose(
             found, np.hstack([shift, turn.as_matrix()[:, :2].reshape(4, 6), poses[:, 6:]]), atol=1e-6
         )
-    decoded = run(T.AbsolutePoses("actions", "state", representation), batch=encoded)["actions"].reshape(-1, 7)
+    decoded = run(T.AbsolutePoses("actions", "state", representation), batch=BATCH | {"actions": encoded["actions"]})[
+        "actions"
+    ].reshape(-1, 7)
     expected = BATCH["actions"].reshape(-1, 7).copy()
     expected[:, 3:6] = Rotation.from_rotvec(expected[:, 3:6]).as_rotvec()
     np.testing.assert_allclose(decoded, expected, atol=1e-5)

@@ -43,3 +43,21 @@ def test_an_episode_left_out_is_never_derived_from():
     config = gr.configs.chunks(Numbers([1, 1]), {"inverse": 0}, episodes=[1])
     config.derived = (each for each in [T.Derive("inverse", ["row"], lambda rows: [1 / int(rows[0])])])
     assert everything(config)["inverse"].tolist() == everything(config)["inverse"].tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["image", "other"])
+@pytest.mark.parametrize("function", [lambda images: 255 - images, lambda images: images / 255])
+def test_a_derived_image_is_resized(name, function):
+    config = gr.configs.chunks(Numbers([3]), {name: 0}, image_size=(4, 4))
+    found = everything(config, derived=T.Derive(name, ["image"], function))[name]
+    assert found.shape == (3, 4, 4, 3)
+    np.testing.assert_allclose(found[:, 2, 2, 0], function(np.arange(3, dtype="u1")), atol=1e-7)
+
+
+def test_is_image_overrules_and_an_ignored_image_size_is_reported(caplog):
+    def shape(**options):
+        grid = T.Derive("grid", ["row"], lambda rows: np.zeros((len(rows), 16, 16, 1), "f4"), **options)
+        return everything(gr.configs.chunks(Numbers([1]), {"grid": 0}, image_size=(4, 4)), derived=grid)["grid"].shape
+
+    assert shape(is_image=True) == (1, 4, 4, 1) and not caplog.text
+    assert shape() == (1, 16, 16, 1) and "image_size leaves 'grid' as it is" in caplog.text

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import grain_robot as gr
-from grain_robot.configs._droid.ranges import NonIdle, recording_names
+from grain_robot.configs._droid.filters import NonIdle, recording_names
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.order.anchors import Anchors
 from tests.support import Numbers, everything, rows_config
@@ -25,7 +25,7 @@ ranges = st.lists(st.tuples(st.integers(0, 3), st.integers(-3, 25), st.integers(
 
 @given(st.lists(st.integers(0, 20), min_size=4, max_size=4), st.integers(1, 4), ranges, ranges)
 def test_ranges_keep_exactly_the_steps_that_they_cover(lengths, stride, first, second):
-    anchors = EveryNth(stride)._keep(Anchors.everywhere(np.array(lengths)), None)
+    anchors = EveryNth(stride).keep(Anchors.everywhere(np.array(lengths)), None)
     expected = [(e, t) for e, length in enumerate(lengths) for t in range(0, length, stride)]
     for spans in (first, second):
         anchors = anchors.within(*np.array(spans, np.int64).reshape(-1, 3).T)
@@ -44,7 +44,7 @@ def test_the_non_idle_rule(episodes):
         for keep, run in itertools.groupby(range(len(kept)), kept.__getitem__):
             steps = list(run)
             expected += [(number, step) for step in steps[:-10]] if keep and len(steps) >= 16 else []
-    assert listed(NonIdle("v")._keep(Anchors.everywhere(source.episode_lengths), source)) == expected
+    assert listed(NonIdle("v").keep(Anchors.everywhere(source.episode_lengths), source)) == expected
 
 
 def episodes_kept(*filters, **settings):
@@ -110,3 +110,34 @@ def test_fuzzed_filter_files(data, tmp_path_factory, value):
         assert "ranges.json" in str(error)
     else:
         assert steps == [t for t in range(12) if any(start <= t < end for start, end in value)]
+
+
+def test_ranges_in_episodes_are_refused_and_a_repeat_is_reported(tmp_path, caplog):
+    (tmp_path / "ranges.json").write_text('{"0": [[0, 10]]}')
+    for ranges in ({0: [[0, 10]]}, tmp_path / "ranges.json"):
+        with pytest.raises(gr.ConfigError, match="not a dict"):
+            episodes_kept(episodes=ranges)
+    with pytest.raises(gr.ConfigError, match="lists 999999999"):
+        episodes_kept(episodes=range(10**9))
+    assert episodes_kept(episodes=[0, 0, 1]) == [0, 1] and "lists 0 more than once" in caplog.text
+
+
+def test_trimming_nothing_from_the_end_keeps_the_anchors_past_it():
+    def steps(*filters):
+        config = gr.configs.diffusion_policy(Numbers([10]), 8, 7, 7, fields=["row"])
+        return everything(config, filters=filters)["origin/step"].tolist()
+
+    assert steps(T.Trim()) == steps(T.Trim(limit=10**30)) == steps() == list(range(17))
+    assert steps(T.Trim(start=2)) == list(range(2, 17)) and steps(T.Trim(end=1)) == list(range(9))
+    with pytest.raises(gr.ConfigError, match="No sample is left"):
+        steps(T.Trim(10**30))
+
+
+def test_only_a_missing_metadata_key_is_reported_as_one():
+    with pytest.raises(KeyError, match="A"):
+        episodes_kept(T.Where(lambda metadata: {"B": True}[metadata["lab"]]))
+
+
+def test_bools_are_not_taken_for_episode_numbers():
+    with pytest.raises(gr.ConfigError, match="flatnonzero"):
+        Anchors.everywhere(np.array([1, 1, 1])).in_episodes(np.array([False, False, True]))

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import grain_robot as gr
-from grain_robot.core.stage import row_of
+from grain_robot.core.tree import flatten, sample_at
 from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader
 from tests.support import assert_same, having
 from tests.writers.lerobot import STILL, VIDEO
@@ -84,7 +84,7 @@ def test_batches_equal_its_own_transforms_on_the_same_rows(case):
     )
     transform, batches = transforms.compose([each for group in groups for each in group]), list(loader)
     assert len(batches) == 2
-    samples = [row_of(gr.make_loader(raw).batch(1), row) for row in range(4)]
+    samples = [sample_at(flatten(gr.make_loader(raw).batch(1)), row) for row in range(4)]
     if raw.preset == "lerobot":
         as_lerobot = lambda image: image.transpose(2, 0, 1).astype("f4") / 255  # noqa: E731
         samples = [

@@ -147,3 +147,44 @@ def test_metrics():
     assert (metrics["epochs/0"], metrics["epochs/1"]) == (8, 1)
     assert metrics["samples_per_second"] > 0 and metrics["wait_seconds"] > 0 and 0 < metrics["wait_fraction"] <= 1
     assert "position 1024" in repr(it) and "512 samples an epoch" in repr(it)
+
+
+def test_after_a_change_of_batch_size_the_advice_steps_over_one_batch_and_no_more():
+    class Damaged(Numbers):
+        def read(self, field, rows):
+            if 13 in rows:
+                raise gr.DamagedRowError("file", "it is damaged", field, 13, 0, 13)
+            return super().read(field, rows)
+
+    it = iter(gr.make_loader(having(gr.configs.chunks(Damaged([40]), {"row": 0}), batch_size=4, shuffle=False)))
+    it.seek(position=10)
+    with pytest.raises(gr.DamagedRowError, match=r"seek\(position=14\) on every host") as caught:
+        next(it)
+    assert caught.value.step == 13
+    it.seek(position=14)
+    assert next(it)["row"].tolist() == [14, 15, 16, 17]
+
+
+def test_changing_what_peek_returned_changes_no_batch():
+    loader = gr.make_loader(rows_config([99]))
+    it = iter(loader)
+    peeked = it.peek()
+    assert_same(peeked, loader.batch(0))
+    peeked["row"][:] = -1
+    del peeked["valid"], peeked["origin"]["step"]
+    assert_same(next(it), loader.batch(0))
+    assert_same(it.peek(), loader.batch(1))
+
+
+def test_a_loader_behaves_as_grains_datasets_do():
+    finite, endless = (gr.make_loader(rows_config([70], num_epochs=epochs)) for epochs in (1, None))
+    assert len(finite) == 3 and endless
+    with pytest.raises(TypeError, match="num_epochs"):
+        len(endless)
+    stacks = list(finite.stack(2))
+    assert [each["row"].shape for each in stacks] == [(2, 32), (1, 32)]
+    assert (stacks[0]["row"][1] == finite.batch(1)["row"]).all()
+    it = iter(finite)
+    it.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(it)

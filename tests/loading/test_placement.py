@@ -105,3 +105,22 @@ def test_real_processes_read_only_the_rows_of_their_devices():
     assert [rows for rows, _ in first] == [[0, 1, 2, 3], [0, 1, 2, 3], [0, 1, 4, 5], list(range(8))]
     assert [rows for rows, _ in second] == [[4, 5, 6, 7], [4, 5, 6, 7], [2, 3, 6, 7], list(range(8))]
     assert {total for _, total in first + second} == {76543210}
+
+
+def test_a_step_compiled_from_the_element_spec_takes_the_batches(data):
+    loader = gr.make_loader(having(gr.configs.droid(data.droid), batch_size=8), sharding("data"))
+    batch, spec = loader.batch(0), loader.element_spec
+    outlines = (jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.sharding), each) for each in (batch, spec))
+    assert next(outlines) == next(outlines)
+    step = jax.jit(lambda batch: batch["actions"].sum()).lower(spec).compile()
+    assert step(batch) == pytest.approx(np.asarray(batch["actions"]).sum(), rel=1e-5)
+
+
+def test_the_x64_context_reaches_the_loaders_threads():
+    enable_x64 = (jax if "enable_x64" in vars(jax) else jax.experimental).enable_x64
+    loader = gr.make_loader(rows_config([99], 2**20, batch_size=4), sharding("data"))
+    with iter(loader) as it:
+        assert next(it)["row"].dtype == np.int32
+        with enable_x64(True):
+            assert next(it)["row"].dtype == loader.batch(0)["row"].dtype == loader.element_spec["row"].dtype == np.int64
+        assert_same(next(it), loader.batch(2))

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -78,8 +79,8 @@ def test_a_loop_that_has_fetched_ahead_names_its_batch():
 
 
 def test_a_newer_version_says_to_upgrade():
-    with pytest.raises(gr.StateError, match="Upgrade"):
-        iter(gr.make_loader(rows_config([9]))).set_state({"version": 2, "position": 0})
+    with pytest.raises(gr.StateError, match="version 3.*Upgrade"):
+        iter(gr.make_loader(rows_config([9]))).set_state({"version": 3, "position": 0})
 
 
 def places(tree):
@@ -102,3 +103,17 @@ def test_a_fuzzed_state_is_refused_or_means_the_same(place, value):
         assert it.get_state()["position"] == 0
     else:
         assert it.get_state() == state_of(mixture([1, 2]))
+
+
+def test_a_batch_is_known_again_after_it_was_copied_to_devices():
+    it = iter(gr.make_loader(rows_config([99])))
+    trained, fetched, _ = jax.device_put([next(it), next(it), next(it)])
+    assert it.get_state(after=trained) == it.get_state(before=fetched) == state_of(rows_config([99]), 1)
+
+
+def test_a_copy_that_fits_two_positions_is_refused():
+    it = iter(gr.make_loader(rows_config([32], shuffle=False)))
+    first, _ = next(it), next(it)
+    assert it.get_state(after=first)["position"] == 32
+    with pytest.raises(gr.StateError, match=r"positions \[0, 32\]"):
+        it.get_state(after=jax.device_put(first))

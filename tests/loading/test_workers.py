@@ -90,8 +90,10 @@ def test_a_killed_parent_leaves_no_worker_and_no_shared_memory():
     wait_until(lambda: all(map(has_ended, children)) and not segments(), 30)
 
 
-def test_too_little_shared_memory_is_refused_at_once(monkeypatch, tmp_path):
+def test_too_little_shared_memory_is_refused_by_the_size_after_transforms(monkeypatch, tmp_path):
     monkeypatch.setattr(workers, "_SHARED_MEMORY", str(tmp_path))
-    monkeypatch.setattr(workers, "_BATCHES_A_WORKER", shutil.disk_usage(tmp_path).total)
+    monkeypatch.setattr(workers, "_BATCHES_A_WORKER", shutil.disk_usage(tmp_path).free // (32 * 4000))
+    mixture = having(gr.configs.mix([rows_config([9]), rows_config([9])], [1, 1]), num_workers=1)
+    gr.make_loader(having(mixture, transforms=gr.transforms.PadDimensions("row", 100)))  # 925 bytes a sample
     with pytest.raises(gr.ConfigError, match="shm-size"):
-        gr.make_loader(rows_config([9], num_workers=1))
+        gr.make_loader(having(mixture, transforms=gr.transforms.PadDimensions("row", 1000)))

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.configs._diffusion_policy.split import DiffusionPolicySplit
-from grain_robot.configs._settings import Preset, make_config, open_split, padded_resize, register
-from grain_robot.episodes.filters import Filter, Overhang, Trim
+from grain_robot.configs._diffusion_policy.filters import DiffusionPolicySplit, Overhang
+from grain_robot.configs._settings import Preset, image_size_of, make_config, open_split, register
+from grain_robot.configs._sized import Sized
+from grain_robot.episodes.filters import Trim
 from grain_robot.errors import ConfigError
-from grain_robot.readers.chunk import Chunk, Window
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.readers.window import Window
+from grain_robot.recipes import Chunk, Filter, Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 
@@ -73,7 +74,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     names = source.fields if config.fields is None else arguments.as_tuple(config.fields)
     unreachable = horizon - 1 - before - after  # Steps at the end whose window would need too much padding.
     filters = [*seeded_split(config), Trim(end=unreachable) if unreachable >= 0 else Overhang(-unreachable)]
-    return Recipe([Chunk(name, name, window, resize=padded_resize(config)) for name in names], filters)
+    return Recipe(filters=filters, readers=[Sized(Chunk(name, window=window), image_size_of(config)) for name in names])
 
 
 register(Preset(diffusion_policy, _recipe, open_for_seeded_split))

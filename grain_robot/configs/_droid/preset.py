@@ -1,16 +1,18 @@
 """openpi's DROID recipe."""
 
+import functools
+
+import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.batch.layout import Concatenate
-from grain_robot.configs._droid.ranges import KeepRanges, NonIdle, recording_names
-from grain_robot.configs._settings import Preset, make_config, padded_resize, register
-from grain_robot.episodes.filters import Contains, Filter
-from grain_robot.readers import computed
-from grain_robot.readers.chunk import Chunk, Window
-from grain_robot.readers.computed import Computed
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.configs._droid.filters import Contains, KeepRanges, NonIdle, recording_names
+from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._sized import Sized
+from grain_robot.core.field import Field, objects
+from grain_robot.readers.window import Window
+from grain_robot.recipes import Chunk, Computed, Filter, Plan, Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 from grain_robot.storage.location import PathLike
@@ -58,15 +60,20 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     elif config.keep_ranges is not None:
         filters.append(KeepRanges(config.keep_ranges, names))
     readers = [
-        *(Chunk(f"observation/{name}", _CAMERAS[name], resize=padded_resize(config)) for name in cameras),
-        Chunk("observation/joint_position", "observation/joint_position"),
-        Chunk("observation/gripper_position", "observation/gripper_position"),
-        Chunk("joints", f"action_dict/{space}", chunk),
-        Chunk("gripper", "action_dict/gripper_position", chunk, masks=()),
+        *(Sized(Chunk(f"observation/{name}", _CAMERAS[name]), image_size_of(config)) for name in cameras),
+        Chunk("observation/joint_position"),
+        Chunk("observation/gripper_position"),
+        Chunk("actions", f"action_dict/{space}", chunk),
+        Chunk("work/gripper", "action_dict/gripper_position", chunk, masks=()),
         Chunk("prompt", _INSTRUCTIONS),
-        Computed("step_id", computed.step_id, (names,)),
+        Computed("step_id", functools.partial(_step_ids, names), Field((), str)),
     ]
-    return Recipe(readers, filters, [Concatenate(["joints", "gripper"], into="actions")])
+    return Recipe(filters=filters, readers=readers, transforms=[Concatenate(["actions", "work/gripper"], "actions")])
+
+
+def _step_ids(names: np.ndarray, plan: Plan) -> np.ndarray:
+    pairs = zip(names[plan.episodes].tolist(), plan.steps.tolist(), strict=True)
+    return objects([f"{name}--{step}" for name, step in pairs])
 
 
 register(Preset(droid, _recipe))

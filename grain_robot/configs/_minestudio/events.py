@@ -1,12 +1,14 @@
 """Anchors at recorded events, chosen as MineStudio's EventDataset chooses them."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from grain_robot.order.anchors import Anchors
+from grain_robot.recipes import Anchors, Filter
+from grain_robot.sources.base import EpisodeSource
 
 _EARLIEST_FRAME = 128  # A constant upstream, unrelated to the window's length.
 
@@ -54,3 +56,16 @@ def event_anchors(
         names.append(name)
     episodes, steps, counts, labels = np.array(rows, np.int64).reshape(-1, 4).T
     return Anchors(episodes, steps, counts, labels), names
+
+
+@dataclasses.dataclass(frozen=True)
+class AtEvents(Filter):
+    """Puts anchors at events in place of those at every step. It comes before any filter of steps."""
+
+    events: Anchors
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        return self.events.in_episodes(anchors.distinct_episodes())
+
+    def _label(self) -> str:
+        return "the events"

@@ -10,20 +10,18 @@ from grain_robot import arguments, limits
 from grain_robot.batch.agent_actions import AgentActions
 from grain_robot.batch.augment import ColorJitter, RandomCrop
 from grain_robot.batch.layout import Drop
-from grain_robot.codecs.resize import Resize
-from grain_robot.configs._minestudio.events import event_anchors
+from grain_robot.configs._minestudio import labels
+from grain_robot.configs._minestudio.events import AtEvents, event_anchors
 from grain_robot.configs._minestudio.segmentation import Segmentation
 from grain_robot.configs._minestudio.split import MineStudioSplit
-from grain_robot.configs._minestudio.transforms import NarrowFloats
-from grain_robot.configs._settings import Preset, make_config, mapping, open_split, register
-from grain_robot.episodes.filters import EveryNth, Filter, metadata_column
+from grain_robot.configs._minestudio.transforms import NarrowFloats, ShareMasks
+from grain_robot.configs._settings import Preset, image_size_of, make_config, open_split, register
+from grain_robot.configs._sized import Sized
+from grain_robot.episodes.filters import EveryNth, metadata_column
 from grain_robot.episodes.splits import PARTS
 from grain_robot.errors import ConfigError, unknown
-from grain_robot.readers import computed
-from grain_robot.readers.chunk import Chunk, Window
-from grain_robot.readers.computed import Computed
-from grain_robot.readers.read import Reader
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.readers.window import Window
+from grain_robot.recipes import Chunk, Filter, Reader, Recipe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.minestudio.events import find_events
@@ -126,16 +124,16 @@ def _split(config: ConfigDict) -> tuple[str | None, float]:
     return arguments.choice("split", config.split or "train", PARTS), ratio
 
 
-def _windows(
-    config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tuple[str, ...]]
-) -> tuple[list[Reader], list[Any]]:
-    """The readers and transforms that both datasets share. `masks` names each modality's mask."""
+def _windows(config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tuple[str, ...]]) -> Recipe:
+    """The readers and transforms that both datasets share. `masks` names the masks that each modality gives."""
     length = arguments.integer("win_len", config.win_len, 1, limits.WINDOW_STEPS)
     skip = arguments.integer("skip_frame", config.skip_frame, 1)
-    size = None if config.image_size is None else arguments.image_size(config.image_size)
-    read_bias, win_bias = (mapping(name, config[name]) for name in ("read_bias", "win_bias"))
-    for modality in (read_bias | win_bias).keys() - masks.keys():
-        raise ConfigError(f"read_bias and win_bias are for the modalities read. {unknown('modality', modality, masks)}")
+    size = image_size_of(config)
+    read_bias, win_bias = (arguments.mapping(name, config[name]) for name in ("read_bias", "win_bias"))
+    if strays := sorted((read_bias | win_bias).keys() - masks.keys()):
+        raise ConfigError(
+            f"read_bias and win_bias are for the modalities read. {unknown('modality', strays[0], masks)}"
+        )
     for setting, modality in (("prev_action", "action"), ("augment", "image"), ("object_event", "segmentation")):
         if config[setting] and modality not in masks:
             raise ConfigError(f"{setting} needs {modality!r} among the modalities.")
@@ -144,10 +142,13 @@ def _windows(
 
     short = arguments.flag("short_name", config.short_name)
     readers: list[Reader] = [
-        Computed("episode", computed.episode_name, (metadata_column(source, "name"), short)),
-        Computed("timestamp", computed.steps, (range(0, length * skip, skip),)),
+        labels.episode_name(metadata_column(source, "name"), short),
+        labels.timestamp(range(0, length * skip, skip)),
     ]
-    transforms: list[Any] = []
+    # One reader gives a mask for its whole modality. A modality without one goes by the batch's `mask`.
+    groups = {name: own or ("mask",) for name, own in masks.items()}
+    groups |= dict.fromkeys(["env_action", "env_prev_action"], groups.pop("action", ()))
+    transforms: list[Any] = [ShareMasks(groups)]
     for modality, own_masks in masks.items():
         start = arguments.integer("read_bias", read_bias.get(modality, 0), None)
         steps = length + arguments.integer("win_bias", win_bias.get(modality, 0), 1 - length, limits.WINDOW_STEPS)
@@ -158,41 +159,43 @@ def _windows(
             chunk_sizes = metadata_column(source, "_chunk_size")
             readers.append(Segmentation(offsets, size or (360, 640), own_masks, chunk_sizes, config.object_event))
         elif modality == "action":
-            readers += [Chunk(f"env_{name}", name, window, own_masks * (name == fields[0])) for name in fields]
+            readers += [
+                Chunk(f"env_{name}", name, window, masks=own_masks if name == fields[0] else ()) for name in fields
+            ]
             transforms.append(AgentActions("env_action", "agent_action"))
             if arguments.flag("prev_action", config.prev_action):
                 earlier = Window([offset - skip for offset in offsets], "zero")
-                readers += [Chunk(f"env_prev_{name}", name, earlier, ()) for name in fields]
+                readers += [Chunk(f"env_prev_{name}", name, earlier, masks=()) for name in fields]
                 transforms.append(AgentActions("env_prev_action", "agent_prev_action"))
         else:
             if modality == "image" and config.augment:  # Padding stays black, by a mask that is then dropped.
                 own_masks = (*own_masks, "work/real")
                 transforms += [RandomCrop("image"), ColorJitter("image", mask="work/real"), Drop(["work"])]
-            resize = Resize(size, "stretch") if size else None
             fill = float("nan") if modality == "meta_info" else 0
-            readers += [
-                Chunk(name, name, window, own_masks * (name == fields[0]), resize=resize, fill=fill) for name in fields
-            ]
-    return readers, transforms
+            for name in fields:
+                chunk = Chunk(name, window=window, fill=fill, masks=own_masks if name == fields[0] else ())
+                readers.append(Sized(chunk, size, stretch=True))
+    return Recipe(readers=readers, transforms=transforms)
 
 
 def _raw_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     modalities = _modalities(config)
     masked = "action" if "action" in modalities else modalities[0]
     masks = {name: (f"{name}_mask", "mask") if name == masked else (f"{name}_mask",) for name in modalities}
-    readers, transforms = _windows(config, source, masks)
+    windows = _windows(config, source, masks)
     stride = config.win_len if config.stride is None else arguments.integer("stride", config.stride, 1)
-    readers += [Computed("text", computed.label, (["raw"],)), Computed("progress", computed.window_count, (stride,))]
     part, ratio = _split(config)
     filters: list[Filter] = []
     if part is not None:
         filters.append(MineStudioSplit(part, 1 - ratio, config.split_seed or 0, ratio, config.split_seed is not None))
-    return Recipe(readers, [*filters, EveryNth(stride)], transforms)
+    return windows + Recipe(
+        filters=[*filters, EveryNth(stride)], readers=[labels.text(["raw"]), labels.progress(stride)]
+    )
 
 
 def _events_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     modalities = _modalities(config)
-    readers, transforms = _windows(config, source, {name: ("mask",) * (name == modalities[-1]) for name in modalities})
+    windows = _windows(config, source, {name: ("mask",) if name == modalities[-1] else () for name in modalities})
     try:
         events = find_events(source, re.compile(config.event_regex).match)
     except (re.error, TypeError) as error:
@@ -206,8 +209,8 @@ def _events_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
             "is kept. It must match from the name's start, as 'minecraft.mine_block:.*' does; "
             "events before frame 128 are skipped."
         )
-    readers.append(Computed("text", computed.label, ([name.replace("minecraft.", "") for name in names],)))
-    return Recipe(readers, transforms=[*transforms, NarrowFloats()], anchors=anchors)
+    text = labels.text([name.replace("minecraft.", "") for name in names])
+    return windows + Recipe(filters=[AtEvents(anchors)], readers=[text], transforms=[NarrowFloats()])
 
 
 register(Preset(minestudio, _raw_recipe, _open))

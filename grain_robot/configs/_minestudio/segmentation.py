@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.core.field import Field
 from grain_robot.core.randomness import keyed
+from grain_robot.core.spec import FLAG, Spec
 from grain_robot.errors import MALFORMED
-from grain_robot.readers.read import Plan, Reader, allocate
+from grain_robot.readers.gather import check_size
+from grain_robot.recipes import Anchors, KeySpec, Mask, Plan, Reader
 from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
 
 _GRID = (360, 640)  # Masks and points are stored on this grid, whatever the video's size.
 _FIELD = "segmentation"
@@ -39,15 +43,30 @@ class Segmentation(Reader):
     chunk_sizes: np.ndarray  # by episode
     event: str | None = None  # Follow only objects of this event, instead of drawing one.
 
-    def fields(self) -> Sequence[str]:
+    def _fields_read(self) -> Sequence[str]:
         return [_FIELD]
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Reader, Spec]:
+        access.declared_field(source, _FIELD)
+        fields = {
+            "obj_id": Field((), np.int64),
+            "obj_mask": Field(self.size, np.uint8),
+            "event": Field((), str),
+            "point": Field((2,), np.float64),
+            "frame_id": Field((), np.int64),
+            "frame_range": Field((2,), np.int64),
+        }
+        steps, masks = len(self.offsets), tuple(map(Mask, self.masks))
+        spec = {f"{_FIELD}/{name}": KeySpec(field, steps, masks) for name, field in fields.items()}
+        return self, spec | dict.fromkeys(self.masks, KeySpec(FLAG, steps))
 
     def read(self, plan: Plan) -> dict[str, np.ndarray]:
         steps = plan.steps[:, None] + np.array(self.offsets)
         real = (steps >= 0) & (steps < plan.lengths[:, None])
+        check_size((*steps.shape, *self.size), np.dtype(np.uint8))
         out = {
             "obj_id": np.full(steps.shape, -1),
-            "obj_mask": allocate((*steps.shape, *self.size), np.dtype(np.uint8), zeros=True),
+            "obj_mask": np.zeros((*steps.shape, *self.size), np.uint8),
             "event": np.full(steps.shape, "", object),
             "point": np.full((*steps.shape, 2), -1.0),
             "frame_id": np.full(steps.shape, -1),

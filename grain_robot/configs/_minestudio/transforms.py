@@ -1,15 +1,43 @@
 """The transforms that only the MineStudio presets need."""
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from grain_robot.batch.base import Transform
 from grain_robot.batch.layout import Cast
+from grain_robot.core.spec import Mask, Spec
 from grain_robot.core.tree import Flat
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareMasks(Transform):
+    """Changes no array, but declares that all the keys of a group have these masks, which only one reader gives."""
+
+    masks: Mapping[str, Sequence[str]]  # by group
+
+    def with_spec(self, spec: Spec) -> tuple[Transform, Spec]:
+        shared = dict(spec)
+        for key, each in spec.items():
+            names = self.masks.get(key.partition("/")[0], ())
+            fitting = (Mask(name) for name in names if spec[name].steps == each.steps)
+            shared[key] = dataclasses.replace(each, masks=tuple(dict.fromkeys([*each.masks, *fitting])))
+        return self, shared
+
+    def apply(self, batch: Flat) -> Flat:
+        return batch
 
 
 class NarrowFloats(Transform):
     """Makes every float64 key float32, but for `meta_info`, which MineStudio keeps in lists."""
 
+    def _cast(self, described: Spec | Flat) -> Cast:
+        wide = [key for key, each in described.items() if each.dtype == np.float64 and not key.startswith("meta_info/")]
+        return Cast(wide, np.float32)
+
+    def with_spec(self, spec: Spec) -> tuple[Transform, Spec]:
+        return self._cast(spec).with_spec(spec)
+
     def apply(self, batch: Flat) -> Flat:
-        wide = [key for key, value in batch.items() if value.dtype == np.float64 and not key.startswith("meta_info/")]
-        return Cast(wide, np.float32).apply(batch)
+        return self._cast(batch).apply(batch)

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grain_robot.codecs.resize import Resize
+from grain_robot.configs._sized import size_for
+from grain_robot.core.field import Field
+from grain_robot.core.spec import FLAG, Spec
 from grain_robot.errors import ConfigError
-from grain_robot.readers.read import Plan, Reader, read_rows
+from grain_robot.recipes import Anchors, Chunk, KeySpec, Mask, Plan, Reader
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 
@@ -22,7 +24,7 @@ def _task_of(instruction: str) -> str:
     return " ".join(re.findall(r"\w+", instruction.casefold()))
 
 
-def tasks_in(source: EpisodeSource, field: str, episodes: np.ndarray) -> dict[str, str]:
+def _tasks_in(source: EpisodeSource, field: str, episodes: np.ndarray) -> dict[str, str]:
     """Each task that opens one of these episodes, with one wording of it."""
     wordings = sorted(set(access.read(source, field, access.episode_starts(source)[episodes]).tolist()), reverse=True)
     return dict(sorted({_task_of(text): text for text in wordings if _task_of(text)}.items()))
@@ -34,21 +36,36 @@ class ProgressClip(Reader):
     length: int
     random_start: bool
     rewind_probability: float
-    resize: Resize | None
+    image_size: tuple[int, int] | None
     prompt: str | None
     mismatch_probability: float
     tasks: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def fields(self) -> Sequence[str]:
+    def _fields_read(self) -> Sequence[str]:
         return [self.camera] if self.prompt is None else [self.camera, self.prompt]
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Reader, Spec]:
+        tasks: dict[str, str] = {}
+        if self.mismatch_probability:
+            tasks = _tasks_in(source, self.prompt, anchors.distinct_episodes()) if self.prompt else {}
+            if len(tasks) < 2:
+                name = access.name_of(source)
+                raise ConfigError(f"mismatch_probability needs two tasks with instructions; {name} has {len(tasks)}.")
+        size = size_for(source, self.camera, self.image_size)
+        _, frame = Chunk("video", self.camera, image_size=size).bind(anchors, source)
+        spec = {"matched": KeySpec(FLAG)} | ({"prompt": KeySpec(Field((), str))} if self.prompt else {})
+        windows = {"video": frame["video"].field, "frames": Field((), np.int64), "progress": Field((), np.float32)}
+        for key, field in windows.items():
+            spec[key] = KeySpec(field, self.length, (Mask(f"masks/{key}"),))
+            spec[f"masks/{key}"] = KeySpec(FLAG, self.length)
+        return dataclasses.replace(self, image_size=size, tasks=tasks), spec
 
     def read(self, plan: Plan) -> dict[str, np.ndarray]:
         keys, ends = plan.keys.fold("clip"), plan.steps
-        starts = keys.integers("start", ends - SHORTEST_CLIP + 2) * self.random_start
+        starts = keys.integers("start", ends - SHORTEST_CLIP + 2) if self.random_start else np.zeros_like(ends)
         forward = ends - starts + 1
-        backward = (1 + keys.integers("rewind length", forward - 1)) * (
-            keys.uniform("rewind") < self.rewind_probability
-        )
+        rewinds = keys.uniform("rewind") < self.rewind_probability
+        backward = np.where(rewinds, 1 + keys.integers("rewind length", forward - 1), 0)
         count, slots = (forward + backward)[:, None], np.arange(self.length)
         # Evenly subsampled if too long; else the last frame repeats.
         places = np.where(
@@ -58,13 +75,13 @@ class ProgressClip(Reader):
         progress = (frames - starts[:, None] + 1) / (plan.lengths - starts)[:, None]
         matched = keys.uniform("mismatch") >= self.mismatch_probability
         batch = {
-            "video": read_rows(plan, [self.camera], plan.first_rows[:, None] + frames, resize=self.resize),
+            "video": plan.read(self.camera, frames, self.image_size),
             "frames": frames,
-            "progress": (progress * matched[:, None]).astype(np.float32),
+            "progress": np.where(matched[:, None], progress, 0).astype(np.float32),
             "matched": matched,
         } | {f"masks/{key}": slots < count for key in ("video", "frames", "progress")}
         if self.prompt is not None:
-            batch["prompt"] = prompts = read_rows(plan, [self.prompt], plan.first_rows + ends)
+            batch["prompt"] = prompts = plan.read(self.prompt, ends)
             draws = keys.uniform("other task")
             for i in np.flatnonzero(~matched).tolist():
                 prompts[i] = self._other_task(plan.source, self.prompt, int(plan.episodes[i]), draws[i])

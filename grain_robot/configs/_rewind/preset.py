@@ -1,17 +1,14 @@
 """ReWiND's recipe for training a progress model."""
 
-from collections.abc import Sequence
-
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.configs._rewind.clips import SHORTEST_CLIP, ProgressClip, tasks_in
-from grain_robot.configs._settings import Preset, make_config, padded_resize, register
+from grain_robot.configs._rewind.clips import SHORTEST_CLIP, ProgressClip
+from grain_robot.configs._settings import Preset, image_size_of, make_config, register
 from grain_robot.episodes.filters import Trim
 from grain_robot.errors import ConfigError
-from grain_robot.order.anchors import Anchors
-from grain_robot.readers.read import Reader
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.order.samplers import ByEpisode
+from grain_robot.recipes import Recipe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
@@ -69,28 +66,17 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         raise ConfigError(
             f"prompt must name a field of one text a step, and {prompt!r} is {access.declared_field(source, prompt)}."
         )
-    mismatch = arguments.number("mismatch_probability", config.mismatch_probability, 0, 1)
-
-    def readers(anchors: Anchors) -> Sequence[Reader]:
-        tasks = tasks_in(source, prompt, anchors.distinct_episodes()) if mismatch and prompt else {}
-        if mismatch and len(tasks) < 2:
-            raise ConfigError(
-                f"mismatch_probability needs two tasks with instructions; {access.name_of(source)} has {len(tasks)}."
-            )
-        clip = ProgressClip(
-            config.camera,
-            arguments.integer("max_length", config.max_length, 1, limits.WINDOW_STEPS),
-            arguments.flag("random_start", config.random_start),
-            arguments.number("rewind_probability", config.rewind_probability, 0, 1),
-            padded_resize(config),
-            prompt,
-            mismatch,
-            tasks,
-        )
-        return [clip]
-
-    draws = arguments.integer("draws_per_epoch", config.draws_per_epoch, 1)
-    return Recipe(readers, [Trim(start=SHORTEST_CLIP - 1)], draws=draws)
+    clip = ProgressClip(
+        config.camera,
+        arguments.integer("max_length", config.max_length, 1, limits.WINDOW_STEPS),
+        arguments.flag("random_start", config.random_start),
+        arguments.number("rewind_probability", config.rewind_probability, 0, 1),
+        image_size_of(config),
+        prompt,
+        arguments.number("mismatch_probability", config.mismatch_probability, 0, 1),
+    )
+    sampler = ByEpisode(arguments.integer("draws_per_epoch", config.draws_per_epoch, 1))
+    return Recipe(filters=[Trim(start=SHORTEST_CLIP - 1)], sampler=sampler, readers=[clip])
 
 
 register(Preset(rewind, _recipe))

@@ -1,4 +1,4 @@
-"""UMI's recipe, and the per-step view of its data that LeRobot's importer gives."""
+"""UMI's recipe."""
 
 import functools
 import re
@@ -8,23 +8,20 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.batch.augment import AddNoise
-from grain_robot.batch.layout import Cast, Columns, Concatenate, Drop
+from grain_robot.batch.layout import Cast, Concatenate, Drop
 from grain_robot.batch.poses import RelativePoses
 from grain_robot.configs._diffusion_policy.preset import open_for_seeded_split, seeded_split
-from grain_robot.configs._settings import Preset, make_config, padded_resize, register
-from grain_robot.configs._umi.transforms import RepeatLastFrame, never_below
+from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._umi.transforms import Columns, RepeatLastFrame, never_below
 from grain_robot.episodes.derive import Derive
 from grain_robot.episodes.filters import Trim
-from grain_robot.errors import ConfigError
-from grain_robot.readers import computed
-from grain_robot.readers.chunk import Chunk, Window
-from grain_robot.readers.computed import Computed
-from grain_robot.recipes.recipe import Recipe
+from grain_robot.readers.window import Window
+from grain_robot.recipes import Chunk, Recipe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 
-_POSITION, _ROTATION, _WIDTH = "eef_pos", "eef_rot_axis_angle", "gripper_width"
+POSITION, ROTATION, WIDTH = "eef_pos", "eef_rot_axis_angle", "gripper_width"
 _GRASP_WIDTH = 0.08  # metres
 
 
@@ -89,35 +86,35 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         latency if config.gripper_latency is None else arguments.number("gripper_latency", config.gripper_latency)
     )
     padding = "stride" if arguments.flag("align_history", config.align_history) else "edge"
-    access.declared_field(source, f"robot0_{_POSITION}")
-    arms = [name.removesuffix(_POSITION) for name in source.fields if re.fullmatch(rf"robot\d+_{_POSITION}", name)]
+    access.declared_field(source, f"robot0_{POSITION}")
+    arms = [name.removesuffix(POSITION) for name in source.fields if re.fullmatch(rf"robot\d+_{POSITION}", name)]
 
+    size = image_size_of(config)
     cameras = [name for name, field in source.fields.items() if field.kind == "image"]
-    readers = [Chunk(f"obs/{name}", name, Window(past, "stride"), resize=padded_resize(config)) for name in cameras]
+    readers = [Chunk(f"obs/{name}", name, Window(past, "stride"), image_size=size) for name in cameras]
     for arm in arms:
-        for name, delay in ((_POSITION, latency), (_ROTATION, latency), (_WIDTH, gripper_latency)):
-            window = Window([step + delay for step in past], padding, rotation=name == _ROTATION)
+        for name, delay in ((POSITION, latency), (ROTATION, latency), (WIDTH, gripper_latency)):
+            window = Window([step + delay for step in past], padding, rotation=name == ROTATION)
             readers.append(Chunk(f"obs/{arm}{name}", arm + name, window))
 
     transforms: list[Any] = []
     derived = []
     if arguments.number("repeat_frame_prob", config.repeat_frame_prob, 0, 1):
         derived.append(
-            Derive("before_grasp", [f"robot0_{_WIDTH}"], functools.partial(never_below, threshold=_GRASP_WIDTH))
+            Derive("before_grasp", [f"robot0_{WIDTH}"], functools.partial(never_below, threshold=_GRASP_WIDTH))
         )
         transforms.append(
             RepeatLastFrame([each.key for each in readers], config.repeat_frame_prob, "work/before_grasp")
         )
         readers.append(Chunk("work/before_grasp", "before_grasp"))
 
-    stored = (
-        ["action"] if "action" in source.fields else [arm + n for arm in arms for n in (_POSITION, _ROTATION, _WIDTH)]
-    )
-    readers += [Chunk(f"work/action/{name}", name, future) for name in stored]
+    stored = ["action"] if "action" in source.fields else [arm + n for arm in arms for n in (POSITION, ROTATION, WIDTH)]
+    parts = {"action": stored[0]} | {f"work/action/{name}": name for name in stored[1:]}
+    readers += [Chunk(key, name, future) for key, name in parts.items()]
     poses = {arm: f"work/{arm}pose" for arm in arms}
     transforms += [
-        Concatenate([f"work/action/{name}" for name in stored], into="action"),
-        *(Concatenate([f"obs/{arm}{_POSITION}", f"obs/{arm}{_ROTATION}"], into=poses[arm]) for arm in arms),
+        Concatenate(list(parts), into="action"),
+        *(Concatenate([f"obs/{arm}{POSITION}", f"obs/{arm}{ROTATION}"], into=poses[arm]) for arm in arms),
         RelativePoses("action", list(poses.values()), config.action_pose_repr),
     ]
     noise = arguments.number("start_pose_noise", config.start_pose_noise, 0)
@@ -132,51 +129,19 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
             transforms += [
                 AddNoise(f"work/{arm}start", noise),
                 *_observe(arm, poses[arm], f"work/{arm}start", "relative", "_wrt_start"),
-                Drop([f"obs/{arm}{_POSITION}_wrt_start"]),
+                Drop([f"obs/{arm}{POSITION}_wrt_start"]),
             ]
-    transforms += [Drop(["work"]), Cast([f"obs/{arm}{_WIDTH}" for arm in arms], "float32")]
+    transforms += [Drop(["work"]), Cast([f"obs/{arm}{WIDTH}" for arm in arms], "float32")]
 
     reach = 0 if arguments.flag("action_padding", config.action_padding) else (horizon - 1) * action_stride
     limit = None if config.max_steps is None else max(arguments.integer("max_steps", config.max_steps, 1) - reach, 0)
-    return Recipe(readers, [*seeded_split(config), Trim(end=reach, limit=limit)], transforms, derived=derived)
+    filters = [*seeded_split(config), Trim(end=reach, limit=limit)]
+    return Recipe(derived=derived, filters=filters, readers=readers, transforms=transforms)
 
 
 def _observe(arm: str, pose: str, base: str, representation: str, suffix: str) -> list[Any]:
-    columns = {f"obs/{arm}{_POSITION}{suffix}": slice(0, 3), f"obs/{arm}{_ROTATION}{suffix}": slice(3, 9)}
+    columns = {f"obs/{arm}{POSITION}{suffix}": slice(0, 3), f"obs/{arm}{ROTATION}{suffix}": slice(3, 9)}
     return [RelativePoses(pose, base, representation, into="work/seen"), Columns("work/seen", columns)]
 
 
-def umi_steps(
-    path: DatasetPath, fps: float = 10.0, *, arm: int = 0, image_size: tuple[int, int] | None = None
-) -> ConfigDict:
-    """One sample for each step, with the keys of LeRobot's UMI importer. No step is dropped, whatever `fps` is.
-
-    Example:
-        gr.configs.umi_steps("cup_in_the_wild.zarr", fps=60)
-    """
-    return make_config("umi_steps", locals())
-
-
-def _steps_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
-    if arguments.number("fps", config.fps) <= 0:
-        raise ConfigError(f"fps must be above 0, not {config.fps}.")
-    arm = f"robot{arguments.integer('arm', config.arm)}_"
-    state = [arm + name for name in (_POSITION, _ROTATION, _WIDTH)]
-    readers = [
-        Chunk("observation.image", f"camera{config.arm}_rgb", resize=padded_resize(config)),
-        *(Chunk(name, name) for name in state),
-        Chunk("start_pos", f"{arm}demo_start_pose"),
-        Chunk("end_pose", f"{arm}demo_end_pose"),
-        Chunk("gripper_width", arm + _WIDTH),
-        Computed("episode_index", computed.episode),
-        Computed("frame_index", computed.step),
-        Computed("index", computed.row),
-        Computed("timestamp", computed.seconds, (config.fps,)),
-        Computed("episode_data_index_from", computed.first_row),
-        Computed("episode_data_index_to", computed.stop_row),
-    ]
-    return Recipe(readers, transforms=[Concatenate(state, into="observation.state")])
-
-
 register(Preset(umi, _umi_recipe, open_for_seeded_split))
-register(Preset(umi_steps, _steps_recipe))

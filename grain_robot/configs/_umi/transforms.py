@@ -1,12 +1,15 @@
 """The stages that only the UMI preset needs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
-from grain_robot.batch.base import RandomTransform
+from grain_robot.batch.base import RandomTransform, Transform
+from grain_robot.core.field import Field
 from grain_robot.core.randomness import Keys
+from grain_robot.core.spec import KeySpec, Mask, Spec
 from grain_robot.core.tree import Flat, get
 
 
@@ -18,12 +21,38 @@ class RepeatLastFrame(RandomTransform):
     probability: float
     when: str
 
+    def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
+        return self, spec
+
     def apply(self, batch: Flat, keys: Keys) -> Flat:
         chosen = get(batch, self.when) & (keys.uniform("repeat") < self.probability)
         repeated = {key: get(batch, key).copy() for key in self.histories}
         for value in repeated.values():
             value[chosen] = value[chosen, -1:]
         return batch | repeated
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns(Transform):
+    """Replaces a window by parts of its last axis, each with the window's mask."""
+
+    key: str
+    parts: Mapping[str, slice]
+
+    def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
+        whole, mask = spec[self.key], spec[f"masks/{self.key}"]
+        out = {key: each for key, each in spec.items() if key not in (self.key, f"masks/{self.key}")}
+        for key, columns in self.parts.items():
+            field = Field([len(range(whole.shape[-1])[columns])], whole.dtype)
+            out |= {key: KeySpec(field, whole.steps, (Mask(f"masks/{key}"),)), f"masks/{key}": mask}
+        return self, out
+
+    def apply(self, batch: Flat) -> Flat:
+        out = dict(batch)
+        whole, mask = out.pop(self.key), out.pop(f"masks/{self.key}")
+        for key, columns in self.parts.items():
+            out |= {key: whole[..., columns].copy(), f"masks/{key}": mask.copy()}
+        return out
 
 
 def never_below(widths: np.ndarray, threshold: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""openpi's two filters of DROID steps: a file of ranges, and the rule that wrote that file."""
+"""openpi's filters of DROID: successful episodes, a file of ranges, and the rule that wrote that file."""
 
 import dataclasses
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from grain_robot import limits
-from grain_robot.episodes.filters import Filter, metadata_column
+from grain_robot.episodes.filters import metadata_column
 from grain_robot.errors import ConfigError
-from grain_robot.order.anchors import Anchors
+from grain_robot.recipes import Anchors, Filter
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.rows import block_of, expand, groups, starts_of
@@ -23,6 +23,21 @@ def recording_names(source: EpisodeSource) -> np.ndarray:
     """openpi's name for each episode."""
     folders, files = metadata_column(source, "recording_folderpath"), metadata_column(source, "file_path")
     return np.array([f"{folder}--{file}" for folder, file in zip(folders, files, strict=True)], object)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contains(Filter):
+    """Keeps the episodes in whose metadata text a word stands."""
+
+    key: str
+    word: str
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        texts = metadata_column(source, self.key)
+        return anchors.in_episodes([episode for episode, text in enumerate(texts) if self.word in (text or "")])
+
+    def _label(self) -> str:
+        return f"{self.word!r} in {self.key}"
 
 
 def _is_range(item: Any) -> bool:
@@ -41,7 +56,7 @@ class KeepRanges(Filter):
     path: PathLike
     names: np.ndarray = dataclasses.field(repr=False)
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         file = locate(self.path)
         listed = documents.read_json(file, ConfigError)
         if not isinstance(listed, dict):
@@ -81,7 +96,7 @@ class NonIdle(Filter):
     shortest_kept: int = 16
     dropped_at_end: int = 10
 
-    def _keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
         episodes, found = anchors.distinct_episodes(), [np.zeros((3, 0), np.int64)]
         for _, where in groups(starts_of(source.episode_lengths[episodes])[:-1] // _ROWS_AT_ONCE):
             found.append(self._ranges(source, episodes[where]))

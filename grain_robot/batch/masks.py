@@ -1,0 +1,66 @@
+"""How masks follow their keys. A mask that is named after a key goes where it goes; any other is shared, and stays."""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+
+from grain_robot.core.spec import Mask, Spec, spec_of
+from grain_robot.core.tree import Flat
+
+_GROUPS = ("masks/", "dimension_masks/", "camera_masks/")
+_SUFFIXES = ("_is_pad", "_mask")
+
+
+def _is_in(key: str, name: str) -> bool:
+    return key == name or key.startswith(f"{name}/")
+
+
+def members(spec: Spec, name: str) -> list[str]:
+    """The key of this name, or the keys in the group of this name."""
+    found = [key for key in spec if _is_in(key, name)]
+    if not found:
+        spec_of(spec, name)
+    return found
+
+
+def masks_named_after(spec: Spec, name: str, new_name: str = "") -> dict[str, str]:
+    """The masks that are named after a key or group, each with the key that it would have under a new name."""
+    declared = {mask.key for key in members(spec, name) for mask in spec[key].masks}
+    return {name + suffix: new_name + suffix for suffix in _SUFFIXES if name + suffix in declared} | {
+        key: group + new_name + key.removeprefix(group + name)
+        for key in spec
+        if key.startswith(_GROUPS)
+        for group in _GROUPS
+        if _is_in(key, group + name)
+    }
+
+
+def without(batch: Flat, spec: Spec, names: Collection[str]) -> Flat:
+    """Removes keys or groups, and the masks named after them that no other key needs."""
+    keys = {key for name in names for key in members(spec, name)}
+    needed = {mask.key for key, each in spec.items() if key not in keys for mask in each.masks}
+    masks = {mask for name in names for mask in masks_named_after(spec, name)} - needed
+    return {key: value for key, value in batch.items() if key not in keys and key not in masks}
+
+
+def time_masks_for(spec: Spec, key: str, new_key: str) -> dict[str, Mask]:
+    """For each time mask of a key, the mask that a new key over the same steps gets."""
+    renamed = masks_named_after(spec, key, new_key)
+    return {
+        mask.key: dataclasses.replace(mask, key=renamed.get(mask.key, mask.key))
+        for mask in spec[key].masks
+        if mask.over == "time"
+    }
+
+
+def copied_masks(batch: Flat, masks: dict[str, Mask]) -> Flat:
+    return {mask.key: batch[old].copy() for old, mask in masks.items() if mask.key != old}
+
+
+def real_parts(batch: Flat, spec: Spec, key: str, over: str) -> np.ndarray | None:
+    """Where a key is real, by its first mask of this kind."""
+    for mask in spec[key].masks:
+        if mask.over == over:
+            return np.asarray(batch[mask.key], bool) ^ mask.true_is_pad
+    return None

@@ -1,0 +1,43 @@
+"""A preset has one `image_size` for all its fields, of which only some are images."""
+
+import dataclasses
+import logging
+
+from grain_robot.core.spec import Spec
+from grain_robot.core.tree import Flat
+from grain_robot.recipes import Anchors, Chunk, Plan, Reader
+from grain_robot.sources import EpisodeSource, access
+
+_log = logging.getLogger("grain_robot")
+_SMALLEST_PICTURE = 16  # A smaller table of numbers is more likely keypoints or a matrix.
+
+
+def size_for(source: EpisodeSource, name: str, size: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The size if the field is an image, and else None."""
+    field = access.declared_field(source, name)
+    if size is None or field.kind == "image":
+        return size
+    if field.kind == "array" and len(field.shape) in (2, 3) and min(field.shape[:2]) >= _SMALLEST_PICTURE:
+        _log.warning(
+            "image_size leaves %r as it is: it is %s, not an image. Derive(..., is_image=True) makes one.",
+            name,
+            field,
+        )
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sized(Reader):
+    """A chunk that is resized if its field is an image. A derived field's kind is not known before `bind`."""
+
+    chunk: Chunk
+    image_size: tuple[int, int] | None
+    stretch: bool = False
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Reader, Spec]:
+        size = size_for(source, self.chunk._fields_read()[0], self.image_size)
+        chunk = dataclasses.replace(self.chunk, image_size=size, stretch=self.stretch) if size else self.chunk
+        return chunk.bind(anchors, source)
+
+    def read(self, plan: Plan) -> Flat:
+        raise AssertionError("bind() returns the chunk, which reads in its place.")

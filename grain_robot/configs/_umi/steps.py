@@ -1,0 +1,68 @@
+"""The per-step view of UMI's data that LeRobot's importer gives."""
+
+import functools
+import operator
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
+from grain_robot.batch.layout import Concatenate
+from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._sized import Sized
+from grain_robot.configs._umi.preset import POSITION, ROTATION, WIDTH
+from grain_robot.core.field import Field
+from grain_robot.errors import ConfigError
+from grain_robot.recipes import Chunk, Computed, Plan, Recipe
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import DatasetPath
+
+_INDEX = Field((), np.int64)
+
+
+def umi_steps(
+    path: DatasetPath, fps: float = 10.0, *, arm: int = 0, image_size: tuple[int, int] | None = None
+) -> ConfigDict:
+    """One sample for each step, with the keys of LeRobot's UMI importer. No step is dropped, whatever `fps` is.
+
+    Example:
+        gr.configs.umi_steps("cup_in_the_wild.zarr", fps=60)
+    """
+    return make_config("umi_steps", locals())
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    fps = arguments.number("fps", config.fps)
+    if fps <= 0:
+        raise ConfigError(f"fps must be above 0, not {config.fps}.")
+    arm = f"robot{arguments.integer('arm', config.arm)}_"
+    state = {"observation.state": POSITION, "work/rotation": ROTATION, "work/width": WIDTH}
+    readers = [
+        Sized(Chunk("observation.image", f"camera{config.arm}_rgb"), image_size_of(config)),
+        *(Chunk(key, arm + name) for key, name in state.items()),
+        Chunk("start_pos", f"{arm}demo_start_pose"),
+        Chunk("end_pose", f"{arm}demo_end_pose"),
+        Chunk("gripper_width", arm + WIDTH),
+        Computed("episode_index", operator.attrgetter("episodes"), _INDEX),
+        Computed("frame_index", operator.attrgetter("steps"), _INDEX),
+        Computed("index", _row, _INDEX),
+        Computed("timestamp", functools.partial(_seconds, fps), Field((), np.float32)),
+        Computed("episode_data_index_from", operator.attrgetter("first_rows"), _INDEX),
+        Computed("episode_data_index_to", _end_row, _INDEX),
+    ]
+    return Recipe(readers=readers, transforms=[Concatenate(list(state), into="observation.state")])
+
+
+def _row(plan: Plan) -> np.ndarray:
+    return plan.first_rows + plan.steps
+
+
+def _end_row(plan: Plan) -> np.ndarray:
+    return plan.first_rows + plan.lengths
+
+
+def _seconds(fps: float, plan: Plan) -> np.ndarray:
+    return plan.steps / fps
+
+
+register(Preset(umi_steps, _recipe))

@@ -1,0 +1,159 @@
+"""What each key of a batch is: its shape and type, whether it has a time axis, and which keys are its masks."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.core.field import Field, computed_field
+from grain_robot.core.tree import Flat, nest
+from grain_robot.errors import ConfigError, unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Names the bool key that says which parts of another key are real.
+
+    Args:
+        key: The mask's own key in the batch.
+        over: `time` for a mask `[B, T]`, `dimension` for one over the last axis, and `camera` for one `[B]`.
+        true_is_pad: The mask is True on padding, as LeRobot's are, instead of on real data.
+
+    Example:
+        Mask("action_is_pad", true_is_pad=True)
+    """
+
+    key: str
+    over: Literal["time", "dimension", "camera"] = "time"
+    true_is_pad: bool = False
+
+    def __post_init__(self) -> None:
+        arguments.name("A mask's key", self.key)
+        object.__setattr__(self, "over", arguments.choice("kind of mask", self.over, ("time", "dimension", "camera")))
+        arguments.flag("true_is_pad", self.true_is_pad)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeySpec:
+    """One key of one sample. A spec is a dict of these, by flat key.
+
+    Args:
+        field: The shape, type and kind of one step.
+        steps: The length of the time axis, which comes first, or None if there is no time axis.
+        masks: The keys that say which parts of this key are real.
+
+    Example:
+        KeySpec(gr.sources.Field((7,), np.float32), steps=16, masks=(Mask("masks/actions"),)).shape  # (16, 7)
+    """
+
+    field: Field
+    steps: int | None = None
+    masks: tuple[Mask, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "masks", arguments.as_tuple(self.masks))
+        if not isinstance(self.field, Field) or not all(isinstance(mask, Mask) for mask in self.masks):
+            raise ConfigError(f"A KeySpec takes a gr.sources.Field and gr.recipes.Mask objects, unlike {self!r}.")
+        if self.field.kind == "ragged":
+            raise ConfigError(f"A key of a batch needs one size in every sample, unlike {self.field}.")
+        if self.steps is not None:
+            object.__setattr__(self, "steps", arguments.integer("A KeySpec's steps", self.steps))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape in one sample, with the time axis and without the batch's."""
+        return self.field.shape if self.steps is None else (self.steps, *self.field.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.field.dtype
+
+    def __str__(self) -> str:
+        return show(self.shape, self.dtype)
+
+
+Spec: TypeAlias = Mapping[str, KeySpec]
+
+FLAG = Field((), bool)
+# Every batch has these, and no stage may change them.
+OWN_KEYS: Spec = {
+    **dict.fromkeys(["origin/dataset", "origin/episode", "origin/step"], KeySpec(Field((), np.int64))),
+    "valid": KeySpec(FLAG),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySpec:
+    """A shape and type as Grain's `get_element_spec` gives them. A size that varies is None."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+
+
+def array_specs(spec: Spec, *leading: int | None) -> dict[str, Any]:
+    return nest({key: ArraySpec((*leading, *each.shape), each.dtype) for key, each in spec.items()})
+
+
+def sample_bytes(specs: Iterable[KeySpec]) -> int:
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in specs)
+
+
+def show(shape: tuple[int, ...], dtype: np.dtype) -> str:
+    return f"{'str' if dtype.hasobject else dtype}{list(shape)}"
+
+
+def spec_of(spec: Spec, key: str) -> KeySpec:
+    if key not in spec:
+        raise ConfigError(f"A transform cannot find its input. {unknown('key', key, spec)}")
+    return spec[key]
+
+
+def checked_spec(stage: object, spec: Any) -> Spec:
+    """The spec that a reader or transform declared."""
+    if not isinstance(spec, Mapping) or not all(isinstance(each, KeySpec) for each in spec.values()):
+        raise ConfigError(f"{stage!r} must describe its keys with a dict of gr.recipes.KeySpec, not {spec!r:.200}.")
+    nest(spec)  # Refuses a key that is also a group of keys.
+    return without_lost_masks(spec)
+
+
+def without_lost_masks(spec: Spec) -> Spec:
+    return {
+        key: each
+        if all(mask.key in spec for mask in each.masks)
+        else dataclasses.replace(each, masks=tuple(mask for mask in each.masks if mask.key in spec))
+        for key, each in spec.items()
+    }
+
+
+def blank_batch(spec: Spec) -> Flat:
+    """A read-only batch of one sample of zeros and empty text, which takes no memory."""
+    return {
+        key: np.broadcast_to(np.array("" if each.dtype.hasobject else 0, each.dtype), (1, *each.shape))
+        for key, each in spec.items()
+    }
+
+
+def fitted(template: KeySpec | None, value: np.ndarray) -> KeySpec:
+    """The spec of a batch's array, which has the template's time axis, masks and kind."""
+    steps = None if template is None or template.steps is None or value.ndim < 2 else value.shape[1]
+    shape = value.shape[1 if steps is None else 2 :]
+    is_image = template is not None and template.field.kind == "image" and len(shape) == 3
+    if value.dtype.kind in "OSU":
+        field = computed_field(shape, object, "text")
+    else:
+        field = computed_field(shape, value.dtype, "image" if is_image else "array")
+    return KeySpec(field) if template is None else dataclasses.replace(template, field=field, steps=steps)
+
+
+def differences(spec: Spec, batch: Flat) -> list[str]:
+    """How a batch departs from a spec."""
+    found = [f"{key!r} is missing" for key in spec if key not in batch]
+    for key, value in batch.items():
+        if key not in spec:
+            found.append(f"{key!r} is not declared")
+        elif (value.shape[1:], value.dtype) != (spec[key].shape, spec[key].dtype):
+            found.append(f"{key!r} is {show(value.shape[1:], value.dtype)}, not {spec[key]}")
+    return found

@@ -1,0 +1,55 @@
+"""The base class of filters."""
+
+import abc
+import copy
+import threading
+import weakref
+from typing import Any
+
+import grain
+
+from grain_robot.core.sample import provenance_of
+from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import Anchors
+from grain_robot.sources.base import EpisodeSource
+
+# What each filter kept of some anchors, for `Filter.filter`. The result is a copy, so it cannot keep its own key alive.
+_results: weakref.WeakKeyDictionary[Anchors, dict[int, tuple["Filter", Anchors]]] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+class Filter(grain.transforms.Filter):
+    """Chooses anchors before iteration, so that lengths are exact and hosts stay in step.
+
+    Example:
+        class LongEpisodes(R.Filter):
+            def keep(self, anchors, source):
+                return anchors.in_episodes(np.flatnonzero(source.episode_lengths >= 100))
+    """
+
+    @abc.abstractmethod
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        """Returns the anchors to keep, from `anchors.in_episodes(...)` or `anchors.within(...)`."""
+
+    def filter(self, element: Any) -> bool:
+        """Whether one sample's anchor is kept. Grain's own operators call this; a chain filters all anchors at once."""
+        given = provenance_of(self, element)
+        with _lock:
+            results = _results.setdefault(given.anchors, {})
+            if id(self) not in results:
+                results[id(self)] = self, copy.copy(kept_by(self, given.anchors, given.source))
+        given.anchors = results[id(self)][1]  # The next filter starts from these, as it would in a chain.
+        return given.anchors.has(element["origin"]["episode"], element["origin"]["step"])
+
+    def _label(self) -> str:
+        """Its name in the log."""
+        return type(self).__name__
+
+
+def kept_by(filter_: Filter, anchors: Anchors, source: EpisodeSource) -> Anchors:
+    kept = filter_.keep(anchors, source)
+    if not isinstance(kept, Anchors):
+        raise ConfigError(
+            f"{filter_!r}: keep() must return anchors.in_episodes(...) or anchors.within(...), not {kept!r:.80}."
+        )
+    return kept

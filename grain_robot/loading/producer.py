@@ -1,0 +1,89 @@
+"""Makes one process's share of a stream's batches, on threads or in workers."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.experimental
+import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot import arguments, threads
+from grain_robot.core.stage import LAST_POSITION
+from grain_robot.core.tree import Flat, nest
+from grain_robot.errors import abridged
+from grain_robot.loading.placement import DevicePlacement, HostPlacement
+from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.stream import Stream
+from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
+from grain_robot.sources import access
+
+T = TypeVar("T")
+_MOST_BATCHES_AT_ONCE = 4  # Further threads help with these, so memory does not grow with the cores.
+_WAITING_THREADS = 3  # Added for a bucket, where a batch spends much of its time waiting for requests.
+
+
+def thread_count(config: ConfigDict, workers: int = 0) -> int:
+    """The threads in each process."""
+    if config.num_threads is None:
+        return max(1, threads.usable_cores() // max(1, workers))
+    return arguments.integer("num_threads", config.num_threads, 1, 4096)
+
+
+def _with_callers_x64(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """JAX's `enable_x64` context belongs to one thread. This carries the caller's setting to the thread that runs."""
+    enable_x64 = (jax if "enable_x64" in vars(jax) else jax.experimental).enable_x64  # Older JAX has it only there.
+    has_x64 = jax.config.jax_enable_x64
+
+    def run(argument: Any) -> T:
+        with enable_x64(has_x64):
+            return function(argument)
+
+    return run
+
+
+class BatchProducer:
+    def __init__(
+        self, config: ConfigDict, stream: Stream, batch_size: int, placement: HostPlacement | DevicePlacement
+    ) -> None:
+        self.stream, self.batch_size, self.placement = stream, batch_size, placement
+        self.workers = arguments.integer("num_workers", config.num_workers, 0, 1024)
+        self.threads = thread_count(config, self.workers)
+        if self.workers:
+            check_shared_memory(stream.spec, len(self.slots), self.workers)
+
+    @property
+    def slots(self) -> np.ndarray:
+        return self.placement.slots
+
+    def starts(self, position: int) -> range:
+        """The first position of each batch from here on."""
+        return range(position, self.stream.total or LAST_POSITION, self.batch_size)
+
+    def finish(self, batch: Flat) -> dict[str, Any]:
+        return nest(self.placement.place(batch))
+
+    def _paired(self, batch: Flat) -> tuple[Flat, dict[str, Any]]:
+        return batch, self.finish(batch)
+
+    def _make(self, start: int) -> tuple[Flat, dict[str, Any]]:
+        return self._paired(self.stream.batch(start + self.slots))
+
+    def batch_at(self, start: int) -> dict[str, Any]:
+        with threads.Pool(self.threads) as pool:
+            return pool.submit(_with_callers_x64(self._make), start).result()[1]
+
+    def prefetch(self, position: int) -> Prefetch:
+        starts = self.starts(position)
+        if self.workers:
+            finish = _with_callers_x64(self._paired)
+            return WorkerPrefetch(self.stream, starts, self.slots, self.workers, self.threads, finish)
+        is_remote = any(access.info_of(dataset.source).remote for dataset in self.stream.datasets)
+        waiting = _WAITING_THREADS if is_remote else 0
+        depth = min(self.threads, _MOST_BATCHES_AT_ONCE) + 1 + waiting
+        return Prefetch(_with_callers_x64(self._make), starts, self.threads + waiting, depth)
+
+    def __repr__(self) -> str:
+        datasets = abridged(f"{each.name} ({len(each)} samples an epoch)" for each in self.stream.datasets)
+        batches = "endless" if self.stream.total is None else len(self.starts(0))
+        return f"<Loader of {datasets}: {batches} batches of {self.batch_size}, seed {self.stream.seed}>"

@@ -1,0 +1,97 @@
+"""The base class of readers, and how the readers of one batch are run."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from grain_robot.core.sample import TrackedSample, provenance_of
+from grain_robot.core.spec import Spec, checked_spec, differences
+from grain_robot.core.tree import Flat, checked_batch, flatten, nest
+from grain_robot.errors import ConfigError, abridged
+from grain_robot.order.anchors import Anchors
+from grain_robot.readers.gather import Gather
+from grain_robot.readers.plan import Plan
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+
+_RESERVED = ("valid", "origin", "masks")
+
+
+class Reader(grain.transforms.Map):
+    """Turns anchors into some of a batch's keys. It treats each sample alone, and threads call it at once.
+
+    Example:
+        class LastState(R.Reader):
+            def bind(self, anchors, source):
+                return self, {"last_state": R.KeySpec(source.fields["state"])}
+
+            def read(self, plan):
+                return {"last_state": plan.read("state", plan.lengths - 1)}
+    """
+
+    @abc.abstractmethod
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple["Reader", Spec]:
+        """Returns the reader to run on this dataset, and the spec of its keys. It is called once, before any batch."""
+
+    @abc.abstractmethod
+    def read(self, plan: Plan) -> Flat:
+        """Returns a new array `[B, ...]` for each key of the spec."""
+
+    def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds its keys to one anchor. Grain's own operators call this; a chain reads whole batches instead."""
+        given, flat = provenance_of(self, element), flatten(element)
+        bound = bind_reader(self, given.anchors, given.source, given.spec)
+        episode, step, label = np.array([[flat["origin/episode"]], [flat["origin/step"]], [given.label]])
+        found = read_together([bound], Plan(given.source, episode, step, label, given.random_keys))
+        values = nest(flat | {key: value[0] for key, value in found.items()})
+        return TrackedSample(values, dataclasses.replace(given, spec={**given.spec, **bound.spec}))
+
+    def _fields_read(self) -> Sequence[str]:
+        """The fields that must have data before a loader starts, as far as they are known."""
+        return ()
+
+    def _gather(self, plan: Plan, gather: Gather, spec: Spec) -> Flat:
+        """`read`, checked against the spec. A built-in reader may leave its images to `gather.finish`."""
+        found = checked_batch(self, self.read(plan), len(plan.steps))
+        if problems := differences(spec, found):
+            raise ConfigError(f"{self!r} did not read what its bind() declared: {abridged(problems)}.")
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundReader:
+    reader: Reader
+    spec: Spec
+
+
+def bind_reader(reader: Reader, anchors: Anchors, source: EpisodeSource, before: Spec) -> BoundReader:
+    """`before` describes the keys that a sample has already."""
+    result = reader.bind(anchors, source)
+    if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Reader):
+        raise ConfigError(f"{reader!r}: bind() must return a reader and the spec of its keys, not {result!r:.80}.")
+    spec = checked_spec(reader, result[1])
+    masks = {mask.key for each in spec.values() for mask in each.masks}
+    for key in spec:
+        group = key.partition("/")[0]
+        if group in _RESERVED and not (group == "masks" and key in masks):
+            raise ConfigError(
+                f"{access.name_of(source)}: the key {key!r} collides with a batch's own {_RESERVED}. Read the field "
+                "under another key, with gr.recipes.Chunk(key, field)."
+            )
+        if key in before:
+            raise ConfigError(f"The key {key!r} is given twice. Give one of its readers another key.")
+    nest({**before, **spec})
+    return BoundReader(result[0], spec)
+
+
+def read_together(readers: Sequence[BoundReader], plan: Plan) -> Flat:
+    gather = Gather(plan.source, plan.blank_images)
+    batch: Flat = {}
+    for each in readers:
+        batch |= each.reader._gather(plan, gather, each.spec)
+    gather.finish()
+    return batch

@@ -1,0 +1,97 @@
+"""From planned rows to arrays: only the bytes needed, and each frame decoded once."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from grain_robot import limits, threads
+from grain_robot.codecs.resize import Resize
+from grain_robot.core.field import Field, computed_field
+from grain_robot.errors import ConfigError
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.frames import FrameSink
+
+
+def batchable_field(source: EpisodeSource, name: str, resize: Resize | None = None) -> Field:
+    """What one step of a field is in a batch."""
+    field = access.declared_field(source, name)
+    if field.kind == "ragged":
+        raise ConfigError(
+            f"{access.name_of(source)}: {name!r} is {field}. Its size varies by step, so it cannot be batched; read it "
+            "with source.episode(), or derive a field of fixed size from it."
+        )
+    if resize and field.kind != "image":
+        raise ConfigError(f"{access.name_of(source)}: image_size is for images, and {name!r} is {field}.")
+    return computed_field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
+
+
+def check_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if math.prod(shape) * dtype.itemsize > limits.BATCH_BYTES:
+        raise ConfigError(
+            f"An array of {shape} is over the limit of {limits.BATCH_BYTES} bytes. Lower batch_size or the window."
+        )
+
+
+class _Frames(NamedTuple):
+    rows: np.ndarray
+    out: np.ndarray
+    slots: np.ndarray  # The frame of `rows[i]` goes to `out[slots[i]]`.
+
+
+class Gather:
+    """The reads of one batch. Frames wait for `finish`, so that several keys can share one decoding of a camera."""
+
+    def __init__(self, source: EpisodeSource, blank_images: bool) -> None:
+        self._source, self._blank_images = source, blank_images
+        self._waiting: dict[tuple[str, Resize | None], list[_Frames]] = collections.defaultdict(list)
+
+    def add(
+        self,
+        names: Sequence[str],
+        rows: np.ndarray,
+        choices: np.ndarray | None = None,
+        resize: Resize | None = None,
+        fill: object = 0,
+    ) -> np.ndarray:
+        """A new array `[*rows.shape, ...]` from the field `names[choices]`, and `fill` where the choice is -1.
+
+        Without choices, all rows come from the first field. An array of images is not filled until `finish`.
+        """
+        source, flat = self._source, rows.ravel()
+        field = access.declared_field(source, names[0])
+        shape = resize.output_shape(field.shape) if resize else field.shape
+        check_size((*rows.shape, *shape), field.dtype)
+        if field.kind == "image" and self._blank_images:
+            return np.zeros((*rows.shape, *shape), field.dtype)
+        if field.kind != "image" and choices is None:
+            return access.read(source, names[0], flat).reshape(*rows.shape, *shape)
+        out = threads.empty((len(flat), *shape), field.dtype)
+        chosen = np.zeros_like(flat) if choices is None else choices.ravel()
+        out[chosen < 0] = "" if field.kind == "text" else fill
+        for number, name in enumerate(names):
+            slots = np.flatnonzero(chosen == number)
+            if field.kind != "image":
+                out[slots] = access.read(source, name, flat[slots])
+            elif len(slots):
+                self._waiting[name, resize].append(_Frames(flat[slots], out, slots))
+        return out.reshape(*rows.shape, *shape)
+
+    def finish(self) -> None:
+        for (name, resize), wanted in self._waiting.items():
+            field = access.readable_field(self._source, name)
+            places = [each.out[slot] for each in wanted for slot in each.slots.tolist()]
+            rows = np.concatenate([each.rows for each in wanted])
+            distinct, firsts, inverse = np.unique(rows, return_index=True, return_inverse=True)
+            if resize:
+                for _, out, slots in wanted:
+                    resize.clear_borders(field.shape, out, slice(None) if len(slots) == len(out) else slots)
+            sink = FrameSink(field, [places[first] for first in firsts.tolist()], resize)
+            access.read_frames(self._source, name, distinct, sink)
+            for place, first in enumerate(firsts[inverse].tolist()):
+                if place != first:
+                    places[place][...] = places[first]
+        self._waiting.clear()

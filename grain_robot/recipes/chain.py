@@ -1,0 +1,296 @@
+"""The Grain dataset whose operators work on whole batches."""
+
+import builtins
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from grain_robot import arguments, limits, threads
+from grain_robot.batch import adapters
+from grain_robot.batch.base import BatchStage, RandomTransform
+from grain_robot.core.randomness import keys_at
+from grain_robot.core.sample import Provenance, TrackedSample
+from grain_robot.core.spec import array_specs
+from grain_robot.core.stage import ENDLESS, Stage
+from grain_robot.core.tree import as_array, nest
+from grain_robot.episodes.base import Filter
+from grain_robot.episodes.derive import Derivation
+from grain_robot.errors import ConfigError
+from grain_robot.order.samplers import Sampler
+from grain_robot.readers.base import Reader
+from grain_robot.readers.window import Window
+from grain_robot.recipes.nodes.anchors import AnchorNode, SeedNode
+from grain_robot.recipes.nodes.base import Node, Samples
+from grain_robot.recipes.nodes.combine import CombineNode, read_in_members
+from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.recipes.nodes.reorder import RepeatNode, ShuffleNode, SliceNode
+from grain_robot.recipes.nodes.transform import ChangeNode, ElementNode, TransformNode
+
+_MISPLACED = {
+    Window: "A Window has no key or field: map gr.recipes.Chunk(key, field, window) instead.",
+    Filter: "Pass a filter to .filter().",
+    Derivation: "Pass derived fields to gr.recipes.anchors(source, derived=[...]).",
+    Sampler: "Pass a sampler to .sample().",
+}
+_MOST_BATCHES_AHEAD = 4
+
+
+def _seed(seed: Any) -> int | None:
+    return None if seed is None else arguments.integer("seed", seed, None)
+
+
+def _indices(positions: Any, length: int) -> np.ndarray:
+    """Negative ones count from the end. Those past the end go on into later epochs, as they do in Grain."""
+    indices = np.asarray(positions)
+    if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
+        raise ConfigError(f"positions must be a list of one or more integers, not {positions!r:.80}.")
+    if not length:
+        raise IndexError("This dataset is empty.")
+    indices = indices.astype(np.int64)
+    return np.where(indices < 0, indices % length, indices)
+
+
+def _stacked(samples: Samples) -> Any:
+    if samples.elements is None:
+        return nest(samples.batch)
+    batch = grain.MapDataset.source(samples.elements).batch(len(samples.elements))[0]
+    return jax.tree.map(lambda leaf: as_array(leaf) if isinstance(leaf, np.ndarray) else leaf, batch)
+
+
+class Chain(Stage):
+    """A `grain.MapDataset` of samples. Its own operators keep it vectorised; any other is Grain's, element by element.
+
+    Example:
+        R.anchors(source).seed(0).shuffle().repeat().map(R.Chunk("action", window=range(16))).batch(256)
+    """
+
+    def __init__(self, node: Node, parents: Sequence[grain.MapDataset] = (), description: str = "") -> None:
+        super().__init__(node.length, parents)
+        self._node, self._description = node, description or str(node)
+        if isinstance(node, SeedNode):  # Where Grain's own random operators look for their seed.
+            self._seed_rng_seed = node.given % 2**64
+
+    def _then(self, node: Node) -> "Chain":
+        return Chain(node, [self])
+
+    def take(self, positions: Any) -> Any:
+        """The samples at these positions, as one batch."""
+        return _stacked(self._node.take(_indices(positions, len(self))))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.slice(index) if isinstance(index, slice) else self._element(index, self._node.is_bare)
+
+    def _element(self, index: Any, is_tracked: bool) -> Any:
+        node, indices = self._node, _indices([operator.index(index)], len(self))
+        samples = node.take(indices)
+        (element,) = samples.as_elements()
+        if not is_tracked or not isinstance(element, Mapping):
+            return element
+        dataset = node.datasets[int(samples.batch["origin/dataset"][0])]
+        keys = keys_at((node.seed or 0) if node.later_seed is None else node.later_seed, indices)
+        spec = node.spec if samples.elements is None else {}
+        return TrackedSample(element, Provenance(dataset.source, dataset.anchors, samples.labels[0], keys, spec))
+
+    @property
+    def _element_spec(self) -> Any:
+        return array_specs(self._node.spec)
+
+    def __str__(self) -> str:
+        return self._description
+
+    def __repr__(self) -> str:
+        """The same in every process, as `grain.DataLoader` needs."""
+        digests = " ".join(dataset.anchors.digest() for dataset in self._node.datasets)
+        return f"<{self._node.describe_chain()}, over the anchors {digests}>"
+
+    def _is_at_the_anchors(self) -> bool:
+        """Whether nothing but filters and seeds has been applied."""
+        nodes = self._node.lineage()
+        return all(isinstance(each, AnchorNode | SeedNode) for each in nodes) and self._node.datasets[0].draws is None
+
+    def filter(self, transform: Any) -> grain.MapDataset:
+        """One of our filters, directly after `anchors`, shortens the dataset. Any other leaves None, as in Grain."""
+        if isinstance(transform, Filter) and self._is_at_the_anchors():
+            dataset = self._node.datasets[0].filtered(transform)
+            return self._then(AnchorNode(dataset, f"filter({type(transform).__name__})", self._node))
+        return super().filter(transform) if self._node.is_bare else _Tracked(self).filter(transform)
+
+    def sample(self, sampler: Sampler) -> "Chain":
+        """Draws anchors with a sampler, in place of a visit to each one. It comes directly after the filters."""
+        if not isinstance(sampler, Sampler) or not self._is_at_the_anchors():
+            raise ConfigError(
+                f"sample() takes one gr.recipes.Sampler, directly after anchors() and its filters, not {sampler!r:.80} "
+                f"after {self}."
+            )
+        dataset = self._node.datasets[0].sampled(sampler)
+        return self._then(AnchorNode(dataset, f"sample({type(sampler).__name__}, {len(dataset)})", self._node))
+
+    def seed(self, seed: int) -> "Chain":
+        """The first seed serves the whole chain. A later one serves only the stages after it."""
+        return self._then(SeedNode(self._node, arguments.integer("seed", seed, None)))
+
+    def shuffle(self, seed: int | None = None) -> "Chain":
+        """Another permutation in each epoch."""
+        return self._then(ShuffleNode(self._node, _seed(seed)))
+
+    def repeat(self, num_epochs: int | None = None, *, reseed_each_epoch: bool = True) -> grain.MapDataset:
+        if self._node.is_endless:
+            return super().repeat(num_epochs)  # Grain refuses this.
+        epochs = None if num_epochs is None else arguments.integer("num_epochs", num_epochs, 1)
+        return self._then(RepeatNode(self._node, epochs, arguments.flag("reseed_each_epoch", reseed_each_epoch)))
+
+    def slice(self, sl: Any, *args: Any, **kwargs: Any) -> grain.MapDataset:
+        """A slice holds the same samples in every epoch."""
+        if not isinstance(sl, builtins.slice):
+            return super().slice(sl, *args, **kwargs)
+        return self._then(SliceNode(self._node, sl))
+
+    def map(self, transform: Any) -> grain.MapDataset:
+        """Our readers and transforms work on whole batches. Anything else is called on each sample."""
+        return self._mapped(transform, isinstance(transform, adapters.RandomMapLike), None)
+
+    def random_map(self, transform: Any, *, seed: int | None = None) -> grain.MapDataset:
+        """As `map`. A function, or a plain Grain `RandomMap`, gets each sample with a generator of its own."""
+        return self._mapped(transform, True, _seed(seed))
+
+    def _mapped(self, transform: Any, is_random: bool, seed: int | None) -> grain.MapDataset:
+        if isinstance(transform, Reader):
+            return self._read(transform) if seed is None else self.seed(seed)._read(transform)
+        if isinstance(transform, BatchStage):
+            own_seed = seed if isinstance(transform, RandomTransform) else None
+            return self._then(TransformNode(self._node, transform, own_seed))
+        function = _function_of(transform, is_random)
+        return self._then(ElementNode(self._node, transform, function, is_random, seed))
+
+    def _read(self, reader: Reader) -> grain.MapDataset:
+        node = self._node
+        if not isinstance(node.root, CombineNode):
+            return self._then(ReadNode(node, [reader]))
+        if any(isinstance(each, ChangeNode) for each in node.lineage()):
+            return _Tracked(self).map(reader)
+        return Chain(read_in_members(node, reader), [self], f"map({adapters.label_of(reader)})")
+
+    def batch(
+        self, batch_size: int, *, drop_remainder: bool = False, batch_fn: Callable[..., Any] | None = None
+    ) -> grain.MapDataset:
+        """Each batch is read at once. With a `batch_fn`, its samples are read one by one."""
+        if batch_fn is not None:
+            return super().batch(batch_size, drop_remainder=drop_remainder, batch_fn=batch_fn)
+        return Batches(self, arguments.integer("batch_size", batch_size, 1, limits.BATCH_SIZE), drop_remainder)
+
+
+def _function_of(transform: Any, is_random: bool) -> Callable[..., Any]:
+    if not (isinstance(transform, type) and isinstance(transform, adapters.MapLike | adapters.RandomMapLike)):
+        if is_random and isinstance(transform, adapters.RandomMapLike):
+            return transform.random_map
+        if not is_random and isinstance(transform, adapters.MapLike):
+            return transform.map
+        if callable(transform):
+            return transform
+    advice = next((text for kind, text in _MISPLACED.items() if isinstance(transform, kind)), "")
+    raise ConfigError(
+        f"{transform!r:.200} is not a reader, a transform or a function, so it cannot be mapped. {advice}"
+    )
+
+
+class _Tracked(grain.MapDataset):
+    """A chain's samples, which remember their dataset, so that filters and chunks work after Grain's operators."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(chain)
+
+    def __len__(self) -> int:
+        return len(self._parent)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.slice(index) if isinstance(index, slice) else self._parent._element(index, is_tracked=True)
+
+    @property
+    def _element_spec(self) -> Any:
+        return self._parent._element_spec
+
+    def __str__(self) -> str:
+        return f"single samples of {self._parent}"
+
+
+class Batches(Stage):
+    """A chain in batches. As in Grain, the last one of a finite chain is short unless it is dropped."""
+
+    def __init__(self, chain: Chain, size: int, drop_remainder: bool) -> None:
+        whole, rest = divmod(len(chain), size)
+        self.chain, self.size, self.drop_remainder = chain, size, drop_remainder
+        self._is_even = drop_remainder or not rest or len(chain) == ENDLESS
+        super().__init__(whole if drop_remainder or not rest else whole + 1, [chain])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        epoch, number = divmod(int(_indices([operator.index(index)], len(self))[0]), len(self))
+        start, stop = number * self.size, min((number + 1) * self.size, len(self.chain))
+        return self.chain.take(np.arange(start, stop) + epoch * len(self.chain))
+
+    def take(self, positions: Any) -> Any:
+        """The batches with these numbers, stacked."""
+        batches = [self[number] for number in _indices(positions, len(self)).tolist()]
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
+
+    def map(self, transform: Any) -> grain.MapDataset:
+        """Our stages treat each sample alone, so they give the same before the batching, where the spec is known."""
+        if isinstance(transform, BatchStage | Reader):
+            return self.chain.map(transform).batch(self.size, drop_remainder=self.drop_remainder)
+        return super().map(transform)
+
+    def random_map(self, transform: Any, *, seed: int | None = None) -> grain.MapDataset:
+        if isinstance(transform, BatchStage | Reader):
+            return self.chain.random_map(transform, seed=seed).batch(self.size, drop_remainder=self.drop_remainder)
+        return super().random_map(transform, seed=seed)
+
+    def to_iter_dataset(self, read_options: Any = None, *, allow_nones: bool = False) -> grain.IterDataset:
+        """By default only a few batches are built ahead, where Grain would build 500."""
+        count = min(threads.usable_cores(), _MOST_BATCHES_AHEAD)
+        return super().to_iter_dataset(read_options or grain.ReadOptions(count, count + 1), allow_nones=allow_nones)
+
+    @property
+    def _element_spec(self) -> Any:
+        return array_specs(self.chain._node.spec, self.size if self._is_even else None)
+
+    def __str__(self) -> str:
+        return f"batch({self.size}{', drop_remainder=True' if self.drop_remainder else ''})"
+
+    def __repr__(self) -> str:
+        return f"{self.chain!r}.{self}"
+
+
+def chain_in(dataset: Any) -> Chain:
+    """The chain that a dataset is, or that it batches. Refuses a dataset in which a sample has no fixed position."""
+    if isinstance(dataset, Chain | Batches):
+        return dataset if isinstance(dataset, Chain) else dataset.chain
+    if not isinstance(dataset, grain.MapDataset | grain.IterDataset):
+        raise ConfigError(f"from_dataset needs a chain that starts with gr.recipes.anchors, not {dataset!r:.80}.")
+    stage, ours = dataset, Chain | Batches | _Tracked
+    while foreign := [parent for parent in stage.parents if not isinstance(parent, ours)]:
+        stage = foreign[0]
+    kind, before = type(stage).__name__, stage.parents[0] if stage.parents else None
+    if before is None:
+        advice = "Start from gr.recipes.anchors(source)."
+    elif "Filter" in kind:
+        advice = (
+            "It leaves gaps, so hosts would fall out of step. Filter directly after anchors(), before shuffle() and "
+            "any chunk, with a gr.recipes.Filter such as gr.transforms.Where."
+        )
+    elif "Mix" in kind or "Concat" in kind:
+        advice = "Join chains of one dataset each with gr.recipes.mix, or their configs with gr.configs.concat."
+    elif isinstance(before, _Tracked):
+        advice = "Put the chunk before the mixture's transforms, or in each of its members."
+    elif isinstance(before, Batches) or isinstance(stage, grain.IterDataset):
+        advice = "Pass the chain from before that stage: the loader batches and prefetches, and takes .map() itself."
+    else:
+        advice = "Use only filter, sample, seed, shuffle, repeat, slices, map, random_map and gr.recipes.mix."
+    raise ConfigError(
+        f"from_dataset cannot shard or resume through the stage {stage}, which is Grain's own and works one element at "
+        f"a time. {advice} As it stands, the dataset still works as plain Grain."
+    )

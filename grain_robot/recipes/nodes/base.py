@@ -1,0 +1,198 @@
+"""What all nodes share: a request goes up the chain, and samples come back down."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from grain_robot.batch.per_sample import stack_samples
+from grain_robot.core.randomness import Keys, keys_at
+from grain_robot.core.spec import OWN_KEYS, Spec
+from grain_robot.core.stage import LAST_POSITION
+from grain_robot.core.tree import Flat, batch_size_of, sample_at
+from grain_robot.errors import ConfigError, DatasetError
+from grain_robot.recipes.dataset import Dataset
+from grain_robot.sources.identity import evenly_spaced
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a node needs to know, beside its indices, about the chain that it is part of."""
+
+    seed: int
+    valid: np.ndarray
+    dataset: int = 0  # The number of this part of the chain in its mixture.
+    positions: np.ndarray | None = None  # Random keys come from these, or else from a node's own indices.
+    blank_images: bool = False
+    # A node of the dataset `dataset` that gets the indices as they are: no node after it shuffles or mixes them.
+    target: "Node | None" = None
+
+
+@dataclasses.dataclass
+class Samples:
+    batch: Flat
+    labels: np.ndarray
+    # After a user's function of one sample: what it returned, which need not be dicts. `batch` then has only our keys.
+    elements: list[Any] | None = None
+    function: object = None
+
+    def as_batch(self) -> Flat:
+        if self.elements is None:
+            return self.batch
+        return with_own_keys(self.function, stack_samples(self.function, self.elements), self.batch)
+
+    def as_elements(self) -> list[Any]:
+        if self.elements is None:
+            return [sample_at(self.batch, index) for index in range(batch_size_of(self.batch))]
+        return self.elements
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether this is one element, for which a function returned None. Grain skips such an element."""
+        return self.elements is not None and len(self.elements) == 1 and self.elements[0] is None
+
+
+def own_keys(batch: Flat) -> Flat:
+    return {key: batch[key] for key in OWN_KEYS}
+
+
+def with_own_keys(stage: object, result: Flat, own: Flat) -> Flat:
+    """Puts back `origin/*` and `valid` where a stage left them out, and refuses a change of their values."""
+    for key, value in own.items():
+        if result.get(key, value) is not value and not np.array_equal(result[key], value):
+            raise own_key_error(stage, key)
+    return own | result | {"valid": own["valid"]}
+
+
+def own_key_error(stage: object, key: str) -> ConfigError:
+    return ConfigError(
+        f"{stage!r} changes {key!r}, which belongs to the loader: `origin` says where each sample comes from, and "
+        "`valid` marks those that fill up a last batch. Put your own values under another key."
+    )
+
+
+class _StoppedError(ConfigError, RuntimeError):
+    """Python turns a stray StopIteration in a generator into a RuntimeError too."""
+
+
+def without_stopping(function: Callable[..., T], *given: Any) -> T:
+    """Calls a function. A StopIteration from a user's code would look like the end of the data to whoever iterates."""
+    try:
+        return function(*given)
+    except StopIteration as error:
+        raise _StoppedError(
+            "A source, reader or transform raised StopIteration, such as from next() on an iterator that has ended."
+        ) from error
+
+
+def first_readable(dataset: Dataset, use: Callable[[np.ndarray], T]) -> T:
+    """`use([number])` for one sample of a dataset. One damaged record does not keep a run from starting."""
+    errors = []
+    for number in evenly_spaced(len(dataset), 4)[:, None]:
+        try:
+            return use(number)
+        except DatasetError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+class Node:
+    """One stage of a chain. This base class changes nothing, and a subclass overrides what it changes.
+
+    Attributes:
+        epoch_length: The samples in one pass, or None for a mixture, which has no passes of its own.
+        seed: The first seed given in the chain, which serves all of it. None counts as 0.
+        later_seed: Another seed, given after that one, which serves the stages from there on.
+        is_bare: Its samples are still plain anchors.
+        own_members: The chains that this very node joins, if it is a mixture or a concatenation.
+    """
+
+    parent: "Node | None" = None
+    length: int
+    epoch_length: int | None
+    datasets: Sequence[Dataset]
+    seed: int | None = None
+    later_seed: int | None = None
+    is_bare: bool = True
+    shuffles: bool = False
+    own_members: Sequence["Node"] = ()
+
+    def __init__(self, parent: "Node") -> None:
+        self.parent, self.datasets, self.is_bare = parent, parent.datasets, parent.is_bare
+        self.length, self.epoch_length = parent.length, parent.epoch_length
+        self.seed, self.later_seed = parent.seed, parent.later_seed
+
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        """Indices past the length go on into later epochs, as they do in Grain."""
+        assert self.parent is not None
+        return self.parent.evaluate(indices, request)
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        assert self.parent is not None
+        return self.parent.spec
+
+    def verify(self) -> None:
+        """The checks of this node that need data, which a loader runs before it starts."""
+
+    @property
+    def is_endless(self) -> bool:
+        return self.length > LAST_POSITION
+
+    def lineage(self) -> Iterator["Node"]:
+        """This node and those before it, back to the anchors or to the mixture."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    @property
+    def root(self) -> "Node":
+        return list(self.lineage())[-1]
+
+    @property
+    def members(self) -> Sequence["Node"]:
+        """The chain of each dataset. Without a mixture, that is this one."""
+        return self.root.own_members or [self]
+
+    def every_node(self) -> Iterator["Node"]:
+        for node in self.lineage():
+            yield node
+            for member in node.own_members:
+                yield from member.lineage()
+
+    def describe_chain(self) -> str:
+        return ".".join(node.full_description() for node in reversed(list(self.lineage())))
+
+    def full_description(self) -> str:
+        """`str` names one operator. This adds the earlier operators that the node has taken the place of."""
+        return str(self)
+
+    def _own_seed(self, seed: int | None) -> int | None:
+        """Takes the `seed` argument of one stage. Returns the stage's seed, or None if that is the chain's."""
+        if self.seed is None:
+            self.seed = seed
+        own = self.later_seed if seed is None else seed
+        return None if own == self.seed else own
+
+    def take(self, indices: np.ndarray, valid: np.ndarray | None = None, **options: Any) -> Samples:
+        """Runs the chain that ends at this node. `options` are those of a `Request`."""
+        request = Request(self.seed or 0, np.ones(len(indices), bool) if valid is None else valid, **options)
+        return without_stopping(self.evaluate, indices, request)
+
+    def take_in_order(self, dataset: int, numbers: np.ndarray, blank_images: bool = True) -> Samples:
+        """These samples of one dataset's epoch, unshuffled."""
+        return self.take(numbers, dataset=dataset, blank_images=blank_images, target=self.members[dataset].root)
+
+    def example(self, dataset: int = 0) -> Flat:
+        """A batch of one with blank images."""
+        return first_readable(self.datasets[dataset], lambda number: self.take_in_order(dataset, number).as_batch())
+
+
+def random_keys(indices: np.ndarray, request: Request, seed: int | None) -> Keys:
+    """`seed` is a stage's own, or None for the chain's."""
+    return keys_at(request.seed if seed is None else seed, indices if request.positions is None else request.positions)

@@ -1,0 +1,246 @@
+"""The nodes that join several datasets' chains: a mixture, and a concatenation."""
+
+import abc
+import copy
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.core.field import computed_field
+from grain_robot.core.randomness import hash_of
+from grain_robot.core.spec import KeySpec, Spec, show
+from grain_robot.core.stage import ENDLESS
+from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError, abridged
+from grain_robot.order.mix import Mix
+from grain_robot.order.shuffle import Shuffle
+from grain_robot.readers.base import Reader
+from grain_robot.recipes.nodes.base import Node, Request, Samples
+from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.sources.rows import block_of, groups, starts_of
+
+_log = logging.getLogger("grain_robot")
+
+
+class CombineNode(Node, abc.ABC):
+    """Its seed serves its members too, and their random keys come from its positions."""
+
+    def __init__(self, members: Sequence[Node], seed: int | None) -> None:
+        seeds = list(dict.fromkeys(member.seed for member in members if member.seed is not None))
+        if seed is None and seeds:
+            seed = seeds[0] if len(seeds) == 1 else int(hash_of("seeds", *seeds)) >> 32
+        self.seed, self.datasets = seed, tuple(member.datasets[0] for member in members)
+        self._set_members(members)
+
+    def _set_members(self, members: Sequence[Node]) -> None:
+        self.own_members, self.is_bare = tuple(members), all(member.is_bare for member in members)
+        self._spec = self._agreed() if len(members) > 1 else None
+
+    @abc.abstractmethod
+    def _picks(self, positions: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each position, a dataset and an index into that dataset's chain."""
+
+    @abc.abstractmethod
+    def shares(self, position: int) -> list[tuple[int, list[float]]]:
+        """The datasets' shares from the start, and from each change before a position."""
+
+    @abc.abstractmethod
+    def epochs(self, position: int, seed: int) -> list[float]:
+        """Each dataset's epochs before a position."""
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return self._spec or self.own_members[0].spec
+
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        if request.target is None:
+            datasets, draws = self._picks(indices, request.seed)
+        else:
+            datasets, draws = np.full(len(indices), request.dataset), indices
+        positions = indices if request.positions is None else request.positions
+        parts, found = list(groups(datasets)), {}
+
+        def read(part: tuple[int, np.ndarray]) -> None:
+            dataset, where = part
+            own = dataclasses.replace(request, dataset=dataset, positions=positions[where], valid=request.valid[where])
+            found[dataset] = self.own_members[dataset].evaluate(draws[where], own)
+
+        threads.for_each(read, parts)
+        if len(parts) == 1 and (self._spec is None or found[parts[0][0]].is_dropped):
+            return found[parts[0][0]]
+        labels = np.empty(len(indices), np.int64)
+        batch: Flat = {}
+        for dataset, where in parts:
+            samples = found.pop(dataset)
+            labels[where], own = samples.labels, samples.as_batch()
+            batch = batch or self._room_for(own, len(indices))
+            self._copy(own, batch, where, parts[0][0], dataset)
+        return Samples(batch, labels)
+
+    def _room_for(self, part: Flat, size: int) -> Flat:
+        return {
+            key: threads.empty((size, *value.shape[1:]), self.spec[key].dtype if key in self.spec else value.dtype)
+            for key, value in part.items()
+        }
+
+    def _copy(self, part: Flat, batch: Flat, where: np.ndarray, first: int, dataset: int) -> None:
+        if part.keys() != batch.keys() or any(value.shape[1:] != batch[key].shape[1:] for key, value in part.items()):
+            layouts = [
+                {key: show(value.shape[1:], value.dtype) for key, value in each.items()} for each in (batch, part)
+            ]
+            keys = [key for key in {*batch, *part} if layouts[0].get(key) != layouts[1].get(key)]
+            raise self._disagreement(first, dataset, keys, *layouts)
+        for key, value in part.items():
+            if not np.can_cast(value.dtype, batch[key].dtype):
+                raise ConfigError(
+                    f"{key!r} was {batch[key].dtype}, and is now {value.dtype}. Give it one type with Cast."
+                )
+            batch[key][where] = value
+
+    def _agreed(self) -> Spec:
+        """Refuses datasets that differ in layout. Each key gets a type that is wide enough for them all."""
+        first, *_ = specs = [member.spec for member in self.own_members]
+        for number, spec in enumerate(specs):
+            if keys := [key for key in {*first, *spec} if not _can_share(first.get(key), spec.get(key))]:
+                shown = ({key: _shown(each) for key, each in one.items()} for one in (first, spec))
+                raise self._disagreement(0, number, keys, *shown)
+        return {key: _shared([spec[key] for spec in specs]) for key in first}
+
+    def _disagreement(
+        self, first: int, second: int, keys: list[str], one: Mapping[str, str], other: Mapping[str, str]
+    ) -> ConfigError:
+        lines = (f"{key!r} is {one.get(key, 'absent')} against {other.get(key, 'absent')}" for key in sorted(keys))
+        return ConfigError(
+            f"Dataset {first} ({self.datasets[first].name}) and dataset {second} ({self.datasets[second].name}) "
+            f"disagree: {abridged(lines, 12)}. Bring them to one layout with image_size, and with Rename, Select, "
+            "PadDimensions and FillCamera in each one's `transforms`."
+        )
+
+    def _members_described(self) -> str:
+        return ", ".join(member.describe_chain() for member in self.own_members)
+
+
+def _is_scalar_window(spec: KeySpec) -> bool:
+    return spec.steps is not None and not spec.field.shape
+
+
+def _shown(spec: KeySpec) -> str:
+    return f"{spec} over time" if _is_scalar_window(spec) else str(spec)
+
+
+def _can_share(one: KeySpec | None, other: KeySpec | None) -> bool:
+    """Numbers may widen. But text stays text, pixels stay bytes, and steps in time do not become dimensions."""
+    if one is None or other is None or one.shape != other.shape or one.dtype.hasobject != other.dtype.hasobject:
+        return False
+    if len(one.shape) > 2 and (one.dtype == np.uint8) != (other.dtype == np.uint8):
+        return False
+    is_guessed = type(one) is not KeySpec or type(other) is not KeySpec
+    return is_guessed or _is_scalar_window(one) == _is_scalar_window(other)
+
+
+def _shared(specs: Sequence[KeySpec]) -> KeySpec:
+    """The most that any of the datasets knows about a key."""
+    model = max(specs, key=lambda each: (type(each) is KeySpec, each.field.kind == "image", each.steps is not None))
+    field = computed_field(model.field.shape, np.result_type(*{each.dtype for each in specs}), model.field.kind)
+    masks = tuple(dict.fromkeys(mask for each in specs for mask in each.masks))
+    return dataclasses.replace(model, field=field, masks=masks)
+
+
+class MixNode(CombineNode):
+    """Each dataset runs through its own epochs. One dataset alone is the same stream as a mixture of one."""
+
+    length, epoch_length = ENDLESS, None
+
+    def __init__(
+        self, members: Sequence[Node], weights: Sequence[int], changes: Mapping[int, Sequence[int]], seed: int | None
+    ) -> None:
+        super().__init__(members, seed)
+        self._weights, self._changes = weights, changes
+        self._segments = [(0, weights), *sorted(changes.items())]
+        self._orders: dict[int, Mix] = {}  # by seed, which a later stage may be the first to give
+
+    def _order(self, seed: int) -> Mix:
+        if seed not in self._orders:
+            self._orders[seed] = Mix(self._weights, seed, self._changes)
+        return self._orders[seed]
+
+    def _picks(self, positions: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        return (np.zeros_like(positions), positions) if len(self.datasets) == 1 else self._order(seed).take(positions)
+
+    def shares(self, position: int) -> list[tuple[int, list[float]]]:
+        segments = [self._segments[0], *(each for each in self._segments[1:] if each[0] < position)]
+        return [(start, [weight / sum(weights) for weight in weights]) for start, weights in segments]
+
+    def epochs(self, position: int, seed: int) -> list[float]:
+        drawn = self._order(seed).drawn(position).tolist()
+        return [draws / samples_in_a_pass(member) for draws, member in zip(drawn, self.own_members, strict=True)]
+
+    def log(self) -> None:
+        lines = []
+        for start, shares in self.shares(ENDLESS):
+            lines += [
+                f"Mixture from position {start}:",
+                f"{'':>3} {'anchors':>12} {'share':>8} {'epochs/million':>15}  dataset",
+            ]
+            for number, (member, share) in enumerate(zip(self.own_members, shares, strict=True)):
+                count, name = samples_in_a_pass(member), member.datasets[0].name
+                lines.append(f"{number:>3} {count:>12} {share:>8.2%} {1e6 * share / count:>15.4g}  {name}")
+        _log.info("\n".join(lines))
+
+    def __str__(self) -> str:
+        return f"mix(weights={list(self._weights)}{f', changes={dict(self._changes)}' if self._changes else ''})"
+
+    def full_description(self) -> str:
+        return f"[{self._members_described()}].{self}"
+
+
+class ConcatNode(CombineNode):
+    """Several datasets end to end, shuffled as one."""
+
+    def __init__(self, members: Sequence[Node], seed: int, shuffle: bool) -> None:
+        super().__init__(members, seed)
+        self._sizes = [samples_in_a_pass(member) for member in members]
+        self._starts, self.shuffles = starts_of(self._sizes), shuffle
+        self.length = self.epoch_length = sum(self._sizes)
+        self._order = Shuffle(self.length, seed)
+
+    def _picks(self, positions: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        numbers = self._order.take(positions) if self.shuffles else positions % self.length
+        datasets = block_of(self._starts, numbers)
+        return datasets, numbers - self._starts[datasets]
+
+    def shares(self, position: int) -> list[tuple[int, list[float]]]:
+        return [(0, [size / self.length for size in self._sizes])]
+
+    def epochs(self, position: int, seed: int) -> list[float]:
+        whole, rest = divmod(position, self.length)
+        if self.shuffles:  # On average: the exact count would take a pass over the epoch.
+            return [position / self.length] * len(self._sizes)
+        return (whole + np.clip((rest - self._starts[:-1]) / self._sizes, 0, 1)).tolist()
+
+    def __str__(self) -> str:
+        return f"concat(seed={self.seed}, shuffle={self.shuffles})"
+
+    def full_description(self) -> str:
+        return f"[{self._members_described()}].{self}"
+
+
+def read_in_members(node: Node, reader: Reader) -> Node:
+    """A copy of a mixture, and of the seeds and slices after it, in which each dataset also runs this reader."""
+    other = copy.copy(node)
+    vars(other).pop("spec", None)
+    if isinstance(other, CombineNode):
+        other._set_members([ReadNode(member, [reader]) for member in other.own_members])
+    else:
+        assert node.parent is not None
+        other.parent, other.is_bare = read_in_members(node.parent, reader), False
+    return other
+
+
+def samples_in_a_pass(member: Node) -> int:
+    assert member.epoch_length is not None, "A member is the chain of one dataset."
+    return member.epoch_length

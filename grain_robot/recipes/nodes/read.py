@@ -1,0 +1,59 @@
+"""The node that runs readers."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from grain_robot.batch.adapters import label_of
+from grain_robot.core.spec import Spec
+from grain_robot.readers.base import BoundReader, Reader, bind_reader, read_together
+from grain_robot.readers.plan import Plan
+from grain_robot.recipes.nodes.base import Node, Request, Samples, random_keys
+from grain_robot.sources import access
+
+
+class ReadNode(Node):
+    """It takes the place of a ReadNode directly before it, so that neighbouring readers share their reads."""
+
+    parent: Node
+
+    def __init__(self, before: Node, readers: Sequence[Reader]) -> None:
+        super().__init__(before.parent if isinstance(before, ReadNode) else before)
+        self.is_bare = False
+        self.readers: list[BoundReader] = list(before.readers) if isinstance(before, ReadNode) else []
+        self._added = len(readers)
+        dataset, self._spec = self.datasets[0], dict(before.spec)
+        for reader in readers:
+            self.readers.append(bind_reader(reader, dataset.anchors, dataset.source, self._spec))
+            self._spec |= self.readers[-1].spec
+
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        samples = self.parent.evaluate(indices, request)
+        if samples.is_dropped:
+            return samples
+        batch, keys = samples.as_batch(), random_keys(indices, request, self.later_seed)
+        episodes, steps = (batch[key].astype(np.int64) for key in ("origin/episode", "origin/step"))
+        plan = Plan(self.datasets[0].source, episodes, steps, samples.labels, keys, request.blank_images)
+        return Samples(batch | read_together(self.readers, plan), samples.labels)
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return self._spec
+
+    def fields_read(self) -> list[str]:
+        return [name for each in self.readers for name in each.reader._fields_read()]
+
+    def verify(self) -> None:
+        for name in self.fields_read():
+            access.readable_field(self.datasets[0].source, name)
+
+    def __str__(self) -> str:
+        return _maps(self.readers[-self._added :])
+
+    def full_description(self) -> str:
+        return _maps(self.readers)
+
+
+def _maps(readers: Sequence[BoundReader]) -> str:
+    return ".".join(f"map({label_of(each.reader)})" for each in readers)

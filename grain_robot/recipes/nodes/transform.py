@@ -1,0 +1,195 @@
+"""The nodes that run a transform on a batch, or a user's function on each sample."""
+
+import abc
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from grain_robot.batch import adapters
+from grain_robot.batch.base import BatchStage, RandomTransform, declares_its_output, overrides_with_spec
+from grain_robot.batch.guess import guess_spec
+from grain_robot.batch.per_sample import for_each_sample
+from grain_robot.core.randomness import Keys
+from grain_robot.core.spec import OWN_KEYS, Spec, checked_spec, differences
+from grain_robot.core.tree import Flat, checked_batch, nest
+from grain_robot.errors import ConfigError, DatasetError, Error, abridged
+from grain_robot.recipes.nodes.base import (
+    Node,
+    Request,
+    Samples,
+    first_readable,
+    own_key_error,
+    own_keys,
+    random_keys,
+    with_own_keys,
+    without_stopping,
+)
+from grain_robot.sources.identity import evenly_spaced
+
+_log = logging.getLogger("grain_robot")
+_SAMPLES_COMPARED = 5
+
+
+def _is_built_in(stage: object) -> bool:
+    return type(stage).__module__.startswith("grain_robot.") and not isinstance(stage, adapters.GrainRandomMap)
+
+
+class JoinNode(Node):
+    """Marks where a dataset's own transforms end, in an order that has transforms of its own."""
+
+    def __str__(self) -> str:
+        return "joined()"
+
+
+class ChangeNode(Node, abc.ABC):
+    """A node that changes each sample, perhaps at random."""
+
+    parent: Node
+    runs_user_code = True
+
+    def __init__(self, parent: Node, stage: object, draw_name: str | None, seed: int | None) -> None:
+        super().__init__(parent)
+        self.is_bare, self._stage, self._draw_name = False, stage, draw_name
+        self._given_seed, self._seed = seed, self._own_seed(seed)
+        # Draws are named for what a stage is, not for its place, so that adding another kind of stage changes none.
+        number, self._is_joined = 1, False
+        for node in parent.lineage():
+            if isinstance(node, JoinNode) or node.own_members:
+                self._is_joined = True
+                break
+            number += isinstance(node, ChangeNode) and node._draw_name == draw_name
+        self._purpose = f"{draw_name} {number}"
+        if number > 1 and isinstance(stage, adapters.RandomMapLike) and not _is_built_in(stage):
+            _log.warning(
+                "%d random transforms draw under the name %r, and are told apart by their order alone: another put in "
+                "front of them would change their draws. To prevent that, override draw_name().",
+                number,
+                str(draw_name).strip(),
+            )
+
+    @abc.abstractmethod
+    def _change(self, samples: Samples, keys: Keys | None, blank_images: bool) -> Samples: ...
+
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        samples = self.parent.evaluate(indices, request)
+        if samples.is_dropped:
+            return samples
+        keys = None
+        if self._draw_name is not None:
+            keys = random_keys(indices, request, self._seed)
+            keys = (keys.fold("joined") if self._is_joined else keys).fold(self._purpose)
+        return self._change(samples, keys, request.blank_images)
+
+    def _traced(self, known: Spec) -> Spec:
+        """Learns the spec by running this stage on one sample. Its images are blank, unless it fails on those."""
+        try:
+            return self._traced_once(known, blank_images=True)
+        except Error:
+            raise
+        except Exception:
+            return self._traced_once(known, blank_images=False)
+
+    def _traced_once(self, known: Spec, blank_images: bool) -> Spec:
+        def run(number: np.ndarray) -> Spec:
+            given = self.parent.take_in_order(0, number, blank_images)
+            before = dict(given.batch) if given.elements is None else None
+            keys = random_keys(number, Request(self.seed or 0, given.batch["valid"]), self._seed).fold(self._purpose)
+            after = without_stopping(self._change, given, keys, False).as_batch()
+            nest(after)
+            return guess_spec(after, known, before)
+
+        return first_readable(self.datasets[0], run)
+
+    def __str__(self) -> str:
+        seed = "" if self._given_seed is None else f", seed={self._given_seed}"
+        return f"{'map' if self._draw_name is None else 'random_map'}({adapters.label_of(self._stage)}{seed})"
+
+
+class TransformNode(ChangeNode):
+    """Runs a transform on whole batches."""
+
+    _stage: BatchStage
+
+    def __init__(self, parent: Node, stage: BatchStage, seed: int | None = None) -> None:
+        super().__init__(parent, stage, stage.draw_name() if isinstance(stage, RandomTransform) else None, seed)
+        self._declared: Spec | None = None
+        self._is_declared = overrides_with_spec(stage) and declares_its_output(stage)
+        self.runs_user_code = not (self._is_declared and _is_built_in(stage))
+        if overrides_with_spec(stage):
+            self._stage, self._declared = self._bound(stage, parent.spec)
+
+    @staticmethod
+    def _bound(stage: BatchStage, given: Spec) -> tuple[BatchStage, Spec]:
+        result = stage.with_spec(dict(given))
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], BatchStage):
+            raise ConfigError(f"{stage!r}: with_spec() must return a transform and a spec, not {result!r:.80}.")
+        declared = checked_spec(stage, result[1])
+        for key in OWN_KEYS.keys() & declared.keys():
+            if declared[key].shape:
+                raise own_key_error(stage, key)
+        spec = {key: given[key] for key in OWN_KEYS} | dict(declared) | {"valid": OWN_KEYS["valid"]}
+        nest(spec)
+        return result[0], spec
+
+    def _change(self, samples: Samples, keys: Keys | None, blank_images: bool) -> Samples:
+        if blank_images and self._stage._images_only:
+            return samples
+        batch = samples.as_batch()
+        own = own_keys(batch)
+        if self.runs_user_code:
+            own = {key: value.copy() for key, value in own.items()}  # It may write into its input.
+            is_checked = self._is_declared and not differences(self.parent.spec, batch)
+            result = checked_batch(self._stage, self._stage._call(batch, keys), len(samples.labels))
+        else:
+            is_checked, result = False, self._stage._call(batch, keys)
+        result = with_own_keys(self._stage, result, own)
+        if is_checked and (problems := differences(self.spec, result)):
+            raise ConfigError(f"{self._stage!r} did not give what its with_spec() declared: {abridged(problems)}.")
+        return Samples(result, samples.labels)
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        if self._declared is not None and self._is_declared:
+            return self._declared
+        return self._traced(self._declared or self.parent.spec)
+
+    def verify(self) -> None:
+        if isinstance(self._stage, adapters.GrainMap):
+            self._stage.refuse_if_samples_interact(self._some_samples())
+
+    def _some_samples(self) -> Flat:
+        numbers = evenly_spaced(len(self.datasets[0]), _SAMPLES_COMPARED)
+        try:
+            return self.parent.take_in_order(0, numbers, blank_images=False).as_batch()
+        except DatasetError:  # A damaged record does not keep a run from starting.
+            return self.parent.example()
+
+
+class ElementNode(ChangeNode):
+    """Calls a user's function on each element, as Grain's `map` and `random_map` do."""
+
+    def __init__(
+        self, parent: Node, stage: object, function: Callable[..., Any], is_random: bool, seed: int | None = None
+    ) -> None:
+        super().__init__(parent, stage, adapters.draw_name_of(stage) if is_random else None, seed)
+        self._function = function
+
+    def _change(self, samples: Samples, keys: Keys | None, blank_images: bool) -> Samples:
+        elements = samples.as_elements()
+        generators = adapters.generators(keys) if keys is not None and self._draw_name is not None else None
+
+        def one(index: int) -> Any:
+            if elements[index] is None:
+                return None
+            return self._function(elements[index], generators[index]) if generators else self._function(elements[index])
+
+        results = for_each_sample(one, len(elements))
+        return dataclasses.replace(samples, batch=own_keys(samples.batch), elements=results, function=self._stage)
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return self._traced(self.parent.spec)
