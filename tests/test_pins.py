@@ -1,4 +1,4 @@
-"""Whole batches and saved states of the first release. Never regenerate `stored/v1/streams.json`."""
+"""Whole batches and saved states that every later release must keep. Never regenerate the files in `stored/`."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import json
 import pytest
 
 import grain_robot as gr
-from tests.pinned_streams import STREAMS, config_of, digest
+from tests.pinned_streams import STREAMS, config_of, digest, plain
 from tests.support import ROOT, join, take
 
 PINS = json.loads((ROOT / "tests/stored/v1/streams.json").read_text())
@@ -60,3 +60,33 @@ def test_a_pin_fails_when_one_of_its_purposes_changes(data, monkeypatch, name, p
 
     monkeypatch.setattr(hashlib, "blake2b", changed)
     assert digest(take(config_of(name, data), 2)) != PINS[name]["before"]
+
+
+class Skewed(gr.recipes.Sampler):
+    def bind(self, anchors, source):
+        return self
+
+    def __len__(self):
+        return 40
+
+    def take(self, numbers, keys):
+        return numbers + keys.integers("skew", 100)
+
+
+def version_2_config():
+    """It has every key that version 2 added, and the draws of `future_step` and of a user's `random_map`."""
+    goal = gr.recipes.Chunk("goal", "state", at=gr.recipes.future_step)
+    sampled = gr.recipes.anchors(plain()).sample(Skewed()).seed(3).shuffle().map(goal).shuffle()
+    sliced = gr.recipes.anchors(plain("b")).seed(4).shuffle()[5::2].shuffle(seed=9).repeat(reseed_each_epoch=False)
+    mixed = gr.recipes.mix([sampled, sliced.map(goal)], [1, 2])[7:]
+    return gr.configs.from_dataset(
+        mixed.random_map(lambda each, rng: each | {"raw": rng.bit_generator.random_raw() % 99})
+    )
+
+
+def test_a_version_2_state_continues_the_same_stream():
+    pin = json.loads((ROOT / "tests/stored/v2/stream.json").read_text())
+    with iter(gr.make_loader(version_2_config())) as it:
+        it.set_state(pin["state"])
+        assert json.dumps(it.get_state()) == json.dumps(pin["state"]) and pin["state"]["version"] == 2
+        assert digest(join([next(it), next(it)])) == pin["after"]
