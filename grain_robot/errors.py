@@ -3,8 +3,11 @@
 import difflib
 import importlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # What picking apart a malformed document or record raises.
 MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError, RecursionError)
@@ -45,6 +48,20 @@ class DamagedRowError(DatasetError):
     def __str__(self) -> str:
         where = f"at episode {self.episode}, step {self.step}"
         return f"{self.file}: cannot read {self.field!r} {where}: {self.reason}.{self.advice}"
+
+
+class _StoppedError(ConfigError, RuntimeError):
+    """Python turns a stray StopIteration in a generator into a RuntimeError too."""
+
+
+def without_stopping(function: Callable[..., T], *given: Any) -> T:
+    """Calls a function. A StopIteration from a user's code would look like the end of the data to whoever iterates."""
+    try:
+        return function(*given)
+    except StopIteration as error:
+        raise _StoppedError(
+            "A source, reader or transform raised StopIteration, such as from next() on an iterator that has ended."
+        ) from error
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

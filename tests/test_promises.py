@@ -8,8 +8,11 @@ import importlib
 import inspect
 import json
 import os
+import pickle
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -111,3 +114,9 @@ def test_version_1_statistics():
     stored, computed = gr.load_stats(STORED)["actions"], gr.compute_stats(stored_config(STORED / "store"), ["actions"])
     for name, value in vars(computed["actions"]).items():
         np.testing.assert_allclose(getattr(stored, name), value, atol=1e-9)
+
+
+def test_a_pickle_that_names_a_module_of_the_first_release_loads():
+    script = "import pickle; print(pickle.loads(b'cgrain_robot.transforms.stats\\nStats\\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["Stats"]
+    assert pickle.loads(b"cgrain_robot.transforms.layout\nDrop\n.") is gr.transforms.Drop

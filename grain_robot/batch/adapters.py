@@ -35,6 +35,8 @@ def as_batch_stage(transform: Any) -> BatchStage:
             return GrainMap(transform)
         if callable(transform):
             return BatchFunction(transform)
+    else:
+        raise ConfigError(f"{transform!r} in `transforms` is a class. List an instance: {transform.__name__}(...).")
     raise ConfigError(
         f"{transform!r} in `transforms` is not a transform or function. Filters go in `filters`, and derived fields in "
         "`derived`: nothing is dropped from a batch."
@@ -80,21 +82,35 @@ class GrainMap(_Adapter, Transform):
             own = {key: value[part].copy() for key, value in batch.items()}
             return checked_batch(self, self.apply(dict(own)), batch_size_of(own))
 
-        try:
-            together, again = run(slice(None)), run(slice(None))
-            alone = [run(slice(index, index + 1)) for index in range(batch_size_of(batch))]
-        except ConfigError:
-            raise
-        except Exception as error:  # It may need the real batch size. If it fails at that too, the loader says so.
+        def tried(*parts: slice) -> list[tuple[slice, Flat]]:
+            results = []
+            for part in parts:
+                try:
+                    results.append((part, run(part)))
+                except Exception as error:  # It may need a larger batch. If it fails at any size, the loader says so.
+                    failures.append(error)
+            return results
+
+        failures: list[Exception] = []
+        size, wholes = batch_size_of(batch), tried(slice(None), slice(None))
+        if failures and isinstance(failures[0], ConfigError):
+            raise failures[0]
+        parts = tried(*(slice(index, index + 1) for index in range(size))) or tried(
+            slice(size // 2), slice(size // 2, None)
+        )
+        if len(wholes) < 2 or not parts:
             _log.warning(
-                "%r failed on a small batch (%r), so it is not checked for treating each sample alone.", self, error
+                "%r failed on a small batch (%r), so it is not checked for treating each sample alone.",
+                self,
+                failures[0],
             )
             return
+        (_, together), (_, again) = wholes
         if _differing_keys(together, again):
             _log.warning("%r gives other results each time, so a run cannot resume exactly. Use a RandomMap.", self)
             return
-        for index, one in enumerate(alone):
-            if keys := _differing_keys({key: value[index : index + 1] for key, value in together.items()}, one):
+        for part, found in parts:
+            if keys := _differing_keys({key: value[part] for key, value in together.items()}, found):
                 raise ConfigError(
                     f"{self!r} gives a sample other values of {abridged(keys)} alone than in a batch, so its results "
                     "would depend on the number of hosts. A Map in `transforms` gets whole batches; to call it on each "

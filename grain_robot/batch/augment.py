@@ -21,9 +21,10 @@ _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 
 
 @dataclasses.dataclass(frozen=True)
-class _OfImages(RandomTransform):
+class ImageTransform(RandomTransform):
+    """It changes no shape, and nothing but the pixels of one key."""
+
     key: str
-    _images_only = True
 
     def __post_init__(self) -> None:
         arguments.name(f"{type(self).__name__}'s key", self.key)
@@ -44,7 +45,7 @@ class _OfImages(RandomTransform):
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomCrop(_OfImages):
+class RandomCrop(ImageTransform):
     """Crops to between `min_scale` and all of each side, keeping the aspect, and scales back to the same size.
 
     Example:
@@ -74,7 +75,7 @@ class RandomCrop(_OfImages):
 
 
 @dataclasses.dataclass(frozen=True)
-class ColorJitter(_OfImages):
+class ColorJitter(ImageTransform):
     """Scales brightness, contrast and saturation by 1 +- their setting, and turns the hue by +- that part of a turn.
 
     Frames where the key `mask` is False stay as they are.

@@ -14,15 +14,11 @@ from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.sample import TrackedSample
 from grain_robot.core.spec import ArraySpec, KeySpec, Spec, blank_batch, fitted, without_lost_masks
 from grain_robot.core.tree import Flat, as_array, batch_of_one, batch_size_of, flatten, nest, sample_at
+from grain_robot.errors import without_stopping
 
 
-class BatchStage(abc.ABC):
-    """What `Transform` and `RandomTransform` share. The package calls either one through `_call`."""
-
-    _images_only = False  # It changes no shape, and nothing but pixels, so statistics can leave it out.
-
-    @abc.abstractmethod
-    def _call(self, batch: Flat, random_keys: Any) -> Flat: ...
+class BatchStage:
+    """What `Transform` and `RandomTransform` share. The package runs either one through `call`."""
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
         """Takes the spec of the input, and returns the transform to run and the spec of its output.
@@ -31,7 +27,7 @@ class BatchStage(abc.ABC):
         its keys are images, windows and masks. Otherwise that is inferred from what the transform does to one sample.
         """
         before = {key: as_array(value) for key, value in blank_batch(spec).items()}
-        after = self._call(dict(before), keys_at(0, np.zeros(1, np.int64)))
+        after = call(self, dict(before), keys_at(0, np.zeros(1, np.int64)))
         return self, guess_spec(flatten(after), spec, before)
 
     def output_spec(self, input_spec: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,20 +38,31 @@ class BatchStage(abc.ABC):
         _, spec = self.with_spec(guess_spec(blank))
         return nest({key: ArraySpec((*size, *each.shape), each.dtype) for key, each in spec.items()})
 
-    def _on_element(self, element: Mapping[str, Any], rng: np.random.Generator | Keys | None) -> dict[str, Any]:
-        flat = flatten(element)
-        is_sample = "valid" in flat and not np.ndim(flat["valid"])
-        batch = batch_of_one(flat) if is_sample else flat
-        if isinstance(rng, np.random.Generator):
-            rng = Keys(rng.integers(2**64, size=batch_size_of(batch), dtype="u8"))
-        if not isinstance(element, TrackedSample):
-            result = self._call(batch, rng)
-            return sample_at(flatten(result), 0) if is_sample else nest(result)
-        spec = guess_spec(batch, element.provenance.spec)
-        bound, declared = self.with_spec(spec) if overrides_with_spec(self) else (self, spec)
-        result = flatten(bound._call(batch, rng))
-        provenance = dataclasses.replace(element.provenance, spec=guess_spec(result, declared, batch))
-        return TrackedSample(sample_at(result, 0), provenance)
+
+def call(stage: Any, batch: Flat, random_keys: Any) -> Flat:
+    return stage.apply(batch, random_keys) if isinstance(stage, RandomTransform) else stage.apply(batch)
+
+
+def _on_element(
+    stage: BatchStage, element: Mapping[str, Any], rng: np.random.Generator | Keys | None
+) -> dict[str, Any]:
+    flat = flatten(element)
+    is_sample = "valid" in flat and not np.ndim(flat["valid"])
+    batch = batch_of_one(flat) if is_sample else flat
+    if isinstance(rng, np.random.Generator):
+        rng = Keys(rng.integers(2**64, size=batch_size_of(batch), dtype="u8"))
+    if not isinstance(element, TrackedSample):
+        result = call(stage, batch, rng)
+        return sample_at(flatten(result), 0) if is_sample else nest(result)
+    spec = guess_spec(batch, element.provenance.spec)
+    bound, declared = stage.with_spec(spec) if overrides_with_spec(stage) else (stage, spec)
+    result = flatten(call(bound, batch, rng))
+    provenance = dataclasses.replace(element.provenance, spec=guess_spec(result, declared, batch))
+    return TrackedSample(sample_at(result, 0), provenance)
+
+
+def is_built_in(stage: object) -> bool:
+    return type(stage).__module__.startswith("grain_robot.")
 
 
 def overrides_with_spec(stage: BatchStage) -> bool:
@@ -64,8 +71,10 @@ def overrides_with_spec(stage: BatchStage) -> bool:
 
 def declares_its_output(stage: BatchStage) -> bool:
     """False also for a subclass that changes `apply` and inherits `with_spec`, which then knows only part of it."""
-    nearest = next(vars(each) for each in type(stage).__mro__ if vars(each).keys() & {"apply", "with_spec"})
-    return "with_spec" in nearest
+    nearest = next(each for each in type(stage).__mro__ if vars(each).keys() & {"apply", "with_spec"})
+    return overrides_with_spec(stage) and (
+        "with_spec" in vars(nearest) or nearest.__module__.startswith("grain_robot.")
+    )
 
 
 class Transform(BatchStage, grain.transforms.Map):
@@ -83,10 +92,7 @@ class Transform(BatchStage, grain.transforms.Map):
 
     def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
         """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
-        return self._on_element(element, None)
-
-    def _call(self, batch: Flat, random_keys: Any) -> Flat:
-        return self.apply(batch)
+        return without_stopping(_on_element, self, element, None)
 
 
 class RandomTransform(BatchStage, grain.transforms.RandomMap):
@@ -105,7 +111,7 @@ class RandomTransform(BatchStage, grain.transforms.RandomMap):
 
     def random_map(self, element: Mapping[str, Any], rng: np.random.Generator | Keys) -> dict[str, Any]:
         """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
-        return self._on_element(element, rng)
+        return without_stopping(_on_element, self, element, rng)
 
     def draw_name(self) -> str:
         """The name that selects this transform's draws: by default its class's name and its attribute `key`, if any.
@@ -114,9 +120,6 @@ class RandomTransform(BatchStage, grain.transforms.RandomMap):
         draws. Override this to tell them apart, or to keep the draws when you rename the class.
         """
         return default_draw_name(self)
-
-    def _call(self, batch: Flat, random_keys: Any) -> Flat:
-        return self.apply(batch, random_keys)
 
 
 def default_draw_name(transform: object) -> str:

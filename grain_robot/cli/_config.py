@@ -29,7 +29,7 @@ def dataset_of(args: argparse.Namespace) -> tuple[Any, str | None]:
         return args.path, overrides.get("split")
     config = config_of(args)
     if "path" not in config:
-        raise ConfigError(f"This command reads one dataset, and the config is a {config.preset}. Give it a PATH.")
+        raise ConfigError(f"This command reads one dataset, and a {config.preset} config has no path. Give it a PATH.")
     return config.path, config.split
 
 

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from grain_robot.configs._settings import RUN_SETTINGS, Preset, make_config, preset_of, register
 from grain_robot.recipes.chain import Batches, Chain, chain_in
+from grain_robot.recipes.nodes.reorder import contiguous_in
 
 
 def mix(
@@ -77,7 +78,9 @@ def from_dataset(dataset: grain.MapDataset) -> ConfigDict:
 def settings_of(chain: Chain) -> dict[str, Any]:
     """The settings of a config that a chain decides."""
     node = chain._node
+    contiguous_order = contiguous_in(node)
     return {
+        **({"batch_size": contiguous_order.batch_size} if contiguous_order else {}),
         "seed": node.seed or 0,
         "shuffle": any(each.shuffles for each in node.every_node()),
         "num_epochs": None if node.is_endless or not node.epoch_length else node.length // node.epoch_length,

@@ -76,7 +76,10 @@ def make_config(name: str, values: Mapping[str, Any]) -> ConfigDict:
 def preset_of(config: Any) -> Preset:
     """Also refuses a setting that the preset would ignore."""
     if not isinstance(config, ConfigDict) or "preset" not in config:
-        raise ConfigError(f"Expected a config from gr.configs, such as gr.configs.droid(path), not {config!r:.80}.")
+        raise ConfigError(
+            f"Expected a config from gr.configs, such as droid(path), custom(path, recipe) or from_dataset(chain), "
+            f"not a {type(config).__name__}."
+        )
     if config.preset not in _presets:
         raise ConfigError(unknown("preset", config.preset, _presets))
     preset = _presets[config.preset]

@@ -9,7 +9,7 @@ from typing import Any
 import grain
 
 from grain_robot.core.sample import provenance_of
-from grain_robot.errors import ConfigError
+from grain_robot.errors import ConfigError, without_stopping
 from grain_robot.order.anchors import Anchors
 from grain_robot.sources.base import EpisodeSource
 
@@ -47,7 +47,7 @@ class Filter(grain.transforms.Filter):
 
 
 def kept_by(filter_: Filter, anchors: Anchors, source: EpisodeSource) -> Anchors:
-    kept = filter_.keep(anchors, source)
+    kept = without_stopping(filter_.keep, anchors, source)
     if not isinstance(kept, Anchors):
         raise ConfigError(
             f"{filter_!r}: keep() must return anchors.in_episodes(...) or anchors.within(...), not {kept!r:.80}."

@@ -15,11 +15,11 @@ from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
 from grain_robot.recipes.chain import Batches, Chain, chain_in
 from grain_robot.recipes.dataset import Dataset
-from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode
+from grain_robot.recipes.nodes.combine import ConcatNode
 from grain_robot.recipes.nodes.reorder import ContiguousNode, EpochsNode
 from grain_robot.recipes.nodes.transform import JoinNode
 from grain_robot.recipes.recipe import Recipe
-from grain_robot.recipes.starting import bind, mixture, with_transforms
+from grain_robot.recipes.starting import bind, mixture, require_one_dataset, with_transforms
 from grain_robot.sources.base import EpisodeSource
 
 _log = logging.getLogger("grain_robot")
@@ -37,13 +37,13 @@ def build_chain(config: ConfigDict) -> Chain:
     batch_size = batch_size_of(config)
     chain: Any
     if is_one_dataset:
-        return _of_dataset(config, _in_epochs(seed, shuffle, epochs))
+        return _of_dataset(config, batch_size, _in_epochs(seed, shuffle, epochs))
     if config.preset == "from_dataset":
         return _given(config)
     if config.preset == "contiguous":
         chain = _contiguous(config, seed, shuffle, epochs, batch_size)
     elif config.preset == "concat":
-        members = [_member(each, lambda chain: chain) for each in _members(config)]
+        members = [_member(each, batch_size, lambda chain: chain) for each in _members(config)]
         chain = Chain(ConcatNode([member._node for member in members], seed, shuffle), members).repeat(epochs)
     else:
         chain = _mixture(config, seed, shuffle)
@@ -54,7 +54,9 @@ def _in_epochs(seed: int, shuffle: bool, epochs: int | None) -> Callable[[Chain]
     return lambda chain: (chain.seed(seed).shuffle() if shuffle else chain.seed(seed)).repeat(epochs)
 
 
-def _of_dataset(config: ConfigDict, order: Callable[[Chain], Any], last_filters: Sequence[Filter] = ()) -> Chain:
+def _of_dataset(
+    config: ConfigDict, batch_size: int, order: Callable[[Chain], Any], last_filters: Sequence[Filter] = ()
+) -> Chain:
     preset = preset_of(config)
     if preset.recipe is None:
         raise ConfigError(f"A {config.preset} config cannot be part of another. List its datasets there instead.")
@@ -62,7 +64,7 @@ def _of_dataset(config: ConfigDict, order: Callable[[Chain], Any], last_filters:
     dataset = Dataset.open(preset.open(config), config.episodes).derived(settings.derived)
     recipe = preset.recipe(config, dataset.source) + _added_recipe(config, dataset.source)
     recipe += dataclasses.replace(settings, derived=(), filters=(*settings.filters, *last_filters))
-    return bind(recipe, dataset, order)
+    return bind(recipe, dataclasses.replace(dataset, batch_size=batch_size), order)
 
 
 def _added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
@@ -79,11 +81,11 @@ def _given(config: ConfigDict) -> Chain:
     """The chain of a `from_dataset` config."""
     chain: Any = chain_in(config.dataset)
     own = settings_of(chain)
-    for setting in ("seed", "shuffle"):
+    for setting in sorted(own.keys() - {"num_epochs"}):
         if config[setting] != own[setting]:
             raise ConfigError(
                 f"{setting} is {config[setting]!r} in the config and {own[setting]!r} in its chain. The chain decides: "
-                f"change its .{setting}() call, and pass it to from_dataset again."
+                "change it there, and pass the chain to from_dataset again."
             )
     if config.num_epochs != own["num_epochs"]:
         if chain._node.epoch_length is None:
@@ -98,13 +100,12 @@ def _given(config: ConfigDict) -> Chain:
     return with_transforms(chain, config.transforms)
 
 
-def _member(config: ConfigDict, order: Callable[[Chain], Any]) -> Chain:
+def _member(config: ConfigDict, batch_size: int, order: Callable[[Chain], Any]) -> Chain:
     """A chain that was given keeps its own order."""
     if config.preset != "from_dataset":
-        return _of_dataset(config, order)
+        return _of_dataset(config, batch_size, order)
     chain = _given(config)
-    if isinstance(chain._node.root, CombineNode):
-        raise ConfigError("A mixture cannot be part of another config. List its datasets there instead.")
+    require_one_dataset(chain)
     return chain
 
 
@@ -115,7 +116,7 @@ def _contiguous(config: ConfigDict, seed: int, shuffle: bool, epochs: int | None
         seeded = chain.seed(seed)
         return Chain(ContiguousNode(seeded._node, batch_size, shuffle, epochs is not None), [seeded]).repeat(epochs)
 
-    chain = _of_dataset(config.config, order, [EveryNth(config.stride)])
+    chain = _of_dataset(config.config, batch_size, order, [EveryNth(config.stride)])
     _check_run_settings(config, [config.config])
     return Chain(JoinNode(chain._node), [chain])
 
@@ -126,7 +127,7 @@ def _mixture(config: ConfigDict, seed: int, shuffle: bool) -> Chain:
         is_shuffled = arguments.flag("shuffle", member.shuffle)
         if member.preset == "from_dataset" and is_shuffled and not shuffle:
             raise ConfigError("The mixture has shuffle=False, but one of its chains shuffles. Take that call out.")
-        chains.append(_member(member, _in_epochs(seed, shuffle and is_shuffled, None)))
+        chains.append(_member(member, batch_size_of(config), _in_epochs(seed, shuffle and is_shuffled, None)))
     return mixture(chains, config.weights, config.changes, seed, power)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.batch.base import BatchStage, overrides_with_spec
 from grain_robot.core.tree import nest
 from grain_robot.errors import ConfigError
 from grain_robot.loading.build import batch_size_of, build_chain
 from grain_robot.loading.iterator import LoaderIterator
+from grain_robot.loading.mapped import map_batches
 from grain_robot.loading.placement import DevicePlacement, HostPlacement
 from grain_robot.loading.producer import BatchProducer
 from grain_robot.loading.stream import Stream
@@ -103,10 +103,8 @@ class Loader(grain.IterDataset):
         return super().batch(arguments.integer("count", count, 1), drop_remainder=drop_remainder, batch_fn=_stacked)
 
     def map(self, transform: Any) -> grain.IterDataset:
-        """Grain's `map`, over whole batches. One of our transforms is told what each key is."""
-        if isinstance(transform, BatchStage) and overrides_with_spec(transform):
-            transform, _ = transform.with_spec(self._producer.stream.spec)
-        return super().map(transform)
+        """Grain's `map`, over whole batches."""
+        return map_batches(self, lambda: self._producer.stream.spec, transform)
 
     def __iter__(self) -> LoaderIterator:
         return LoaderIterator(self._producer)

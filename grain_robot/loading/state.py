@@ -14,7 +14,7 @@ _SINCE_VERSION_2 = {"stages", "sampler"}  # A state with neither is written as v
 
 def state_at(stream: Stream, position: int) -> dict[str, Any]:
     """Datasets that have had no weight yet are left out, so that a run can be given them later."""
-    shares, (order, own_orders) = stream.shares(position), stream.order()
+    shares, (order, own_orders) = stream.shares(position), stream.order(position)
     used = [any(each[dataset] for _, each in shares) for dataset in range(len(stream.datasets))]
     count = len(used) - used[::-1].index(True)
     datasets = [
@@ -49,7 +49,8 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
         differences = list(_differences(state, state_at(stream, int(position)), stream))
     except MALFORMED as error:
         raise StateError(
-            f"This is not a state from get_state(): {describe(error)}. Upgrade grain_robot if a later release wrote it."
+            f"This is not a state from a loader's get_state(): {describe(error)}. The iterator of a chain has "
+            "Grain's own state, which a loader cannot take. Upgrade grain_robot if a later release wrote it."
         ) from error
     if differences:
         raise StateError(

@@ -9,7 +9,7 @@ from grain_robot.core.stage import ENDLESS
 from grain_robot.core.tree import Flat
 from grain_robot.recipes.nodes.base import Node
 from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, samples_in_a_pass
-from grain_robot.recipes.nodes.reorder import ContiguousNode, ReorderNode, SliceNode
+from grain_robot.recipes.nodes.reorder import ReorderNode, SliceNode, contiguous_in
 
 
 class Stream:
@@ -30,7 +30,7 @@ class Stream:
         if self._combination is None:
             return [(0, [1.0])]
         # If the mixture is reordered, any of its changes may already have been reached.
-        return self._combination.shares(ENDLESS if _reorderings(self.node, is_whole=True) else position)
+        return self._combination.shares(ENDLESS if _reorderings(self.node, position) else position)
 
     def epochs(self, position: int) -> list[float]:
         """Each dataset's epochs in the first `position` samples."""
@@ -38,13 +38,13 @@ class Stream:
             return [position / samples_in_a_pass(self.node)]
         return self._combination.epochs(position, self.seed)
 
-    def order(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def order(self, position: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """What a saved state must agree on about the order: of the whole run, and of each dataset.
 
         An order that a preset can give is told by `shuffle` alone. Any other lists its `stages`.
         """
         combination, members = self._combination, self.node.members
-        stages = [_reorderings(member, is_whole=combination is None) for member in members]
+        stages = [_reorderings(member, position if combination is None else None) for member in members]
         whole: dict[str, Any] = {"order": "epochs"}
         own: list[dict[str, Any]] = [
             {"shuffle": bool(each)} if each in ([], [{"shuffle": len(dataset)}]) else {"shuffle": None, "stages": each}
@@ -53,10 +53,9 @@ class Stream:
         if isinstance(combination, ConcatNode):
             whole = {"order": "concat"}
             own = [{"shuffle": combination.shuffles, **({"stages": each} if each else {})} for each in stages]
-        for node in self.node.lineage():
-            if isinstance(node, ContiguousNode):
-                whole, own[0]["shuffle"] = {"order": "contiguous", "batch_size": node.batch_size}, node.shuffles
-        if combination is not None and (later := _reorderings(self.node, is_whole=True)):
+        if node := contiguous_in(self.node):
+            whole, own[0]["shuffle"] = {"order": "contiguous", "batch_size": node.batch_size}, node.shuffles
+        if combination is not None and (later := _reorderings(self.node, position)):
             whole["stages"] = later
         return whole, own
 
@@ -69,13 +68,14 @@ class Stream:
         return member.root, len(self.datasets[dataset])
 
 
-def _reorderings(last: Node, is_whole: bool) -> list[dict[str, Any]]:
-    """The fingerprints of the stages up to `last` that move samples. `is_whole` says that no mixture follows."""
+def _reorderings(last: Node, position: int | None) -> list[dict[str, Any]]:
+    """The fingerprints of the stages up to `last` that move samples. Inside a mixture, there is no position."""
     found: list[dict[str, Any]] = []
     for node in last.lineage():
         # Cutting a run short moves nothing, so a state can go on into the longer run.
         only_shortens = isinstance(node, SliceNode) and (node.kept.start, node.kept.step) == (0, 1)
-        if only_shortens and is_whole and not found and last.length <= node.length:
+        is_inside = position is not None and position <= node.length and (node.seed or 0) == (last.seed or 0)
+        if only_shortens and is_inside and not found:
             continue
         if isinstance(node, ReorderNode) and (fingerprint := node.fingerprint()):
             found.insert(0, fingerprint)

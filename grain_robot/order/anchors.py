@@ -67,7 +67,7 @@ class Anchors(Stage):
         return Anchors(self.episodes, self.firsts, counts, self.labels, self.stride)
 
     def within(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Anchors":
-        """Keeps the anchors that any range covers. Range `i` is the steps `starts[i]:stops[i]` of `episodes[i]`."""
+        """Keeps the anchors that any range covers. Range `i` is `starts[i] <= step < stops[i]` in `episodes[i]`."""
         given = [_whole_numbers("within", each) for each in (episodes, starts, stops)]
         if len({len(each) for each in given} - {1}) > 1:
             raise ConfigError(f"within() needs as many starts and stops as episodes, not {list(map(len, given))}.")

@@ -11,7 +11,7 @@ import numpy as np
 from grain_robot.core.sample import TrackedSample, provenance_of
 from grain_robot.core.spec import Spec, checked_spec, differences
 from grain_robot.core.tree import Flat, checked_batch, flatten, nest
-from grain_robot.errors import ConfigError, abridged
+from grain_robot.errors import ConfigError, abridged, without_stopping
 from grain_robot.order.anchors import Anchors
 from grain_robot.readers.gather import Gather
 from grain_robot.readers.plan import Plan
@@ -46,7 +46,7 @@ class Reader(grain.transforms.Map):
         given, flat = provenance_of(self, element), flatten(element)
         bound = bind_reader(self, given.anchors, given.source, given.spec)
         episode, step, label = np.array([[flat["origin/episode"]], [flat["origin/step"]], [given.label]])
-        found = read_together([bound], Plan(given.source, episode, step, label, given.random_keys))
+        found = without_stopping(read_together, [bound], Plan(given.source, episode, step, label, given.random_keys))
         values = nest(flat | {key: value[0] for key, value in found.items()})
         return TrackedSample(values, dataclasses.replace(given, spec={**given.spec, **bound.spec}))
 
@@ -58,7 +58,7 @@ class Reader(grain.transforms.Map):
         """`read`, checked against the spec. A built-in reader may leave its images to `gather.finish`."""
         found = checked_batch(self, self.read(plan), len(plan.steps))
         if problems := differences(spec, found):
-            raise ConfigError(f"{self!r} did not read what its bind() declared: {abridged(problems)}.")
+            raise ConfigError(f"{self!r} did not give what it declared: {abridged(problems)}.")
         return found
 
 
@@ -74,6 +74,8 @@ def bind_reader(reader: Reader, anchors: Anchors, source: EpisodeSource, before:
     if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Reader):
         raise ConfigError(f"{reader!r}: bind() must return a reader and the spec of its keys, not {result!r:.80}.")
     spec = checked_spec(reader, result[1])
+    if lost := [mask.key for each in result[1].values() for mask in each.masks if mask.key not in spec]:
+        raise ConfigError(f"{reader!r} declares the mask {lost[0]!r}, but has no such key.")
     masks = {mask.key for each in spec.values() for mask in each.masks}
     for key in spec:
         group = key.partition("/")[0]

@@ -34,6 +34,7 @@ class Chunk(Reader):
         window: Step offsets (edges repeat), one offset (no time axis), or a `gr.transforms.Window`.
         at: Moves the anchor: takes a `Plan`, and returns for each sample the step that the offsets count from.
         image_size: Resizes images to (height, width), keeping the aspect and padding with black.
+        same_choice_as: With a list of fields, draws the same place in the list as the chunk of this key does.
         stretch: Stretches images to `image_size` instead, by plain bilinear sampling.
         fill: What a window with `zero` padding gives outside the episode.
         masks: The keys, or `Mask`s, that say which steps are real. None is `masks/<key>` if there is a time axis.
@@ -48,12 +49,17 @@ class Chunk(Reader):
     _: dataclasses.KW_ONLY
     at: Callable[[Plan], np.ndarray] | None = None
     image_size: tuple[int, int] | None = None
+    same_choice_as: str | None = None
     stretch: bool = False
     fill: float = 0
     masks: Sequence[str | Mask] | None = None
 
     def __post_init__(self) -> None:
         arguments.name("Chunk's key", self.key)
+        if isinstance(self.field, numbers.Number | range | Window):
+            raise ConfigError(
+                f"Chunk's second argument is the field. Write Chunk({self.key!r}, window={self.field!r})."
+            )
         if self.field is not None and not isinstance(self.field, str):
             object.__setattr__(self, "field", arguments.names(f"the fields of {self.key!r}", self.field))
         if self.masks is not None:
@@ -75,8 +81,12 @@ class Chunk(Reader):
             arguments.function("at", self.at)
         if arguments.flag("stretch", self.stretch) and self.image_size is None:
             raise ConfigError("stretch needs an image_size.")
-        if not isinstance(self.fill, numbers.Real) or (self.fill != 0 and self.window.padding != "zero"):
-            raise ConfigError(f"fill must be a number, for a Window with padding='zero', not {self.fill!r}.")
+        if not isinstance(self.fill, numbers.Real):
+            raise ConfigError(f"fill must be a number, not {self.fill!r}.")
+        if self.fill != 0 and self.window.padding != "zero":
+            raise ConfigError("fill needs window=gr.transforms.Window(offsets, padding='zero').")
+        if self.same_choice_as is not None:
+            arguments.name("same_choice_as", self.same_choice_as)
         if any(mask.over != "time" or mask.key == self.key for mask in self._masks):
             raise ConfigError("its masks must be over time, and have keys of their own.")
 
@@ -109,6 +119,9 @@ class Chunk(Reader):
                 raise ConfigError(f"{name!r} is {field}, and cannot be interpolated. Give it whole offsets.")
             if self.window.rotation and field.shape[-1:] not in ((3,), (4,)):
                 raise ConfigError(f"{name!r} is {field}, which is no rotation vector or quaternion.")
+        with np.errstate(invalid="ignore"):
+            if field.dtype.kind in "biu" and np.array(self.fill).astype(field.dtype) != self.fill:
+                raise ConfigError(f"{name!r} is {field}, which cannot hold fill={self.fill}.")
         own = KeySpec(field, self._steps, self._masks)
         mask = KeySpec(FLAG, self._steps) if self._steps else KeySpec(Field((1,), bool))
         return self, {self.key: own} | {each.key: mask for each in self._masks}
@@ -152,7 +165,9 @@ class Chunk(Reader):
     def _values(self, plan: Plan, gather: Gather, times: np.ndarray, real: np.ndarray) -> np.ndarray:
         names, choices = self._fields_read(), None
         if len(names) > 1 or self.window.padding == "zero":
-            drawn = np.broadcast_to(plan.keys.integers(f"choose {self.key}", len(names))[:, None], times.shape)
+            drawn = np.broadcast_to(
+                plan.keys.integers(f"choose {self.same_choice_as or self.key}", len(names))[:, None], times.shape
+            )
             choices = np.where(real, drawn, -1) if self.window.padding == "zero" else drawn
 
         def at_steps(whole: np.ndarray) -> np.ndarray:

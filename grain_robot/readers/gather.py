@@ -65,7 +65,7 @@ class Gather:
         field = access.declared_field(source, names[0])
         shape = resize.output_shape(field.shape) if resize else field.shape
         check_size((*rows.shape, *shape), field.dtype)
-        if field.kind == "image" and self._blank_images:
+        if field.kind == "image" and self._blank_images and not access.is_derived(source, names[0]):
             return np.zeros((*rows.shape, *shape), field.dtype)
         if field.kind != "image" and choices is None:
             return access.read(source, names[0], flat).reshape(*rows.shape, *shape)

@@ -11,10 +11,10 @@ import numpy as np
 
 from grain_robot import arguments, limits, threads
 from grain_robot.batch import adapters
-from grain_robot.batch.base import BatchStage, RandomTransform
+from grain_robot.batch.base import BatchStage, RandomTransform, is_built_in, overrides_with_spec
 from grain_robot.core.randomness import keys_at
 from grain_robot.core.sample import Provenance, TrackedSample
-from grain_robot.core.spec import array_specs
+from grain_robot.core.spec import OWN_KEYS, array_specs
 from grain_robot.core.stage import ENDLESS, Stage
 from grain_robot.core.tree import as_array, nest
 from grain_robot.episodes.base import Filter
@@ -238,14 +238,19 @@ class Batches(Stage):
         batches = [self[number] for number in _indices(positions, len(self)).tolist()]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
 
+    def _before_batching(self, transform: Any) -> bool:
+        """Whether a stage gives the same before the batching, where it stays on our engine and knows the spec."""
+        if not isinstance(transform, BatchStage) or not is_built_in(transform) or not overrides_with_spec(transform):
+            return isinstance(transform, Reader)
+        return OWN_KEYS.keys() <= transform.with_spec(self.chain._node.spec)[1].keys()
+
     def map(self, transform: Any) -> grain.MapDataset:
-        """Our stages treat each sample alone, so they give the same before the batching, where the spec is known."""
-        if isinstance(transform, BatchStage | Reader):
+        if self._before_batching(transform):
             return self.chain.map(transform).batch(self.size, drop_remainder=self.drop_remainder)
         return super().map(transform)
 
     def random_map(self, transform: Any, *, seed: int | None = None) -> grain.MapDataset:
-        if isinstance(transform, BatchStage | Reader):
+        if self._before_batching(transform):
             return self.chain.random_map(transform, seed=seed).batch(self.size, drop_remainder=self.drop_remainder)
         return super().random_map(transform, seed=seed)
 
@@ -283,7 +288,7 @@ def chain_in(dataset: Any) -> Chain:
             "any chunk, with a gr.recipes.Filter such as gr.transforms.Where."
         )
     elif "Mix" in kind or "Concat" in kind:
-        advice = "Join chains of one dataset each with gr.recipes.mix, or their configs with gr.configs.concat."
+        advice = "Mixtures do not nest. Join chains of one dataset each, with gr.recipes.mix or gr.configs.concat."
     elif isinstance(before, _Tracked):
         advice = "Put the chunk before the mixture's transforms, or in each of its members."
     elif isinstance(before, Batches) or isinstance(stage, grain.IterDataset):

@@ -35,6 +35,7 @@ class Dataset:
     anchors: Anchors
     report: str  # What each filter kept.
     draws: Draws | None = None
+    batch_size: int = 32  # For trying a function that cannot take a batch of one.
 
     @classmethod
     def open(cls, stored: EpisodeSource, episodes: Any = None) -> "Dataset":
@@ -72,8 +73,10 @@ class Dataset:
 
     def sampled(self, sampler: Sampler) -> "Dataset":
         draws = sampler.bind(self.anchors, self.source)
-        if not isinstance(draws, Draws):
-            raise ConfigError(f"{sampler!r}: bind() must return an object with __len__ and take, not {draws!r:.80}.")
+        if not isinstance(draws, Draws) or isinstance(draws, np.ndarray):
+            raise ConfigError(
+                f"{sampler!r}: bind() must return an object with __len__ and take(numbers, keys), not {draws!r:.80}."
+            )
         arguments.integer(f"The length of an epoch of {sampler!r}", len(draws), 1, LAST_POSITION)
         return dataclasses.replace(self, draws=draws)
 

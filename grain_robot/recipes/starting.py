@@ -16,6 +16,7 @@ from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.nodes.anchors import AnchorNode
 from grain_robot.recipes.nodes.combine import CombineNode, MixNode, samples_in_a_pass
 from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.recipes.nodes.reorder import contiguous_in
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath, open_source
@@ -81,7 +82,7 @@ def mix(
     """One endless chain from several, each of which runs through its own epochs: the same stream as `gr.configs.mix`.
 
     The mixture has one seed, which takes the place of its members' seeds. If a member is not a chain of one dataset,
-    the mixture is Grain's own.
+    the mixture is Grain's own, and `origin/dataset` is whatever each member gives.
 
     Args:
         datasets: Chains whose samples agree in keys and shapes.
@@ -110,8 +111,15 @@ def mix(
     return grain.MapDataset.mix(endless, [weight for _, weight in used])
 
 
+def require_one_dataset(chain: Chain) -> None:
+    if isinstance(chain._node.root, CombineNode) or contiguous_in(chain._node):
+        raise ConfigError("A mixture or a contiguous order cannot be part of another. List its datasets there instead.")
+
+
 def mixture(members: Sequence[Chain], weights: Any, changes: Any, seed: int | None, size_power: float = 0) -> Chain:
     nodes = [member._node for member in members]
+    for member in members:
+        require_one_dataset(member)
 
     def scaled(setting: str, given: Any) -> list[int]:
         numbers = _weights(setting, given, len(nodes))

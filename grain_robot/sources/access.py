@@ -6,6 +6,7 @@ and use one of those names for something else. So the package reaches them only 
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ from grain_robot.sources.rows import block_of
 
 if TYPE_CHECKING:
     from grain_robot.sources.base import EpisodeSource
+
+_log = logging.getLogger("grain_robot")
 
 
 def info_of(source: "EpisodeSource") -> SourceInfo:
@@ -66,7 +69,13 @@ def read(source: "EpisodeSource", name: str, rows: np.ndarray) -> np.ndarray:
     values = np.asarray(values)
     if values.shape != (len(rows), *field.shape):
         raise DatasetError(f"{name_of(source)}: {len(rows)} rows of {name!r}, {field}, came back as {values.shape}.")
-    return values.astype(field.dtype, copy=not values.flags.writeable)
+    if values.dtype == field.dtype:
+        return values if values.flags.writeable else values.copy()
+    with np.errstate(invalid="ignore"):
+        declared = values.astype(field.dtype)
+    if field.dtype.kind in "iu" and values.dtype.kind in "iuf" and not np.array_equal(declared, values):
+        raise DatasetError(f"{name_of(source)}: {name!r} is {field}, which cannot hold the {values.dtype} values read.")
+    return declared
 
 
 def read_frames(source: "EpisodeSource", name: str, rows: np.ndarray, sink: FrameSink) -> None:
@@ -79,6 +88,10 @@ def read_encoded(source: "EpisodeSource", name: str, rows: np.ndarray) -> list[b
 
 def metadata_column(source: "EpisodeSource", name: str) -> list[Any]:
     return _method(type(source), "metadata_column")(source, name)
+
+
+def is_derived(source: "EpisodeSource", name: str) -> bool:
+    return source._is_derived(name)
 
 
 def codec_of(source: "EpisodeSource", name: str) -> str | None:
@@ -95,7 +108,10 @@ def _method(kind: type, name: str) -> Callable[..., Any]:
         parameters = list(inspect.signature(method).parameters)
         return len(parameters), parameters[-1:]
 
-    return next(each for each in methods if outline(each) == outline(ours))
+    chosen = next(each for each in methods if outline(each) == outline(ours))
+    if outline(methods[0])[0] == outline(ours)[0] and chosen is not methods[0]:
+        _log.warning("%s.%s is not used: its arguments are not named as in EpisodeSource.", kind.__name__, name)
+    return chosen
 
 
 def damaged_row(

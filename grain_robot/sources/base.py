@@ -125,6 +125,9 @@ class EpisodeSource(abc.ABC):
 
     # The rest is for the formats in this folder. Other folders use the functions in `access`.
 
+    def _is_derived(self, name: str) -> bool:
+        return False
+
     def _codec(self, name: str) -> str | None:
         return None
 

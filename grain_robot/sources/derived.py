@@ -77,5 +77,8 @@ class DerivedSource(SourceView):
     def _is_unchanged(self, field: str) -> bool:
         return field != self._formula.output
 
+    def _is_derived(self, name: str) -> bool:
+        return name == self._formula.output or super()._is_derived(name)
+
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
         return self._inner.read(field, rows) if self._is_unchanged(field) else self._column.read(rows)

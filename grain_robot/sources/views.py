@@ -18,7 +18,8 @@ from grain_robot.sources.rows import block_of
 class SourceView(EpisodeSource):
     """Some episodes and fields of another source. Its episodes, rows and errors are numbered from 0.
 
-    A subclass that overrides `read` changes what every reader gets, images included.
+    A subclass that overrides `read` changes what every reader gets, images included. Shapes and types stay as
+    the fields declare them; `gr.transforms.Derive` makes a field of another shape or type.
 
     Args:
         inner: The source to show.
@@ -98,6 +99,9 @@ class SourceView(EpisodeSource):
     def _all_metadata(self, episode: int) -> dict[str, Any]:
         stored = self._inner._all_metadata(int(self._episodes[episode]))
         return {name: value for name, value in stored.items() if name.startswith("_")} | self.episode_metadata(episode)
+
+    def _is_derived(self, name: str) -> bool:
+        return self._inner._is_derived(name)
 
     def _codec(self, name: str) -> str | None:
         return self._inner._codec(name) if self._is_unchanged(name) else None

@@ -30,8 +30,9 @@ _BATCH_BYTES = 32 << 20
 def compute_stats(config: ConfigDict, keys: Sequence[str], *, dataset: int | None = None) -> dict[str, Stats]:
     """Statistics of the batch's keys, as the model sees them: after filters, chunking and transforms.
 
-    Every anchor counts once, with all the steps of its window, padding included. No image is read; transforms get
-    black ones. The mean and std are exact. A quantile is within `min(max - min, 20 std) / 8192` of the true one.
+    Every anchor counts once, or with a sampler every draw of one epoch, with all the steps of its window, padding
+    included. No stored image is read; transforms get black ones, so a key computed from pixels describes those.
+    The mean and std are exact. A quantile is within `min(max - min, 20 std) / 8192` of the true one.
 
     Args:
         config: Any config. A mixture's datasets count by the weights that it starts with.

@@ -45,6 +45,11 @@ def test_that_holds_under_grains_own_map_too():
     assert concatenate.map(gr.make_loader(config).batch(0))["x"].shape == (32, 6)
 
 
+def test_the_spec_is_handed_on_from_one_map_of_a_loader_to_the_next():
+    loader = gr.make_loader(chunks({"reward": [0, 1, 2]}))
+    assert next(iter(loader.map(T.Drop(["masks"])).map(T.PadDimensions("reward", 8))))["reward"].shape == (32, 3, 8)
+
+
 def test_dropping_an_image_leaves_a_field_called_image_mask():
     assert "image_mask" in everything(chunks({"image": [0, 1], "image_mask": 0}, T.Drop(["image"])))
 

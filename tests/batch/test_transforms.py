@@ -147,8 +147,12 @@ def test_called_directly_it_knows_a_sample_from_a_batch_and_leaves_its_input(tra
 
 
 @pytest.mark.parametrize("transform", EVERY_TRANSFORM, ids=name_of)
-def test_its_spec_is_that_of_its_batches(transform):
-    loader = gr.make_loader(config(transform))
+def test_its_spec_is_that_of_its_batches_and_takes_no_read(transform, monkeypatch):
+    with monkeypatch.context() as patch:
+        if not isinstance(transform, T.PerSample):  # A user's function has to be tried.
+            patch.setattr(Given, "read", None)
+        loader = gr.make_loader(config(transform))
+        assert loader.element_spec
     expected = {key: (value.shape, value.dtype) for key, value in flatten(loader.batch(0)).items()}
     assert {key: (each.shape, each.dtype) for key, each in flatten(loader.element_spec).items()} == expected
 

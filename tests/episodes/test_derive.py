@@ -61,3 +61,10 @@ def test_is_image_overrules_and_an_ignored_image_size_is_reported(caplog):
 
     assert shape(is_image=True) == (1, 4, 4, 1) and not caplog.text
     assert shape() == (1, 16, 16, 1) and "image_size leaves 'grid' as it is" in caplog.text
+
+
+def test_statistics_see_a_derived_image_as_it_is():
+    grid = T.Derive("grid", ["row"], lambda rows: np.tile(rows.astype("u1")[:, None, None, None], (1, 2, 2, 1)))
+    config = gr.configs.chunks(Numbers([20]), {"grid": 0})
+    config.update(derived=grid, transforms=lambda batch: {"mean": batch["grid"].mean(axis=(1, 2, 3))})
+    assert gr.compute_stats(config, ["mean"])["mean"].mean == 9.5

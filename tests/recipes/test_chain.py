@@ -145,6 +145,50 @@ def test_a_slice_holds_the_same_samples_in_every_epoch():
     assert set(part.shuffle().repeat(9).take(range(36))["row"]) == set(part.take(range(4))["row"])
 
 
+@pytest.mark.parametrize("seed", [None, 7])
+def test_nothing_after_a_slice_changes_what_it_holds(seed):
+    shuffled = (rows(50) if seed is None else rows(50).seed(seed)).shuffle()
+    train, other = shuffled[:40], R.anchors(Numbers([9], 100)).map(ROW)
+    own, others = gr.configs.from_dataset(train), gr.configs.from_dataset(other)
+    uses = [R.mix([other, train]), R.mix([train, other], seed=1), train.shuffle(seed=1), train.seed(1).repeat()]
+    uses += [gr.make_dataset(gr.configs.mix([others, own], [1, 1])), gr.make_dataset(gr.configs.concat([others, own]))]
+    for use in uses:
+        assert set(use.take(range(400))["row"]) - set(range(100, 109)) == set(range(50)) - set(
+            shuffled[40:].take(range(10))["row"]
+        )
+
+
+def test_a_repeated_slice_gets_new_draws():
+    part = chain(epochs=1)[::2]
+    first, second = part.repeat(2).take(range(11)), part.repeat(2).take(range(11, 22))
+    assert_same(first, chain(epochs=1).take(range(0, 21, 2)))
+    assert_same(first["origin"], second["origin"])
+    assert (first["rows"] != second["rows"]).all()
+
+
+def test_a_random_map_with_its_own_seed_gets_grains_generators():
+    def draw(_, rng):
+        return rng.integers(10**9)
+
+    assert list(rows().random_map(draw, seed=3)) == list(grain.MapDataset.range(10).random_map(draw, seed=3))
+
+
+def test_a_contiguous_chain_keeps_its_batch_size():
+    own = gr.configs.from_dataset(gr.make_dataset(gr.experimental.contiguous(rows_config([9] * 9, batch_size=4))))
+    assert own.batch_size == 4
+    with pytest.raises(gr.ConfigError, match="batch_size is 8 in the config and 4 in its chain"):
+        gr.make_loader(having(own, batch_size=8))
+
+
+def test_after_batching_a_users_transform_gets_the_batch_as_in_grain():
+    class Mean(T.Transform):
+        def apply(self, batch):
+            return {"mean": batch["row"].mean()}
+
+    assert rows().batch(4).map(Mean())[0] == {"mean": 1.5}
+    assert list(rows().batch(4).map(T.Drop(["origin", "valid"]))[0]) == ["row"]
+
+
 def test_repeating_one_epoch_goes_on_with_another_order_and_other_noise():
     twice = gr.make_dataset(config(epochs=1)).repeat(2)
     assert_same(twice.take(range(42)), gr.make_dataset(config(epochs=2)).take(range(42)))
@@ -224,6 +268,13 @@ def test_a_run_that_is_cut_short_goes_on_into_the_longer_one():
     longer.set_state(it.get_state())
     assert_same(next(longer), chain().take(range(40, 72)))
     assert len(gr.make_loader(gr.configs.from_dataset(chain()[:40].batch(16, drop_remainder=True)))) == 2
+
+
+def test_a_sliced_run_can_be_given_more_epochs():
+    it, longer = (iter(gr.make_loader(having(gr.configs.from_dataset(chain()[:40]), num_epochs=n))) for n in (1, 2))
+    next(it)
+    longer.set_state(it.get_state())
+    assert_same(next(longer)["origin"], chain().take([*range(32, 40), *range(24)])["origin"])
 
 
 def test_the_settings_of_a_chains_config_take_effect_or_are_refused():

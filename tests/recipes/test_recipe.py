@@ -33,6 +33,13 @@ def test_one_camera_gives_an_observation_the_next_one_and_a_goal_and_each_frame_
     assert not np.shares_memory(batch["now"], batch["next"]) and list(batch["masks"]) == ["now"]
 
 
+def test_a_chunk_can_follow_anothers_choice_of_field():
+    fields = ["left", "right"]
+    readers = [R.Chunk("a", fields), R.Chunk("b", fields), R.Chunk("c", fields, same_choice_as="a")]
+    found = take(custom(Numbers([2], left=[0, 0], right=[1, 1]), *readers), 1)
+    assert (found["c"] == found["a"]).all() and (found["b"] != found["a"]).any()
+
+
 def test_a_future_step_is_uniform_from_the_anchor_to_the_last_step():
     found = take(having(custom(Numbers([6]), R.Chunk("goal", "row", at=R.future_step)), batch_size=6000), 1)
     for step in range(6):
@@ -197,6 +204,7 @@ def test_a_wrong_argument_fails_in_the_constructor(make):
         ({"readers": [R.Chunk("row", image_size=(4, 4))]}, "image_size is for images"),
         ({"readers": [R.Chunk("valid", "row")]}, "collides"),
         ({"readers": [Ends(), Ends()]}, "given twice"),
+        ({"readers": [R.Chunk("image", window=T.Window([1], "zero"), fill=-1)]}, "cannot hold fill"),
         ({"readers": []}, "no readers"),
         ({"on_damage": "mask"}, "on_damage='mask' is not supported"),
         ({"transforms": [T.Rename({"nope": "x"})]}, "Unknown key 'nope'"),

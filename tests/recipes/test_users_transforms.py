@@ -30,6 +30,29 @@ def test_a_plain_map_that_was_written_for_one_sample_is_refused():
     assert everything(windows(PlainMap(lambda rows: rows - rows[:, :1])))["row"][3].tolist() == [0, 1, 2]
 
 
+def test_a_plain_map_that_fails_on_one_sample_is_compared_on_two_halves():
+    with pytest.raises(gr.ConfigError, match="PerSample"):
+        gr.make_loader(windows(PlainMap(lambda rows: rows - rows[1])))
+
+
+def test_a_function_that_needs_the_real_batch_size_is_tried_on_that():
+    def fold(batch):
+        return {"row": batch["row"].reshape(2, 3, 3).reshape(6, 3).squeeze()}
+
+    assert take(having(windows(fold, T.Cast(["row"], "f4")), batch_size=6), 1)["row"].shape == (6, 3)
+
+
+def test_a_subclass_may_accept_what_its_base_class_refuses():
+    class CropFloats(T.RandomCrop):
+        def apply(self, batch, keys):
+            return super().apply(self._call(batch), keys)
+
+        def _call(self, batch):
+            return batch | {"image": batch["image"].astype("u1")}
+
+    assert take(windows(T.Cast(["image"], "f4"), CropFloats("image")), 1)["image"].dtype == "u1"
+
+
 def test_a_plain_map_that_draws_from_a_generator_still_runs_with_a_warning(caplog):
     rng = np.random.default_rng(0)
     assert take(windows(PlainMap(lambda rows: rows + rng.random(rows.shape))), 1)["row"].dtype == float
@@ -112,7 +135,13 @@ def test_a_stop_iteration_from_a_users_code_does_not_end_the_run(where):
 
     config = rows_config([9], transforms={"transform": ended, "per sample": T.PerSample(ended)}.get(where))
     config.recipe = R.Recipe(readers=[R.Chunk("x", "row", at=ended)] if where == "reader" else [])
-    for batches in (gr.make_loader(config), gr.make_dataset(config), gr.make_dataset(config).batch(2)):
+    plain = gr.make_dataset(rows_config([9], num_epochs=1))
+    under_grain = (
+        gr.make_loader(rows_config([9])).map(ended),
+        plain.filter(T.Where(ended)),
+        plain.filter(bool).map(R.Chunk("x", "row", at=ended)),
+    )
+    for batches in (gr.make_loader(config), gr.make_dataset(config), gr.make_dataset(config).batch(2), *under_grain):
         with pytest.raises(gr.ConfigError, match="raised StopIteration"):
             next(iter(batches), None)
 

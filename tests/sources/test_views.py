@@ -90,3 +90,12 @@ def test_a_sources_own_fast_path_is_used():
                 sink.put(i, np.full((2, 2, 3), 100 + row, np.uint8))
 
     assert everything(gr.configs.chunks(Fast([2]), {"image": 0}))["image"][:, 0, 0, 0].tolist() == [100, 101]
+
+
+def test_values_that_the_declared_type_cannot_hold_are_refused():
+    class Scaled(SourceView):
+        def read(self, field, rows):
+            return super().read(field, rows) / 255
+
+    with pytest.raises(gr.DatasetError, match="cannot hold the float64"):
+        everything(gr.configs.chunks(Scaled(Numbers([3])), {"image": 0}))

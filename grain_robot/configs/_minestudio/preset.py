@@ -210,7 +210,9 @@ def _events_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
             "events before frame 128 are skipped."
         )
     text = labels.text([name.replace("minecraft.", "") for name in names])
-    return windows + Recipe(filters=[AtEvents(anchors)], readers=[text], transforms=[NarrowFloats()])
+    # MineStudio keeps `meta_info` in lists, and so at full precision.
+    narrow = NarrowFloats(["env_action", "env_prev_action", *(each for each in modalities if each != "meta_info")])
+    return windows + Recipe(filters=[AtEvents(anchors)], readers=[text], transforms=[narrow])
 
 
 register(Preset(minestudio, _raw_recipe, _open))

@@ -29,11 +29,16 @@ class ShareMasks(Transform):
         return batch
 
 
+@dataclasses.dataclass(frozen=True)
 class NarrowFloats(Transform):
-    """Makes every float64 key float32, but for `meta_info`, which MineStudio keeps in lists."""
+    """Makes every float64 key of these groups float32."""
+
+    groups: Sequence[str]
 
     def _cast(self, described: Spec | Flat) -> Cast:
-        wide = [key for key, each in described.items() if each.dtype == np.float64 and not key.startswith("meta_info/")]
+        wide = [
+            key for key, each in described.items() if each.dtype == np.float64 and key.partition("/")[0] in self.groups
+        ]
         return Cast(wide, np.float32)
 
     def with_spec(self, spec: Spec) -> tuple[Transform, Spec]:

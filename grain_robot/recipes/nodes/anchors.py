@@ -1,5 +1,6 @@
 """The nodes that a chain of one dataset starts with, and its seed."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -22,7 +23,7 @@ class AnchorNode(Node):
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
         dataset, numbers = self.datasets[0], indices % self.length
         if dataset.draws is not None:
-            numbers = dataset.drawn(numbers, random_keys(indices, request, None))
+            numbers = dataset.drawn(numbers, random_keys(indices, dataclasses.replace(request, laps=None), None))
         episodes, steps, labels = dataset.anchors.take(numbers)
         origin = {"origin/dataset": np.full(len(indices), request.dataset), "origin/episode": episodes}
         return Samples({**origin, "origin/step": steps, "valid": request.valid.copy()}, labels)

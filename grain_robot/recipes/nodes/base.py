@@ -12,11 +12,12 @@ from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.spec import OWN_KEYS, Spec
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat, batch_size_of, sample_at
-from grain_robot.errors import ConfigError, DatasetError
+from grain_robot.errors import ConfigError, DatasetError, without_stopping
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.sources.identity import evenly_spaced
 
 T = TypeVar("T")
+_LAP_STRIDE = 0x1E3779B97F4A7C15  # Large and odd, so that the positions of different laps, which wrap, do not meet.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Request:
     seed: int
     valid: np.ndarray
     dataset: int = 0  # The number of this part of the chain in its mixture.
+    shuffle_number: int = 0  # Gives each dataset of a mixture another order.
+    laps: np.ndarray | None = None  # How often a slice has been gone through before. Each lap has other random draws.
     positions: np.ndarray | None = None  # Random keys come from these, or else from a node's own indices.
     blank_images: bool = False
     # A node of the dataset `dataset` that gets the indices as they are: no node after it shuffles or mixes them.
@@ -65,7 +68,7 @@ def with_own_keys(stage: object, result: Flat, own: Flat) -> Flat:
     for key, value in own.items():
         if result.get(key, value) is not value and not np.array_equal(result[key], value):
             raise own_key_error(stage, key)
-    return own | result | {"valid": own["valid"]}
+    return own | result
 
 
 def own_key_error(stage: object, key: str) -> ConfigError:
@@ -73,20 +76,6 @@ def own_key_error(stage: object, key: str) -> ConfigError:
         f"{stage!r} changes {key!r}, which belongs to the loader: `origin` says where each sample comes from, and "
         "`valid` marks those that fill up a last batch. Put your own values under another key."
     )
-
-
-class _StoppedError(ConfigError, RuntimeError):
-    """Python turns a stray StopIteration in a generator into a RuntimeError too."""
-
-
-def without_stopping(function: Callable[..., T], *given: Any) -> T:
-    """Calls a function. A StopIteration from a user's code would look like the end of the data to whoever iterates."""
-    try:
-        return function(*given)
-    except StopIteration as error:
-        raise _StoppedError(
-            "A source, reader or transform raised StopIteration, such as from next() on an iterator that has ended."
-        ) from error
 
 
 def first_readable(dataset: Dataset, use: Callable[[np.ndarray], T]) -> T:
@@ -195,4 +184,9 @@ class Node:
 
 def random_keys(indices: np.ndarray, request: Request, seed: int | None) -> Keys:
     """`seed` is a stage's own, or None for the chain's."""
-    return keys_at(request.seed if seed is None else seed, indices if request.positions is None else request.positions)
+    return keys_at(request.seed if seed is None else seed, draw_positions(indices, request))
+
+
+def draw_positions(indices: np.ndarray, request: Request) -> np.ndarray:
+    positions = indices if request.positions is None else request.positions
+    return positions if request.laps is None else positions + request.laps * _LAP_STRIDE

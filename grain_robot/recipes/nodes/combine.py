@@ -19,7 +19,7 @@ from grain_robot.errors import ConfigError, abridged
 from grain_robot.order.mix import Mix
 from grain_robot.order.shuffle import Shuffle
 from grain_robot.readers.base import Reader
-from grain_robot.recipes.nodes.base import Node, Request, Samples
+from grain_robot.recipes.nodes.base import Node, Request, Samples, draw_positions
 from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.sources.rows import block_of, groups, starts_of
 
@@ -61,12 +61,19 @@ class CombineNode(Node, abc.ABC):
             datasets, draws = self._picks(indices, request.seed)
         else:
             datasets, draws = np.full(len(indices), request.dataset), indices
-        positions = indices if request.positions is None else request.positions
+        positions = draw_positions(indices, request)
         parts, found = list(groups(datasets)), {}
 
         def read(part: tuple[int, np.ndarray]) -> None:
             dataset, where = part
-            own = dataclasses.replace(request, dataset=dataset, positions=positions[where], valid=request.valid[where])
+            own = dataclasses.replace(
+                request,
+                dataset=dataset,
+                shuffle_number=dataset,
+                laps=None,
+                positions=positions[where],
+                valid=request.valid[where],
+            )
             found[dataset] = self.own_members[dataset].evaluate(draws[where], own)
 
         threads.for_each(read, parts)

@@ -1,6 +1,7 @@
 """The node that runs readers."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from grain_robot.batch.adapters import label_of
 from grain_robot.core.spec import Spec
 from grain_robot.readers.base import BoundReader, Reader, bind_reader, read_together
+from grain_robot.readers.chunk import Chunk
 from grain_robot.readers.plan import Plan
 from grain_robot.recipes.nodes.base import Node, Request, Samples, random_keys
 from grain_robot.sources import access
@@ -49,11 +51,9 @@ class ReadNode(Node):
             access.readable_field(self.datasets[0].source, name)
 
     def __str__(self) -> str:
-        return _maps(self.readers[-self._added :])
+        return ".".join(f"map({label_of(each.reader)})" for each in self.readers[-self._added :])
 
     def full_description(self) -> str:
-        return _maps(self.readers)
-
-
-def _maps(readers: Sequence[BoundReader]) -> str:
-    return ".".join(f"map({label_of(each.reader)})" for each in readers)
+        """A chunk's settings count too, but not the address of its `at`, which differs between processes."""
+        names = (repr(each.reader) if type(each.reader) is Chunk else label_of(each.reader) for each in self.readers)
+        return ".".join(f"map({re.sub(r' at 0x[0-9a-f]+', '', name)})" for name in names)

@@ -40,10 +40,12 @@ class ShuffleNode(ReorderNode):
         super().__init__(parent)
         self._given, self._seed = seed, self._own_seed(seed)
         self._earlier = sum(isinstance(node, ShuffleNode) for node in parent.lineage())
+        if not parent.is_endless:  # A shuffle of several epochs visits every anchor only as a whole.
+            self.epoch_length = parent.length
         self._is_sampled = any(dataset.draws is not None for dataset in self.datasets)
 
     def _parent_indices(self, indices: np.ndarray, request: Request) -> np.ndarray:
-        stream = f"{request.dataset}/{self._earlier}" if self._earlier else request.dataset
+        stream = f"{request.shuffle_number}/{self._earlier}" if self._earlier else request.shuffle_number
         shuffle = Shuffle(self.length, request.seed if self._seed is None else self._seed, stream)
         return indices - indices % self.length + shuffle.take(indices)
 
@@ -98,7 +100,10 @@ class EpochsNode(Node):
 
 
 class SliceNode(ReorderNode):
-    """It holds the same samples in every epoch, so that two slices of a shuffled chain never leak into each other."""
+    """It holds the same anchors in every epoch, whatever is seeded or mixed after it.
+
+    So two slices of a shuffled chain never leak into each other.
+    """
 
     def __init__(self, parent: Node, part: slice) -> None:
         super().__init__(parent)
@@ -112,8 +117,17 @@ class SliceNode(ReorderNode):
     def _parent_indices(self, indices: np.ndarray, request: Request) -> np.ndarray:
         return self.kept.start + indices % len(self.kept) * self.kept.step
 
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        laps = request.laps
+        if request.positions is None and (own := indices // len(self.kept)).any():
+            laps = own if laps is None else laps + own
+        return super().evaluate(indices, dataclasses.replace(request, seed=self.seed or 0, shuffle_number=0, laps=laps))
+
     def fingerprint(self) -> dict[str, Any]:
-        return {"slice": [self.kept.start, self.kept.step, None if self.is_endless else self.length]}
+        return {
+            "slice": [self.kept.start, self.kept.step, None if self.is_endless else self.length],
+            "seed": self.seed or 0,
+        }
 
     def __str__(self) -> str:
         return f"slice({self.kept.start}, {None if self.is_endless else self.kept.stop}, {self.kept.step})"
@@ -147,3 +161,7 @@ class ContiguousNode(Node):
 
     def __str__(self) -> str:
         return f"contiguous({self.batch_size}, shuffle={self.shuffles})"
+
+
+def contiguous_in(last: Node) -> ContiguousNode | None:
+    return next((node for node in last.lineage() if isinstance(node, ContiguousNode)), None)

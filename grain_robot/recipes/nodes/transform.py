@@ -1,32 +1,44 @@
 """The nodes that run a transform on a batch, or a user's function on each sample."""
 
 import abc
+import contextlib
+import copy
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
+import grain
 import numpy as np
 
 from grain_robot.batch import adapters
-from grain_robot.batch.base import BatchStage, RandomTransform, declares_its_output, overrides_with_spec
+from grain_robot.batch.augment import ImageTransform
+from grain_robot.batch.base import (
+    BatchStage,
+    RandomTransform,
+    call,
+    declares_its_output,
+    is_built_in,
+    overrides_with_spec,
+)
 from grain_robot.batch.guess import guess_spec
 from grain_robot.batch.per_sample import for_each_sample
 from grain_robot.core.randomness import Keys
 from grain_robot.core.spec import OWN_KEYS, Spec, checked_spec, differences
+from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat, checked_batch, nest
-from grain_robot.errors import ConfigError, DatasetError, Error, abridged
+from grain_robot.errors import ConfigError, DatasetError, abridged, without_stopping
 from grain_robot.recipes.nodes.base import (
     Node,
     Request,
     Samples,
+    draw_positions,
     first_readable,
     own_key_error,
     own_keys,
     random_keys,
     with_own_keys,
-    without_stopping,
 )
 from grain_robot.sources.identity import evenly_spaced
 
@@ -34,8 +46,12 @@ _log = logging.getLogger("grain_robot")
 _SAMPLES_COMPARED = 5
 
 
-def _is_built_in(stage: object) -> bool:
-    return type(stage).__module__.startswith("grain_robot.") and not isinstance(stage, adapters.GrainRandomMap)
+def _is_ours(stage: object) -> bool:
+    return is_built_in(stage) and not isinstance(stage, adapters.GrainRandomMap)
+
+
+def _copied(_: int, generator: np.random.Generator) -> np.random.Generator:
+    return copy.deepcopy(generator)  # Grain uses its generators again.
 
 
 class JoinNode(Node):
@@ -63,7 +79,7 @@ class ChangeNode(Node, abc.ABC):
                 break
             number += isinstance(node, ChangeNode) and node._draw_name == draw_name
         self._purpose = f"{draw_name} {number}"
-        if number > 1 and isinstance(stage, adapters.RandomMapLike) and not _is_built_in(stage):
+        if number > 1 and isinstance(stage, adapters.RandomMapLike) and not _is_ours(stage):
             _log.warning(
                 "%d random transforms draw under the name %r, and are told apart by their order alone: another put in "
                 "front of them would change their draws. To prevent that, override draw_name().",
@@ -72,37 +88,39 @@ class ChangeNode(Node, abc.ABC):
             )
 
     @abc.abstractmethod
-    def _change(self, samples: Samples, keys: Keys | None, blank_images: bool) -> Samples: ...
+    def _change(self, samples: Samples, indices: np.ndarray, request: Request) -> Samples: ...
+
+    def _random_keys(self, indices: np.ndarray, request: Request) -> Keys | None:
+        if self._draw_name is None:
+            return None
+        keys = random_keys(indices, request, self._seed)
+        return (keys.fold("joined") if self._is_joined else keys).fold(self._purpose)
 
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
         samples = self.parent.evaluate(indices, request)
-        if samples.is_dropped:
-            return samples
-        keys = None
-        if self._draw_name is not None:
-            keys = random_keys(indices, request, self._seed)
-            keys = (keys.fold("joined") if self._is_joined else keys).fold(self._purpose)
-        return self._change(samples, keys, request.blank_images)
+        return samples if samples.is_dropped else self._change(samples, indices, request)
 
     def _traced(self, known: Spec) -> Spec:
-        """Learns the spec by running this stage on one sample. Its images are blank, unless it fails on those."""
-        try:
-            return self._traced_once(known, blank_images=True)
-        except Error:
-            raise
-        except Exception:
-            return self._traced_once(known, blank_images=False)
+        """Learns the spec by running this stage on one sample with blank images.
 
-    def _traced_once(self, known: Spec, blank_images: bool) -> Spec:
-        def run(number: np.ndarray) -> Spec:
-            given = self.parent.take_in_order(0, number, blank_images)
-            before = dict(given.batch) if given.elements is None else None
-            keys = random_keys(number, Request(self.seed or 0, given.batch["valid"]), self._seed).fold(self._purpose)
-            after = without_stopping(self._change, given, keys, False).as_batch()
-            nest(after)
-            return guess_spec(after, known, before)
+        A function that fails on that gets a real sample, and then a whole batch, as it will in the run.
+        """
+        errors: list[Exception] = []
+        for count, blank_images in ((1, True), (1, False), (self.datasets[0].batch_size, False)):
+            try:
+                return first_readable(self.datasets[0], functools.partial(self._trace, known, count, blank_images))
+            except Exception as error:
+                errors.append(error)
+        errors[0].add_note(f"This happened when {self._stage!r} was tried on a few samples, to learn what it returns.")
+        raise errors[0]
 
-        return first_readable(self.datasets[0], run)
+    def _trace(self, known: Spec, count: int, blank_images: bool, first: np.ndarray) -> Spec:
+        numbers = first + np.arange(count)
+        given = self.parent.take_in_order(0, numbers, blank_images)
+        before = dict(given.batch) if given.elements is None else None
+        after = without_stopping(self._change, given, numbers, Request(self.seed or 0, np.ones(count, bool))).as_batch()
+        nest(after)
+        return guess_spec(after, known, before)
 
     def __str__(self) -> str:
         seed = "" if self._given_seed is None else f", seed={self._given_seed}"
@@ -117,10 +135,14 @@ class TransformNode(ChangeNode):
     def __init__(self, parent: Node, stage: BatchStage, seed: int | None = None) -> None:
         super().__init__(parent, stage, stage.draw_name() if isinstance(stage, RandomTransform) else None, seed)
         self._declared: Spec | None = None
-        self._is_declared = overrides_with_spec(stage) and declares_its_output(stage)
-        self.runs_user_code = not (self._is_declared and _is_built_in(stage))
+        self._is_declared = declares_its_output(stage)
+        self.runs_user_code = not (self._is_declared and _is_ours(stage))
         if overrides_with_spec(stage):
-            self._stage, self._declared = self._bound(stage, parent.spec)
+            # A subclass with another `apply` may accept what its base class refuses.
+            with contextlib.suppress(*([] if self._is_declared else [ConfigError])):
+                self._stage, self._declared = self._bound(stage, parent.spec)
+        image = parent.spec.get(stage.key) if isinstance(stage, ImageTransform) else None
+        self._changes_only_images = image is not None and image.field.kind == "image"  # Statistics then skip it.
 
     @staticmethod
     def _bound(stage: BatchStage, given: Spec) -> tuple[BatchStage, Spec]:
@@ -131,21 +153,21 @@ class TransformNode(ChangeNode):
         for key in OWN_KEYS.keys() & declared.keys():
             if declared[key].shape:
                 raise own_key_error(stage, key)
-        spec = {key: given[key] for key in OWN_KEYS} | dict(declared) | {"valid": OWN_KEYS["valid"]}
+        spec = {key: given[key] for key in OWN_KEYS} | dict(declared)
         nest(spec)
         return result[0], spec
 
-    def _change(self, samples: Samples, keys: Keys | None, blank_images: bool) -> Samples:
-        if blank_images and self._stage._images_only:
+    def _change(self, samples: Samples, indices: np.ndarray, request: Request) -> Samples:
+        if request.blank_images and self._changes_only_images:
             return samples
-        batch = samples.as_batch()
+        batch, keys = samples.as_batch(), self._random_keys(indices, request)
         own = own_keys(batch)
         if self.runs_user_code:
             own = {key: value.copy() for key, value in own.items()}  # It may write into its input.
             is_checked = self._is_declared and not differences(self.parent.spec, batch)
-            result = checked_batch(self._stage, self._stage._call(batch, keys), len(samples.labels))
+            result = checked_batch(self._stage, call(self._stage, batch, keys), len(samples.labels))
         else:
-            is_checked, result = False, self._stage._call(batch, keys)
+            is_checked, result = False, call(self._stage, batch, keys)
         result = with_own_keys(self._stage, result, own)
         if is_checked and (problems := differences(self.spec, result)):
             raise ConfigError(f"{self._stage!r} did not give what its with_spec() declared: {abridged(problems)}.")
@@ -178,9 +200,17 @@ class ElementNode(ChangeNode):
         super().__init__(parent, stage, adapters.draw_name_of(stage) if is_random else None, seed)
         self._function = function
 
-    def _change(self, samples: Samples, keys: Keys | None, blank_images: bool) -> Samples:
+    def _generators(self, indices: np.ndarray, request: Request) -> list[np.random.Generator] | None:
+        keys = self._random_keys(indices, request)
+        if keys is None or self._given_seed is None:
+            return None if keys is None else adapters.generators(keys)
+        # With a seed of its own, a function gets the very generators that Grain's `random_map` gives for that seed.
+        grains = grain.MapDataset.source(range(LAST_POSITION)).random_map(_copied, seed=self._given_seed)
+        return [grains[position % LAST_POSITION] for position in draw_positions(indices, request).tolist()]
+
+    def _change(self, samples: Samples, indices: np.ndarray, request: Request) -> Samples:
         elements = samples.as_elements()
-        generators = adapters.generators(keys) if keys is not None and self._draw_name is not None else None
+        generators = self._generators(indices, request)
 
         def one(index: int) -> Any:
             if elements[index] is None:
