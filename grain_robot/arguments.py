@@ -1,5 +1,6 @@
 """Checks of the values that users pass, each returning the value in its one normal form."""
 
+import itertools
 import math
 import numbers
 import os
@@ -50,11 +51,17 @@ def image_size(value: Any) -> tuple[int, int]:
     return height, width
 
 
-def as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Any, most: int = limits.LIST_ITEMS, setting: str = "A list") -> tuple[Any, ...]:
     """A tuple of the items, where a lone item stands for itself and None for none."""
     if value is None:
         return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not isinstance(value, Iterable) or isinstance(value, str):
+        return (value,)
+    is_too_long = isinstance(value, range) and bool(value[most:])
+    items = () if is_too_long else tuple(itertools.islice(value, most + 1))
+    if is_too_long or len(items) > most:
+        raise ConfigError(f"{setting} has more items than the limit of {most}: {value!r:.80}.")
+    return items
 
 
 def name(setting: str, value: Any) -> str:

@@ -50,6 +50,10 @@ class DamagedRowError(DatasetError):
         return f"{self.file}: cannot read {self.field!r} {where}: {self.reason}.{self.advice}"
 
 
+def may_pass(error: BaseException) -> bool:
+    return isinstance(error, DamagedRowError) and not error.permanent
+
+
 class _StoppedError(ConfigError, RuntimeError):
     """Python turns a stray StopIteration in a generator into a RuntimeError too."""
 

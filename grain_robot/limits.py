@@ -4,6 +4,7 @@ RECORD_BYTES = 2 << 30  # One RLDS episode or decoded chunk. Protobuf itself sto
 STEP_BYTES = 256 << 20  # One decoded image, or one step of one field.
 JSON_BYTES = 1 << 30
 NESTING = 32
+LIST_ITEMS = 1 << 24  # In any list that a setting takes.
 WINDOW_STEPS = 1 << 16
 DIMENSIONS = 1 << 20  # What a key is padded or tokenised to.
 EPISODE_STEPS = 1 << 28

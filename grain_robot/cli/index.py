@@ -18,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from grain_robot.sources.opening import open_scan, refuse_lost
-    from grain_robot.sources.rlds.index import RldsSource, ensure_index
+    from grain_robot.sources.rlds.index import ensure_index
     from grain_robot.sources.rlds.scan import RldsScan
+    from grain_robot.sources.rlds.source import RldsSource
     from grain_robot.storage.paths import locate
 
     scan = open_scan(args.path)
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         if file not in scan.listing:
             raise DatasetError(f"The shard {scan.root / file} is missing. Finish the download.")
     index = ensure_index(scan, args.out and locate(args.out))
-    source = RldsSource(scan.root, index)
+    source = RldsSource(scan, index)
     refuse_lost(source, range(len(source.episode_lengths)))
     print(f"{len(source.episode_lengths)} episodes and {len(source)} steps are indexed in {index}")
     if args.out:

@@ -1,9 +1,8 @@
-"""Frames of a video by their number, whatever its clock says."""
+"""Frames of a video, by their times."""
 
-import bisect
 import contextlib
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import av
@@ -13,6 +12,7 @@ from grain_robot import limits
 
 # Codecs whose frames are stored in the order shown, so that the container's index already lists their times.
 _IN_ORDER = ("av1", "vp9")
+_MOST_REORDERED = 16  # An encoder makes up the decoding times of a video that has no more frames than it holds back.
 
 
 @contextlib.contextmanager
@@ -26,10 +26,7 @@ def _as_value_errors() -> Iterator[None]:
 
 
 class Video:
-    """One open video. One thread uses it at a time. Damage raises ValueError.
-
-    Frame `n` is the `n`-th picture shown. Finding it by count, not by `n / fps`, holds for drifting clocks too.
-    """
+    """One open video. One thread uses it at a time. Damage raises ValueError."""
 
     def __init__(self, file: str | bytes) -> None:
         with _as_value_errors():
@@ -53,29 +50,31 @@ class Video:
         self.codec = context.codec.canonical_name
         if not 0 < context.height * context.width * 3 <= limits.STEP_BYTES:
             raise ValueError(f"the video declares frames of {self.size}; the limit is {limits.STEP_BYTES} bytes")
-        self.rate = float(self._stream.average_rate or 0)
         self.tick = float(self._stream.time_base)  # seconds
         self._converter = av.video.reformatter.VideoReformatter()
 
     def close(self) -> None:
         self._container.close()
 
-    def listed_times(self) -> Sequence[int] | None:
-        """Each frame's time in ticks, where the container's index gives them. Valid while the video is open."""
+    def times(self) -> np.ndarray:
+        """Each frame's time in ticks, ascending."""
+        listed = self._listed_times()
+        return self._scanned_times() if listed is None else listed
+
+    def _listed_times(self) -> np.ndarray | None:
+        """The times from the container's index, where that gives them, which saves a pass over the file."""
         entries = self._stream.index_entries
         if not 1 < len(entries) == self._stream.frames or entries[0].is_discard or entries[len(entries) - 1].is_discard:
             return None
-        times = _Times(entries)
+        times = np.array([entries[number].timestamp for number in range(len(entries))], np.int64)
         if self.codec in _IN_ORDER:
             return times
         # Otherwise it lists when frames are decoded. If those times are evenly spaced, so are the times shown.
-        step, start = times[1] - times[0], self._stream.start_time or 0
-        checked = np.linspace(0, len(times) - 1, 64).astype(int).tolist()
-        is_even = step > 0 and all(times[number] == times[0] + number * step for number in checked)
-        return range(start, start + len(times) * step, step) if is_even else None
+        steps = np.diff(times)
+        is_even = len(times) > _MOST_REORDERED and steps[0] > 0 and (steps == steps[0]).all()
+        return times - times[0] + (self._stream.start_time or 0) if is_even else None
 
-    def scan_times(self) -> np.ndarray:
-        """Each frame's time in ticks, from one pass over the packets."""
+    def _scanned_times(self) -> np.ndarray:
         with _as_value_errors():
             self._container.seek(self._stream.start_time or 0, stream=self._stream)
             packets = self._container.demux(self._stream)
@@ -83,7 +82,7 @@ class Video:
                 np.array([each.pts for each in packets if each.pts is not None and not each.is_discard], int)
             )
 
-    def frames_at(self, times: Iterable[int]) -> Iterator[np.ndarray]:
+    def frames_at(self, times: Iterable[int], pixel_format: str = "rgb24") -> Iterator[np.ndarray]:
         """The pictures at ascending times, decoding only from the key frame before each."""
         entries = self._stream.index_entries
         frames: Iterator[Any] = iter(())
@@ -97,7 +96,7 @@ class Video:
                 if frame is None or frame.pts != time:
                     raise ValueError(f"the video has no frame at {time * self.tick:.3f} s; it is cut short or damaged")
                 reached = time
-                yield self._rgb(frame)
+                yield self._pixels(frame, pixel_format)
 
     def _decode_from(self, time: int) -> Iterator[Any]:
         start = self._stream.start_time or 0
@@ -110,30 +109,12 @@ class Video:
                 yield from frames
                 return
 
-    def _rgb(self, frame: Any) -> np.ndarray:
+    def _pixels(self, frame: Any, pixel_format: str) -> np.ndarray:
         if frame.is_corrupt or (frame.height, frame.width) != self.size:
             raise ValueError("the video is damaged")
-        return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-
-
-def nearest(times: Sequence[int], time: float) -> int:
-    """The number of the frame closest to a time in ticks; one past the last if the time lies beyond the video."""
-    after = bisect.bisect_left(times, time)
-    if after == len(times):
-        spacing = times[-1] - times[-2] if after > 1 else 0
-        return after - 1 if after and time - times[-1] <= spacing / 2 else after
-    return after - 1 if after and time - times[after - 1] < times[after] - time else after
-
-
-class _Times(Sequence[int]):
-    def __init__(self, entries: Any) -> None:
-        self._entries = entries
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._entries[index % len(self)].timestamp
+        if pixel_format != "rgb24" and frame.format.name != pixel_format:  # Converting would change the codes.
+            raise ValueError(f"the video's pixels are {frame.format.name}, not {pixel_format}")
+        return self._converter.reformat(frame, format=pixel_format, threads=1).to_ndarray()
 
 
 def write_video(file: str, frames: Iterable[np.ndarray], fps: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ml_collections import ConfigDict
 
-from grain_robot import arguments
+from grain_robot import arguments, limits
 from grain_robot.configs._settings import Preset, image_size_of, make_config, register
 from grain_robot.configs._sized import Sized
 from grain_robot.errors import ConfigError
@@ -52,7 +52,7 @@ def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[i
             f"{access.name_of(source)} has no frame rate. Use gr.configs.chunks, whose offsets are in steps."
         )
     steps = []
-    for offset in arguments.as_tuple(seconds):
+    for offset in arguments.as_tuple(seconds, limits.WINDOW_STEPS, f"delta_timestamps[{name!r}]"):
         steps.append(round(arguments.number(f"delta_timestamps[{name!r}]", offset) * source.fps))
         if abs(steps[-1] / source.fps - offset) > _TOLERANCE:
             raise ConfigError(f"delta_timestamps[{name!r}] has {offset}, which is no multiple of 1/{source.fps:g} s.")
@@ -61,9 +61,9 @@ def _steps(name: str, seconds: Sequence[float], source: EpisodeSource) -> list[i
 
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     deltas = arguments.mapping("delta_timestamps", config.delta_timestamps)
-    names = list(source.fields if config.fields is None else arguments.as_tuple(config.fields))
+    names = list(access.usual_fields(source) if config.fields is None else arguments.as_tuple(config.fields))
     if config.fields is None:
-        for name in access.info_of(source).absent.keys() - deltas.keys():
+        for name in access.info_of(source).absent.keys() - deltas.keys() - access.info_of(source).unsupported:
             _log.warning("%s It is left out.", access.info_of(source).absent[name][1])
     size = image_size_of(config)
     readers = [Sized(Chunk(name), size) for name in names if name not in deltas]

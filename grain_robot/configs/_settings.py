@@ -36,7 +36,9 @@ class _Config(ConfigDict):
     def __setitem__(self, key: str, value: Any) -> None:
         if self.is_locked and key not in self:
             raise _UnknownSettingError(unknown("setting", key, self.keys()))
-        super().__setitem__(key, tuple(value) if isinstance(value, Iterator) else value)  # It is read many times.
+        super().__setitem__(
+            key, arguments.as_tuple(value) if isinstance(value, Iterator) else value
+        )  # It is read many times.
 
     def __setattr__(self, key: str, value: Any) -> None:
         self._ensure_mutability(key)

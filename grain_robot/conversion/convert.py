@@ -16,6 +16,7 @@ from grain_robot.progress import progress_bar
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath, locate_all, open_source
+from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import SourceScan
 from grain_robot.sources.store import manifest
 from grain_robot.sources.store.manifest import MANIFEST, TABLES, UNFINISHED
@@ -76,8 +77,9 @@ def convert(
 
 def _advise(job: Job) -> None:
     if isinstance(job.scan, SourceScan):
-        for _, reason in access.info_of(job.scan.source).absent.values():
-            _log.warning("%s It is left out.", reason)
+        info = access.info_of(job.scan.source)
+        for name in info.absent.keys() - info.unsupported:  # Opening has warned of the others.
+            _log.warning("%s It is left out.", info.absent[name][1])
     if job.scan.videos & job.columns.keys() and not job.jpeg and not job.resize:
         _log.warning("Video frames are stored losslessly, as PNG. image_format='jpeg' is much smaller and faster.")
 
@@ -134,6 +136,8 @@ def _run(job: Job, workers: int, runner: str, beam_options: Sequence[str]) -> No
                 run_locally(job, todo, workers, bar.update)
         elif todo:
             run_on_beam(job, todo, workers, beam_options)
+    if isinstance(job.scan, RldsScan):
+        job.scan.require_unchanged()
     summaries = _finished(job)
     if len(summaries) < len(shards):
         raise DatasetError(
@@ -161,4 +165,6 @@ def _run(job: Job, workers: int, runner: str, beam_options: Sequence[str]) -> No
         ],
         "tables": layout,
     }
+    if named_only := sorted(job.scan.named_only & job.columns.keys()):
+        content["named_only"] = named_only
     manifest.write_manifest(job.destination, content)

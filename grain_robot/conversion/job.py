@@ -1,5 +1,6 @@
 """What a conversion is to write. Everything here is a function of the input and the options."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ from grain_robot import arguments
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, step_bytes
-from grain_robot.errors import ConfigError, unknown
+from grain_robot.errors import ConfigError, DatasetError, unknown
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.identity import evenly_spaced, numeric_digests
+from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
 from grain_robot.sources.opening import DatasetPath, locate_all, open_scan
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import Scan, SourceScan
@@ -88,7 +89,11 @@ def _input_signature(src: DatasetPath, scan: Any) -> Any:
         return scan.signature()
     source: EpisodeSource = scan.source
     rows = evenly_spaced(len(source))
-    content = [google_crc32c.value(source.episode_lengths.tobytes()), numeric_digests(source, rows)]
+    digests = {}
+    for name in identifying_fields(source):
+        with contextlib.suppress(DatasetError):  # The conversion reports damage, if it needs that field.
+            digests[name] = numeric_digest(source, name, rows)
+    content = [google_crc32c.value(source.episode_lengths.tobytes()), digests]
     if isinstance(src, EpisodeSource):  # It has no files to look at, so a few of its frames are compared too.
         cameras = [name for name, field in source.fields.items() if field.kind == "image"]
         return content, [google_crc32c.value(access.read(source, name, rows[::4]).tobytes()) for name in cameras]

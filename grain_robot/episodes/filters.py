@@ -65,6 +65,8 @@ def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> 
     numbers = [arguments.integer(f"each entry of {setting}", number) for number in entries]
     if numbers and max(numbers) >= count:
         raise ConfigError(f"episodes lists {max(numbers)}, but {access.name_of(source)} has episodes 0 to {count - 1}.")
+    if numbers and not any(isinstance(entry, str) for entry in arguments.as_tuple(listed)):
+        _warn_if_numbered_otherwise(source, max(numbers))
     if repeated := [number for number, times in collections.Counter(numbers).items() if times > 1]:
         _log.warning(
             "%s lists %s more than once, but each episode is used once. To draw some more often, use gr.configs.mix.",
@@ -72,6 +74,18 @@ def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> 
             abridged(repeated),
         )
     return numbers
+
+
+def _warn_if_numbered_otherwise(source: EpisodeSource, episode: int) -> None:
+    own = source.episode_metadata(episode).get("episode_index", episode)
+    if isinstance(own, int | np.integer) and own != episode:
+        _log.warning(
+            "%s: `episodes` counts from 0 without gaps, so %d is the episode whose episode_index is %d. To choose by "
+            'episode_index, use the filter gr.transforms.Where(lambda metadata: metadata["episode_index"] in wanted).',
+            access.name_of(source),
+            episode,
+            own,
+        )
 
 
 class _MissingMetadataError(KeyError):

@@ -103,7 +103,12 @@ class _Checker:
 
     def _values(self, episode: Episode, name: str, digest: Any) -> Iterator[str]:
         values = episode.values(name)
-        if name in self._instructions and episode.length and not any(text.strip() for text in values.flat):
+        if (
+            name in self._instructions
+            and name not in self._scan.named_only
+            and episode.length
+            and not any(text.strip() for text in values.flat)
+        ):
             yield "is an empty instruction"
         if values.dtype.hasobject or not values.size:
             return
@@ -147,11 +152,14 @@ class _Checker:
             Problem(key[0], key[1], key[2], tuple(sorted(episodes))) for key, episodes in sorted(self._found.items())
         ]
         if isinstance(scan, SourceScan):
-            problems += [Problem(True, reason) for _, reason in access.info_of(scan.source).absent.values()]
+            info = access.info_of(scan.source)
+            problems += [Problem(name not in info.unsupported, reason) for name, (_, reason) in info.absent.items()]
             problems += [
                 Problem(False, f"{scan.name}: episode {n} is left out: {why}.")
                 for n, why in access.info_of(scan.source).left_out.items()
             ]
+        if isinstance(scan, RldsScan):
+            problems += [Problem(False, reason) for reason in scan.unsupported.values()]
         for name, (low, high) in sorted(self._ranges.items()):
             if (low == high).any():
                 which = f"in dimensions {abridged(np.flatnonzero(low == high), 64)}" if low.ndim else f"at {low}"

@@ -19,6 +19,7 @@ from grain_robot.errors import ConfigError, DatasetError
 from grain_robot.integrations._openpi_samples import Pipeline, without_needless_work
 from grain_robot.loading.build import build_chain
 from grain_robot.loading.loader import Loader, make_loader
+from grain_robot.sources import access
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.opening import open_source
 from grain_robot.statistics.compute import compute_stats
@@ -135,7 +136,7 @@ def _lerobot(config: Any, data_config: Any) -> ConfigDict:
         )
     source = open_source(root, "all")
     seconds = [step / (source.fps or 1) for step in range(config.model.action_horizon)]
-    fields = list(source.fields)
+    fields = list(access.usual_fields(source))
     repacks = data_config.repack_transforms.inputs
     if repacks and getattr(repacks[0], "structure", None) is not None:  # A repack drops all that it does not name.
         named = set(jax.tree.leaves(repacks[0].structure)) | ({"task"} if data_config.prompt_from_task else set())

@@ -1,5 +1,6 @@
 """The iterator of batches, whose whole state is one position."""
 
+import contextlib
 import json
 import sys
 import time
@@ -89,18 +90,26 @@ class LoaderIterator(grain.DatasetIterator):
     def _upcoming(self) -> tuple[Flat, dict[str, Any]]:
         began = time.perf_counter()
         self._began = self._began or began
+        try:
+            if self._prefetch is not None:
+                # This batch was begun some time ago, and a fault that it met then may have passed.
+                with contextlib.suppress(DatasetError):
+                    return self._awaited()
+            return self._awaited()
+        except DatasetError as error:
+            raise _with_advice(error, self._advice()) from error
+        finally:
+            self._waited += time.perf_counter() - began
+
+    def _awaited(self) -> tuple[Flat, dict[str, Any]]:
         self.start_prefetch()
         if self._prefetch is None:
             raise StopIteration
         try:
             return self._prefetch.peek()
-        except Exception as error:
-            self._stop()  # What was prefetched may have met the same passing fault.
-            if not isinstance(error, DatasetError):
-                raise
-            raise _with_advice(error, self._advice()) from error
-        finally:
-            self._waited += time.perf_counter() - began
+        except Exception:
+            self._stop()  # The batches after this one may have met the same fault.
+            raise
 
     def _advice(self) -> str:
         number, rest = divmod(self._position, self._size)

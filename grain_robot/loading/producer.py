@@ -16,6 +16,8 @@ from grain_robot.loading.placement import DevicePlacement, HostPlacement
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
 from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
+from grain_robot.readers.gather import check_size
+from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.sources import access
 
 T = TypeVar("T")
@@ -49,6 +51,9 @@ class BatchProducer:
         self.stream, self.batch_size, self.placement = stream, batch_size, placement
         self.workers = arguments.integer("num_workers", config.num_workers, 0, 1024)
         self.threads = thread_count(config, self.workers)
+        for node in stream.node.every_node():
+            for each in node.spec.values() if isinstance(node, ReadNode) else ():
+                check_size((len(self.slots), *each.shape), each.dtype)
         if self.workers:
             check_shared_memory(stream.spec, len(self.slots), self.workers)
 

@@ -1,27 +1,41 @@
 """A loader's state: a position, and a fingerprint of what decided the stream up to there."""
 
-import copy
+import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from grain_robot.core.stage import LAST_POSITION
-from grain_robot.errors import MALFORMED, StateError, abridged, describe
+from grain_robot.errors import MALFORMED, DatasetError, StateError, abridged, describe, may_pass
 from grain_robot.loading.stream import Stream
 
+_log = logging.getLogger("grain_robot")
 _NEWEST_VERSION = 2
 _SINCE_VERSION_2 = {"stages", "sampler"}  # A state with neither is written as version 1.
 
 
 def state_at(stream: Stream, position: int) -> dict[str, Any]:
-    """Datasets that have had no weight yet are left out, so that a run can be given them later."""
+    state, unread = _described(stream, position)
+    if unread:
+        _log.warning("This state cannot check some fields when it is restored: %s", next(iter(unread.values())))
+    return state
+
+
+def _described(stream: Stream, position: int) -> tuple[dict[str, Any], dict[tuple[int, str], DatasetError]]:
+    """The state, and why any dataset's field is missing from it.
+
+    Datasets that have had no weight yet are left out, so that a run can be given them later.
+    """
     shares, (order, own_orders) = stream.shares(position), stream.order(position)
     used = [any(each[dataset] for _, each in shares) for dataset in range(len(stream.datasets))]
     count = len(used) - used[::-1].index(True)
-    datasets = [
-        {**own_orders[number], **copy.deepcopy(stream.datasets[number].fingerprint)} if used[number] else None
-        for number in range(count)
-    ]
-    return {
+    datasets: list[dict[str, Any] | None] = [None] * count
+    unread: dict[tuple[int, str], DatasetError] = {}
+    for number in itertools.compress(range(count), used):
+        fingerprint, failures = stream.datasets[number].fingerprint()
+        datasets[number] = own_orders[number] | fingerprint
+        unread |= {(number, name): error for name, error in failures.items()}
+    state = {
         "version": 2 if any(_SINCE_VERSION_2.intersection(each or ()) for each in (order, *datasets)) else 1,
         "position": position,
         "seed": stream.seed,
@@ -29,6 +43,7 @@ def state_at(stream: Stream, position: int) -> dict[str, Any]:
         "weights": [{"from": start, "shares": each[:count]} for start, each in shares],
         "datasets": datasets,
     }
+    return state, unread
 
 
 def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
@@ -46,7 +61,8 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
             or not 0 <= position <= LAST_POSITION
         ):
             raise ValueError(f"its version is {version!r} and its position {position!r}")
-        differences = list(_differences(state, state_at(stream, int(position)), stream))
+        ours, unread = _described(stream, int(position))
+        differences = list(_differences(state, ours, stream))
     except MALFORMED as error:
         raise StateError(
             f"This is not a state from a loader's get_state(): {describe(error)}. The iterator of a chain has "
@@ -57,6 +73,9 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
             f"The state belongs to another stream: {abridged(differences, 8)}. Restore the settings of the run that "
             "saved it, or use seek() to go to a batch of this stream unchecked."
         )
+    for (number, name), fault in unread.items():
+        if may_pass(fault) and name in state["datasets"][number]["fields"]:
+            raise DatasetError(f"The state cannot be checked against the data now. {fault}") from fault
     return int(position)
 
 

@@ -15,12 +15,12 @@ from grain_robot.core.stage import LAST_POSITION
 from grain_robot.episodes.base import Filter, kept_by
 from grain_robot.episodes.derive import Derivation, derive
 from grain_robot.episodes.filters import Episodes, listed_episodes
-from grain_robot.errors import ConfigError
+from grain_robot.errors import ConfigError, DatasetError, may_pass
 from grain_robot.order.anchors import Anchors
 from grain_robot.order.samplers import Draws, EpisodeDraws, Sampler
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.identity import evenly_spaced, numeric_digests
+from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
 from grain_robot.sources.opening import refuse_lost
 
 _log = logging.getLogger("grain_robot")
@@ -94,18 +94,43 @@ class Dataset:
     def log(self) -> None:
         _log.info("%s.", self.report)
 
-    @functools.cached_property
-    def fingerprint(self) -> dict[str, Any]:
-        """Saved states hold this, so the method is fixed."""
+    def fingerprint(self) -> tuple[dict[str, Any], dict[str, DatasetError]]:
+        """What a saved state holds, and the fields that it lacks for now. The method is fixed.
+
+        A field that cannot be read must not keep a run from saving its state, so it is left out, and tried again the
+        next time.
+        """
         episodes, steps, _ = self.anchors.take(evenly_spaced(len(self.anchors)))
         last_steps = self.stored.episode_lengths[episodes] - 1
         rows = access.episode_starts(self.stored)[episodes] + np.minimum(steps, last_steps)
-        found = {"samples": len(self), "anchors": len(self.anchors), "anchors_digest": self.anchors.digest()}
-        found["fields"] = numeric_digests(self.stored, rows)
+        names, failures = identifying_fields(self.stored), {}
+        for name in [name for name in names if name not in self._digests]:
+            try:
+                self._digests[name] = numeric_digest(self.stored, name, rows)
+            except DatasetError as error:
+                failures[name] = error
+                if access.info_of(self.stored).remote and may_pass(error):  # Each further field would wait as long.
+                    failures |= {each: error for each in names if each not in self._digests}
+                    break
+        found = {"samples": len(self), "anchors": len(self.anchors), "anchors_digest": self._anchors_digest}
+        fields = {name: self._digests[name] for name in names if name in self._digests}
+        return found | {"fields": fields} | self._sampler_digest, failures
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return {}
+
+    @functools.cached_property
+    def _anchors_digest(self) -> str:
+        return self.anchors.digest()
+
+    @functools.cached_property
+    def _sampler_digest(self) -> dict[str, str]:
         # Version 1 knows the draws of `rewind` by their number alone. Any other sampler is known by what it draws.
-        if self.draws is not None and not isinstance(self.draws, EpisodeDraws):
-            probes = np.arange(_DRAWS_IN_A_DIGEST)
-            numbers = np.array([probe * len(self) // len(probes) for probe in probes.tolist()])
-            drawn = self.drawn(numbers, keys_at(0, probes)).astype("<i8")
-            found["sampler"] = hashlib.sha256(drawn.tobytes()).hexdigest()[:16]
-        return found
+        if self.draws is None or isinstance(self.draws, EpisodeDraws):
+            return {}
+        probes = np.arange(_DRAWS_IN_A_DIGEST)
+        numbers = np.array([probe * len(self) // len(probes) for probe in probes.tolist()])
+        return {
+            "sampler": hashlib.sha256(self.drawn(numbers, keys_at(0, probes)).astype("<i8").tobytes()).hexdigest()[:16]
+        }

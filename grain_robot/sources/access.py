@@ -40,6 +40,12 @@ def episode_rows(source: "EpisodeSource", episode: int) -> np.ndarray:
     return np.arange(source._starts[episode], source._starts[episode + 1])
 
 
+def usual_fields(source: "EpisodeSource") -> dict[str, Field]:
+    """The fields that are read when none are named."""
+    named_only = info_of(source).named_only
+    return {name: field for name, field in source.fields.items() if name not in named_only}
+
+
 def declared_field(source: "EpisodeSource", name: str) -> Field:
     """The field of this name, even if it has no data."""
     absent = info_of(source).absent

@@ -87,7 +87,7 @@ class EpisodeSource(abc.ABC):
 
     def episode(self, episode: int, fields: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Whole fields of one episode, each `[T, ...]`."""
-        names = self._fields if fields is None else arguments.as_tuple(fields)
+        names = access.usual_fields(self) if fields is None else arguments.as_tuple(fields)
         rows = access.episode_rows(self, self._episode_number(episode))
         return {name: access.read(self, name, rows) for name in names}
 
@@ -97,7 +97,7 @@ class EpisodeSource(abc.ABC):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"Step {index} is outside {access.name_of(self)}, which has {len(self)} steps.")
-        return {name: access.read(self, name, np.array([index % len(self)]))[0] for name in self._fields}
+        return {name: access.read(self, name, np.array([index % len(self)]))[0] for name in access.usual_fields(self)}
 
     def __repr__(self) -> str:
         counts = f"{len(self._lengths)} episodes, {len(self)} steps, {len(self._fields)} fields"
@@ -154,6 +154,8 @@ class EpisodeSource(abc.ABC):
 
 class DecodingSource(EpisodeSource):
     """A built-in format: images go through `read_frames`, all else through `_values`."""
+
+    _identity: str  # What a copy of this source in another process must find at the same path.
 
     def _set_info(self, **changes: Any) -> None:
         self.source_info = dataclasses.replace(self.source_info, **changes)

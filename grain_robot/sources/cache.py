@@ -84,6 +84,10 @@ class _Memory:
                         self._trim()
             return entry[0]
 
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            self._held -= self._values.pop(key, (None, 0))[1]
+
     def _trim(self) -> None:
         room = self._limit() - self._reserved
         while self._values and self._held > room:

@@ -20,6 +20,9 @@ class SourceInfo:
         videos: The image fields that were recorded as video.
         absent: The declared fields that have no data, each with the reason.
         lost: The episodes that were known at opening to be unreadable, each with the reason.
+        unsupported: Those of the absent fields that have data of a kind that cannot be read.
+        named_only: The fields that are read only when they are named, and not as part of all the fields.
+        missing: For some fields, the episodes whose file was missing at opening, each with the reason.
         left_out: The names of stored episodes that got no number, each with the reason.
 
     Example:
@@ -34,3 +37,6 @@ class SourceInfo:
     absent: Mapping[str, tuple[Field, str]] = dataclasses.field(default_factory=dict)
     lost: Mapping[int, str] = dataclasses.field(default_factory=dict)
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    unsupported: frozenset[str] = frozenset()
+    named_only: frozenset[str] = frozenset()
+    missing: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)

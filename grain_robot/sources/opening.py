@@ -18,6 +18,7 @@ from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
 
 DatasetPath: TypeAlias = PathLike | Sequence[PathLike] | EpisodeSource
+_MARKERS = ("dataset_info.json", "features.json", ".zgroup", "zarr.json", MANIFEST)
 
 
 def open_source(
@@ -55,7 +56,7 @@ def open_whole(
         # A format's libraries are imported when it is opened.
         match detect(roots):
             case "rlds":
-                from grain_robot.sources.rlds.index import open_rlds
+                from grain_robot.sources.rlds.source import open_rlds
 
                 return open_rlds(roots[0], split, allow_lost)
             case "zarr":
@@ -139,11 +140,13 @@ def _naming(root: Location) -> Iterator[None]:
 
 
 def _format_of(root: Location) -> str | None:
-    files = root.files()
+    files = root.entries(_MARKERS)
     if "dataset_info.json" in files or "features.json" in files:
         return "rlds"
     if ".zgroup" in files or "zarr.json" in files:
         return "zarr" if root.name not in ("data", "meta") or "meta" in root.folders() else None
+    if MANIFEST in files and root.remote:  # Opening it needs no right to list the bucket.
+        return "store"
     folders = root.folders()
     if "meta" in folders and (root / "meta/info.json").size() is not None:
         return "lerobot"

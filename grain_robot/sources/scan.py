@@ -45,6 +45,7 @@ class Scan(Protocol):
     fps: float | None
     shards: list[Shard]
     videos: set[str]  # The image fields that were recorded as video.
+    named_only: frozenset[str]
 
     @property
     def fields(self) -> Mapping[str, Field]: ...
@@ -66,6 +67,7 @@ class SourceScan:
             source.fps,
             set(access.info_of(source).videos),
         )
+        self.named_only = access.info_of(source).named_only
         self.shards: list[Shard] = []
         self._members: list[np.ndarray] = []
         row_bytes = max(1, sum(map(step_bytes, source.fields.values())))

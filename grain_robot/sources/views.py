@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,14 +45,21 @@ class SourceView(EpisodeSource):
         if fields is not None:
             declared = {name: access.declared_field(inner, name) for name in arguments.names("fields", fields)}
             shown = {name: field for name, field in declared.items() if name not in info.absent}
-            info = dataclasses.replace(info, absent={name: info.absent[name] for name in declared.keys() - shown})
+            info = dataclasses.replace(
+                info, absent={name: info.absent[name] for name in declared.keys() - shown}, named_only=frozenset()
+            )
         super().__init__(shown, inner.episode_lengths[self._episodes], inner.fps, info.name)
         if episodes is not None:
-            lost = {new: info.lost[old] for new, old in enumerate(self._episodes.tolist()) if old in info.lost}
-            info = dataclasses.replace(info, splits=self._default_source_info.splits, lost=lost)
+            missing = {name: self._renumbered(each) for name, each in info.missing.items()}
+            info = dataclasses.replace(
+                info, splits=self._default_source_info.splits, lost=self._renumbered(info.lost), missing=missing
+            )
         self.source_info = info
         self._shifts = inner._starts[self._episodes] - self._starts[:-1]  # from our rows to the inner source's
         self._is_one_run = bool((self._shifts == self._shifts[:1]).all())
+
+    def _renumbered(self, by_episode: Mapping[int, str]) -> dict[int, str]:
+        return {new: by_episode[old] for new, old in enumerate(self._episodes.tolist()) if old in by_episode}
 
     @contextlib.contextmanager
     def _inner_rows(self, field: str, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -111,7 +118,12 @@ class SourceView(EpisodeSource):
 
 
 def _numbers_in(source: EpisodeSource, episodes: Sequence[int] | np.ndarray) -> np.ndarray:
-    numbers, count = np.array(episodes), len(source.episode_lengths)
+    numbers, count = (
+        episodes
+        if isinstance(episodes, np.ndarray)
+        else np.array(arguments.as_tuple(episodes) if isinstance(episodes, Iterable) else episodes),
+        len(source.episode_lengths),
+    )
     are_integers = numbers.ndim == 1 and (numbers.dtype.kind in "iu" or not numbers.size)
     if not are_integers or ((numbers < 0) | (numbers >= count)).any():
         raise ConfigError(

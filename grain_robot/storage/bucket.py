@@ -2,56 +2,44 @@
 
 import asyncio
 import contextlib
-import datetime
 import functools
 import io
-import os
 import pathlib
-import resource
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
 
-from grain_robot import threads
-from grain_robot.errors import import_extra
 from grain_robot.storage.location import Entry, Location, Range
+from grain_robot.storage.requests import Connection, OutageError, connection_to, wait_for
 
-_RETRIES = {
-    "max_retries": 8,
-    "retry_timeout": datetime.timedelta(minutes=2),
-    "backoff": {
-        "init_backoff": datetime.timedelta(milliseconds=50),
-        "max_backoff": datetime.timedelta(seconds=5),
-        "base": 2,
-    },
-}
+T = TypeVar("T")
 _STREAM_BYTES = 16 << 20
+_MOST_RANGES_AT_ONCE = 256
 
 
-@functools.cache
-def _client(scheme: str, bucket: str, _process: int, environment: tuple[tuple[str, str], ...]) -> Any:
-    # obstore's threads only move bytes; left alone it would start one for each core.
-    os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, threads.usable_cores() // 8)))
-    stores = import_extra("obstore.store", "s3" if scheme == "s3" else "gcs")
-    if scheme == "gs":
-        return stores.GCSStore(bucket, retry_config=_RETRIES)
-    plain_http = any("ENDPOINT" in name and value.startswith("http://") for name, value in environment)
-    return stores.S3Store(bucket, retry_config=_RETRIES, client_options={"allow_http": True} if plain_http else None)
+def _entry(found: dict[str, Any]) -> Entry:
+    return Entry(found["size"], found["e_tag"] or str(found["last_modified"]))
 
 
-@functools.cache
-def _requests(_process: int) -> tuple[asyncio.AbstractEventLoop, asyncio.Semaphore]:
-    """The process's loop for ranged reads, and the bound on those in flight, each of which holds a socket."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="grain_robot-requests", daemon=True).start()
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    spare = 1024 if descriptors == resource.RLIM_INFINITY else descriptors // 2
-    return loop, asyncio.Semaphore(min(64 * threads.usable_cores(), spare, 1024))
+async def _range(connection: Connection, key: str, offset: int, size: int) -> bytes:
+    """Fewer bytes only if the object ends there. After a reply that is cut short, it asks for the rest."""
+    data = b""
+    while len(data) < size:
+        send = functools.partial(_get_range, key, offset + len(data), size - len(data))
+        try:
+            more = await connection.request(send)
+        except OSError as error:
+            if "Wanted range starting at" not in str(error) and "status code: 416" not in str(error):
+                raise
+            break
+        if not len(more):
+            break
+        data += bytes(more)
+    return data
 
 
-def _as_os_error(error: Exception) -> OSError:
-    return error if isinstance(error, OSError) else OSError(str(error).partition("\n\nDebug source")[0])
+def _get_range(key: str, offset: int, size: int, store: Any) -> Awaitable[Any]:
+    return store.get_range_async(key, start=offset, length=size)
 
 
 class Bucket(Location):
@@ -61,36 +49,55 @@ class Bucket(Location):
     def _key(self) -> str:
         return "/".join(self.path.split("/")[3:])
 
-    @contextlib.contextmanager
-    def _store(self) -> Iterator[Any]:
+    @property
+    def _connection(self) -> Connection:
         scheme, _, bucket = self.path.split("/")[:3]
-        environment = tuple((name, os.environ[name]) for name in os.environ if name.startswith(("AWS_", "GOOGLE_")))
-        errors = import_extra("obstore.exceptions", "s3" if scheme == "s3:" else "gcs")
-        try:
-            yield _client(scheme[:-1], bucket, os.getpid(), environment)
-        except errors.BaseError as error:
-            raise _as_os_error(error) from error
+        return connection_to(scheme[:-1], bucket)
+
+    def _request(self, send: Callable[[Any], Awaitable[T]], is_write: bool = False) -> T:
+        return wait_for(self._connection.request(send, is_write))
 
     def size(self) -> int | None:
         try:
-            with self._store() as store:
-                return store.head(self._key)["size"]
+            return self._request(lambda store: store.head_async(self._key))["size"]
         except FileNotFoundError:
             return None
 
     def files(self) -> dict[str, Entry]:
         return {
-            entry["path"].rpartition("/")[2]: Entry(entry["size"], entry["e_tag"] or str(entry["last_modified"]))
+            entry["path"].rpartition("/")[2]: _entry(entry)
             for entry in self._listing()["objects"]
             if entry["path"] != self._key  # The empty object that some tools leave for a folder.
         }
+
+    def entries(self, names: Sequence[str]) -> dict[str, Entry]:
+        """It asks for each file if the folder cannot be listed: without that right, or for a key with `//` in it."""
+        try:
+            return super().entries(names)
+        except OutageError:
+            raise
+        except OSError as error:
+            refusal = error
+        connection, prefix = self._connection, f"{self._key}/".lstrip("/")
+
+        async def head(name: str) -> tuple[str, Entry] | None:
+            try:
+                return name, _entry(await connection.request(lambda store: store.head_async(prefix + name)))
+            except (FileNotFoundError, PermissionError):  # Those who may not list are refused a missing file too.
+                return None
+
+        async def head_all() -> dict[str, Entry]:
+            return dict(filter(None, await asyncio.gather(*map(head, names))))
+
+        if found := wait_for(head_all()):
+            return found
+        raise refusal
 
     def folders(self) -> list[str]:
         return sorted(prefix.rstrip("/").rpartition("/")[2] for prefix in self._listing()["common_prefixes"])
 
     def _listing(self) -> Any:
-        with self._store() as store:
-            return store.list_with_delimiter(self._key or None)
+        return self._request(lambda store: store.list_with_delimiter_async(self._key or None))
 
     def stream(self) -> BinaryIO:
         size = self.size()
@@ -99,42 +106,37 @@ class Bucket(Location):
         return io.BufferedReader(_Download(self, size), min(size + 1, _STREAM_BYTES))
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
-        loop, in_flight = _requests(os.getpid())
-        prefix = f"{self._key}/".lstrip("/")
+        connection, prefix = self._connection, f"{self._key}/".lstrip("/")
         results: list[bytes | OSError] = [b""] * len(ranges)
-        waiting = ((number, *each) for number, each in enumerate(ranges) if each[2])
-        failures: list[OSError] = []
+        waiting = ((number, *each) for number, each in enumerate(ranges))
+        outages: list[OutageError] = []
 
-        async def read(store: Any) -> None:
+        async def read() -> None:
             for number, name, offset, size in waiting:
                 try:
-                    async with in_flight:
-                        # A failure has used up its retries. Waiting for every other range to do so would be a hang.
-                        if failures:
-                            raise failures[0]
-                        results[number] = bytes(await store.get_range_async(prefix + name, start=offset, length=size))
-                except Exception as error:
-                    results[number] = failure = _as_os_error(error)
-                    failures.append(failure)
+                    # Waiting for every further range to use up its time too would be a hang.
+                    results[number] = outages[0] if outages else await _range(connection, prefix + name, offset, size)
+                except OSError as error:
+                    results[number] = error
+                    if isinstance(error, OutageError):
+                        outages.append(error)
 
-        async def read_all(store: Any) -> None:
-            await asyncio.gather(*(read(store) for _ in range(min(len(ranges), 256))))
+        async def read_all() -> None:
+            await asyncio.gather(*(read() for _ in range(min(len(ranges), _MOST_RANGES_AT_ONCE))))
 
-        with self._store() as store:
-            asyncio.run_coroutine_threadsafe(read_all(store), loop).result()
+        wait_for(read_all())
         return results
 
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="grain_robot-")
 
     def publish(self, finished: pathlib.Path) -> None:
-        with self._store() as store:
-            store.put(self._key, finished)
+        self._request(lambda store: store.put_async(self._key, finished), is_write=True)
 
     def delete(self) -> None:
         keys = [f"{self._key}/{name}" for name in self.files()] or [self._key]
-        with contextlib.suppress(FileNotFoundError), self._store() as store:
-            store.delete(keys)
+        with contextlib.suppress(FileNotFoundError):
+            self._request(lambda store: store.delete_async(keys), is_write=True)
 
 
 class _Download(io.RawIOBase):
@@ -148,10 +150,7 @@ class _Download(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = min(len(buffer), self._size - self._position, _STREAM_BYTES)
-        if count:
-            with self._file._store() as store:
-                data = memoryview(store.get_range(self._file._key, start=self._position, length=count))
-            count = len(data)
-            buffer[:count] = data
-        self._position += count
-        return count
+        data = wait_for(_range(self._file._connection, self._file._key, self._position, count))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -10,6 +10,7 @@ from typing import Any
 from grain_robot import limits
 from grain_robot.errors import MALFORMED, DatasetError, Error, describe
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import FileChangedError
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -23,7 +24,7 @@ def why_not_data(head: bytes) -> str | None:
 
 def explain(file: Location, error: BaseException) -> str:
     """Why `file` could not be read: a failed download if it looks like one, else what the parser said."""
-    if not file.remote:
+    if not file.remote and not isinstance(error, FileChangedError):
         with contextlib.suppress(OSError), file.stream() as stream:
             return why_not_data(stream.read(64)) or describe(error)
     return describe(error)
@@ -46,7 +47,13 @@ def read_json(file: Location, kind: type[Error] = DatasetError) -> Any:
 def read_json_lines(file: Location) -> list[Any]:
     with parsing(file):
         data = _read(file)
-        return [json.loads(line) for line in data.decode(json.detect_encoding(data)).split("\n") if line.strip()]
+        values = []
+        for number, line in enumerate(data.decode(json.detect_encoding(data)).split("\n"), 1):
+            try:
+                values += [json.loads(line)] if line.strip() else []
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number} is not valid JSON ({error.msg} at column {error.colno})") from error
+        return values
 
 
 def digest(value: Any) -> str:
@@ -55,7 +62,9 @@ def digest(value: Any) -> str:
 
 
 def _read(file: Location) -> bytes:
-    size = file.size() or 0
+    size = file.size()
+    if size is None:
+        raise FileNotFoundError(file.path)
     if size > limits.JSON_BYTES:
         raise ValueError(f"it has {size} bytes, over the limit of {limits.JSON_BYTES}")
     with file.stream() as stream:

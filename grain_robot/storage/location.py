@@ -48,6 +48,11 @@ class Location(abc.ABC):
     def files(self) -> dict[str, Entry]:
         """The files directly in this folder; none where there is no such folder."""
 
+    def entries(self, names: Sequence[str]) -> dict[str, Entry]:
+        """Those of these files that are directly in this folder."""
+        files = self.files()
+        return {name: files[name] for name in names if name in files}
+
     @abc.abstractmethod
     def folders(self) -> list[str]:
         """The folders directly in this folder."""

@@ -17,7 +17,7 @@ def locate(path: PathLike | Location) -> Location:
         raise ConfigError(f"Expected a path or URL, not {path!r}.")
     text = os.fspath(path)
     if url := re.fullmatch(r"(s3|gs):/+([^/].*?)/*", text, re.IGNORECASE):  # pathlib leaves one slash of the two
-        return Bucket(f"{url[1].lower()}://{url[2]}")
+        return Bucket(f"{url[1].lower()}://{re.sub('/+', '/', url[2])}")
     if text.startswith("file://"):
         text = urllib.request.url2pathname(text.removeprefix("file://"))
     elif re.match(r"[A-Za-z][A-Za-z0-9+]+://", text):

@@ -12,6 +12,7 @@ from grain_robot.episodes.filters import Trim
 from grain_robot.errors import ConfigError
 from grain_robot.readers.window import Window
 from grain_robot.recipes import Chunk, Filter, Recipe
+from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath
 
@@ -71,7 +72,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         min(max(arguments.integer(name, config[name], None), 0), horizon - 1) for name in ("pad_before", "pad_after")
     )
     window = Window(range(-before, horizon - before))
-    names = source.fields if config.fields is None else arguments.as_tuple(config.fields)
+    names = access.usual_fields(source) if config.fields is None else arguments.as_tuple(config.fields)
     unreachable = horizon - 1 - before - after  # Steps at the end whose window would need too much padding.
     filters = [*seeded_split(config), Trim(end=unreachable) if unreachable >= 0 else Overhang(-unreachable)]
     return Recipe(filters=filters, readers=[Sized(Chunk(name, window=window), image_size_of(config)) for name in names])

@@ -90,7 +90,7 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     arms = [name.removesuffix(POSITION) for name in source.fields if re.fullmatch(rf"robot\d+_{POSITION}", name)]
 
     size = image_size_of(config)
-    cameras = [name for name, field in source.fields.items() if field.kind == "image"]
+    cameras = [name for name, field in access.usual_fields(source).items() if field.kind == "image"]
     readers = [Chunk(f"obs/{name}", name, Window(past, "stride"), image_size=size) for name in cameras]
     for arm in arms:
         for name, delay in ((POSITION, latency), (ROTATION, latency), (WIDTH, gripper_latency)):

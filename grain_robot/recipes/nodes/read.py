@@ -8,6 +8,7 @@ import numpy as np
 
 from grain_robot.batch.adapters import label_of
 from grain_robot.core.spec import Spec
+from grain_robot.errors import DatasetError, abridged
 from grain_robot.readers.base import BoundReader, Reader, bind_reader, read_together
 from grain_robot.readers.chunk import Chunk
 from grain_robot.readers.plan import Plan
@@ -49,6 +50,13 @@ class ReadNode(Node):
     def verify(self) -> None:
         for name in self.fields_read():
             access.readable_field(self.datasets[0].source, name)
+            missing = access.info_of(self.datasets[0].source).missing.get(name, {})
+            if missing and (used := np.intersect1d(list(missing), self.datasets[0].anchors.episodes).tolist()):
+                raise DatasetError(
+                    f"{missing[used[0]]} Episodes without {name!r}: {abridged(used)}. Fetch the file again, or train "
+                    "without them: `grain-robot validate --good-episodes good.json` writes the list for "
+                    "`config.episodes`."
+                )
 
     def __str__(self) -> str:
         return ".".join(f"map({label_of(each.reader)})" for each in self.readers[-self._added :])

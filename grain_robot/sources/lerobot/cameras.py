@@ -1,88 +1,172 @@
-"""A camera's videos: which frame of which file each step is, and a bounded pool of open decoders."""
+"""A camera's videos, and a bounded pool of open decoders."""
 
 import collections
 import contextlib
+import functools
 import os
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from grain_robot.codecs.video import Video, nearest
+from grain_robot.codecs.video import Video
 from grain_robot.sources.cache import memory
 from grain_robot.sources.lerobot.meta import Meta
-from grain_robot.sources.rows import groups, starts_of
+from grain_robot.sources.lerobot.timeline import Clip, frame_numbers
+from grain_robot.sources.rows import groups
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import path_of
 
 _MOST_IDLE = 32
+_NO_TIME = np.iinfo(np.int64).min
+
+
+class _OpenVideo(NamedTuple):
+    name: tuple[object, ...]
+    descriptor: int  # Of the very file that the video reads, to see if it changes.
+    video: Video
+
+    def close(self) -> None:
+        self.video.close()
+        os.close(self.descriptor)
+
+
 _lock = threading.Lock()
-_idle: collections.deque[tuple[object, Video]] = collections.deque()
+_idle: collections.deque[_OpenVideo] = collections.deque()
 
 
-@contextlib.contextmanager
-def _borrowed(file: Location) -> Iterator[tuple[object, Video]]:
-    stat = os.stat(file.path)
-    key = (os.getpid(), file.path, stat.st_size, stat.st_mtime_ns)
-    with _lock:
-        entry = next((each for each in reversed(_idle) if each[0] == key), None)
-        if entry:
-            _idle.remove(entry)
-    entry = entry or (key, Video(file.path))
-    try:
-        yield entry
-    except BaseException:
-        entry[1].close()
-        raise
-    with _lock:
-        _idle.append(entry)
-        oldest = _idle.popleft() if len(_idle) > _MOST_IDLE else None
-    if oldest:
-        oldest[1].close()
+class _Timeline(NamedTuple):
+    ticks: dict[int, np.ndarray]  # For each episode, the time of each step's frame, or _NO_TIME.
+    frames: int
+    last_second: float
+    is_counted: bool
 
 
 class Camera:
     """Its methods raise ValueError or OSError on damage."""
 
-    def __init__(self, meta: Meta, name: str) -> None:
-        self._meta, self._name = meta, name
+    def __init__(
+        self, meta: Meta, name: str, timestamps: Callable[[np.ndarray], list[np.ndarray | None]], pixel_format: str
+    ) -> None:
+        """`timestamps` gives those of some episodes, with None for an episode whose rows are damaged."""
+        self._meta, self._name, self._timestamps, self._pixel_format = meta, name, timestamps, pixel_format
         paths, self.file_of_episode = np.unique(meta.paths(name), return_inverse=True)
         self.files = [meta.root / path for path in paths.tolist()]
         self._episodes_in = dict(groups(self.file_of_episode))
-        self._first_frames = np.full(len(meta.lengths), -1)
-        self._stops = np.full(len(meta.lengths), sys.maxsize)  # Where the next episode begins, if the times say so.
+        self._token = object()  # Names this camera in caches, without keeping it alive.
+
+    @contextlib.contextmanager
+    def _borrowed(self, file: Location) -> Iterator[Video]:
+        snapshot, name = self._meta.snapshot, (os.getpid(), self._token, file.path)
+        with _lock:
+            entry = next((each for each in reversed(_idle) if each.name == name), None)
+            if entry:
+                _idle.remove(entry)
+        with contextlib.ExitStack() as on_failure:
+            if entry is None:
+                on_failure.callback(os.close, descriptor := snapshot.open(file.path))
+                with snapshot.unchanged(file.path, descriptor):
+                    entry = _OpenVideo(name, descriptor, Video(path_of(descriptor)))
+                on_failure.pop_all()
+            on_failure.callback(entry.close)
+            with snapshot.unchanged(file.path, entry.descriptor):
+                yield entry.video
+            on_failure.pop_all()
+        with _lock:
+            _idle.append(entry)
+            oldest = _idle.popleft() if len(_idle) > _MOST_IDLE else None
+        if oldest:
+            oldest.close()
 
     def describe(self, file: int) -> tuple[tuple[int, int], str]:
-        with _borrowed(self.files[file]) as (_, video):
+        with self._borrowed(self.files[file]) as video:
             return video.size, video.codec
 
-    def frames(self, episode: int, steps: np.ndarray) -> Iterator[np.ndarray]:
-        """The frames of ascending, distinct steps."""
-        file = int(self.file_of_episode[episode])
-        with _borrowed(self.files[file]) as (key, video):
-            times = video.listed_times() or memory.get(key, video.scan_times)
-            if self._first_frames[episode] < 0:
-                self._place_episodes(file, video, times)  # type: ignore[arg-type]
-            first, length = int(self._first_frames[episode]), int(self._meta.lengths[episode])
-            if (found := min(len(times), self._stops[episode]) - first) < length:
-                raise ValueError(f"the video has {found} frames for this episode, which has {length} steps")
-            yield from video.frames_at([int(times[first + step]) for step in steps.tolist()])
+    def missing_files(self) -> dict[int, str]:
+        """The episodes whose video was not there at opening."""
+        absent = [number for number, file in enumerate(self.files) if self._meta.snapshot.size(file.path) is None]
+        return {
+            episode: f"{self.files[each]} is missing."
+            for each in absent
+            for episode in self._episodes_in[each].tolist()
+        }
 
-    def _place_episodes(self, file: int, video: Video, times: Sequence[int]) -> None:
+    def _timeline(self, file: int) -> _Timeline:
+        return memory.get((self._token, file), functools.partial(self._make_timeline, file))
+
+    def _make_timeline(self, file: int) -> _Timeline:
+        with self._borrowed(self.files[file]) as video:
+            ticks, tick = video.times(), video.tick
         episodes = self._episodes_in[file]
-        column = f"videos/{self._name}/from_timestamp"
-        seconds = np.array([self._meta.episodes[episode].get(column) for episode in episodes.tolist()], float)
-        if len(episodes) == 1 and np.isnan(seconds[0]):
-            seconds[0] = 0
-        order = np.argsort(seconds, kind="stable")
-        counted = starts_of(self._meta.lengths[episodes[order]])
-        if counted[-1] == len(times):  # One frame for each row: counting is exact, however far the clock drifted.
-            self._first_frames[episodes[order]] = counted[:-1]
-        elif not len(times) or abs(video.rate / self._meta.fps - 1) > 0.05:
-            raise ValueError(f"it has {len(times)} frames at {video.rate:g} fps for {counted[-1]} rows")
-        elif np.isnan(seconds).any():
-            raise ValueError(f"it has {len(times)} frames for {counted[-1]} rows, and no {column} places the episodes")
-        else:
-            firsts = np.array([nearest(times, times[0] + start / video.tick) for start in seconds[order].tolist()])
-            self._stops[episodes[order[:-1]]] = firsts[1:]
-            self._first_frames[episodes[order]] = firsts
+        clips = [
+            Clip(
+                self._seconds(episode, "from"),
+                self._seconds(episode, "to"),
+                int(self._meta.lengths[episode]),
+                timestamps,
+            )
+            for episode, timestamps in zip(episodes.tolist(), self._timestamps(episodes), strict=True)
+        ]
+        numbers, is_counted = frame_numbers(ticks * tick, clips, self._meta.fps)
+        padded = np.append(ticks, _NO_TIME)  # NO_FRAME is -1, and so picks this.
+        by_episode = {episode: padded[each] for episode, each in zip(episodes.tolist(), numbers, strict=True)}
+        return _Timeline(by_episode, len(ticks), float(ticks[-1] * tick) if len(ticks) else 0.0, is_counted)
+
+    def _seconds(self, episode: int, side: str) -> float:
+        value = self._meta.episodes[episode].get(f"videos/{self._name}/{side}_timestamp")
+        return np.nan if value is None else float(value)
+
+    def frames(self, episode: int, steps: np.ndarray, use: Callable[[int, np.ndarray], None]) -> None:
+        """Calls `use(i, frame)` for each `steps[i]`. A NoFrameError has the `i` that it concerns."""
+        file = int(self.file_of_episode[episode])
+        timeline = self._timeline(file)
+        ticks = timeline.ticks[episode][steps]
+        if (ticks == _NO_TIME).any():
+            index = int(np.argmax(ticks == _NO_TIME))
+            raise NoFrameError(self._why_no_frame(episode, int(steps[index]), timeline), index)
+        wanted = list(groups(ticks))
+        with self._borrowed(self.files[file]) as video:
+            frames = video.frames_at([tick for tick, _ in wanted], self._pixel_format)
+            for _, same in wanted:
+                try:
+                    frame = next(frames)
+                except ValueError as error:
+                    raise NoFrameError(str(error), int(same[0])) from error
+                for index in same.tolist():
+                    use(index, frame)
+
+    def _why_no_frame(self, episode: int, step: int, timeline: _Timeline) -> str:
+        start, (timestamps,) = self._seconds(episode, "from"), self._timestamps(np.array([episode]))
+        has = f"the video has {timeline.frames} frames, up to {timeline.last_second:.3f} s"
+        if timestamps is None or (np.isnan(start) and len(timeline.ticks) > 1):
+            return f"{has}, and no videos/{self._name}/from_timestamp and timestamp place this episode in it"
+        return (
+            f"{has}, and none of this episode's is within half a frame of "
+            f"{np.nan_to_num(start) + timestamps[step]:.3f} s. "
+            "Keep the step out of every window, such as with gr.transforms.Trim(end=1), or leave the episode out"
+        )
+
+    def notes(self, episode: int) -> list[str]:
+        """What validation should say of the file that starts with this episode."""
+        file = int(self.file_of_episode[episode])
+        if self._episodes_in[file][0] != episode:
+            return []
+        timeline = self._timeline(file)
+        if timeline.is_counted:
+            return [
+                f"{self.files[file]}: the timestamps do not fit its frames, so frames are counted, one for each row."
+            ]
+        shown = np.unique(np.concatenate(list(timeline.ticks.values())))
+        surplus = timeline.frames - int((shown != _NO_TIME).sum())
+        return (
+            [f"{self.files[file]} has {surplus} surplus frames of {timeline.frames}, which no step shows."]
+            if surplus
+            else []
+        )
+
+
+class NoFrameError(ValueError):
+    def __init__(self, reason: str, index: int) -> None:
+        super().__init__(reason)
+        self.index = index

@@ -1,6 +1,8 @@
 """What `meta/` says: features, episodes, tasks, and where each episode's files are."""
 
+import functools
 import glob
+import json
 import logging
 import math
 import re
@@ -8,26 +10,52 @@ from typing import Any
 
 import numpy as np
 
+from grain_robot import limits
 from grain_robot.errors import DatasetError, abridged
 from grain_robot.sources.lerobot import parquet
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot
 
 _log = logging.getLogger("grain_robot")
+_EPISODE_PLACEHOLDERS = ("episode_index", "episode", "episode_id")
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d{0,2}d?))?\}")
+
+
+def _number(record: dict[str, Any], key: str, owner: str) -> float:
+    try:
+        return float(record[key])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{owner} has {json.dumps(record.get(key), default=str)} for {key!r}, which must be a number"
+        ) from error
+
+
+def _episode_rows(files: list[Location]) -> list[dict[str, Any]]:
+    records = []
+    for file in files:
+        with documents.parsing(file), parquet.opened(file) as table:
+            names = [each for each in table.schema_arrow.names if not each.startswith(("stats/", "meta/"))]
+            records += table.read(names, use_threads=False).to_pylist()
+    return records
 
 
 class Meta:
     def __init__(self, root: Location) -> None:
-        self.root = root
+        self.root, self.snapshot = root, Snapshot()
         self._file = root / "meta/info.json"
+        self.snapshot.add([self._file.path])
         self.info = info = documents.read_json(self._file)
         with documents.parsing(self._file):
             self.version = str(info["codebase_version"])
             if self.version.lower().lstrip("v") not in ("2.0", "2.1", "3.0"):
                 raise ValueError(f"format {self.version} is not v2.0, v2.1 or v3.0; convert it, or upgrade grain_robot")
             self.v3 = "3" in self.version
-            self.fps = float(info["fps"])
+            if (storage := str(info.get("storage_format") or "lerobot")).lower() != "lerobot":
+                raise ValueError(
+                    f"its storage_format is {storage!r}; only parquet and mp4 are read, so save it as those"
+                )
+            self.fps = float(_number(info, "fps", "it"))
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
             self.features: dict[str, dict[str, Any]] = {
@@ -39,25 +67,33 @@ class Meta:
                 for name, feature in info["features"].items()
             }
         self.episodes_file = root / ("meta/episodes" if self.v3 else "meta/episodes.jsonl")
-        records = self._episode_rows() if self.v3 else documents.read_json_lines(self.episodes_file)
+        self.tasks_file = root / ("meta/tasks.parquet" if self.v3 else "meta/tasks.jsonl")
+        names = sorted(glob.glob("*/*.parquet", root_dir=self.episodes_file.path))
+        lists = [self.episodes_file / name for name in names] if self.v3 else [self.episodes_file]
+        self.snapshot.add(file.path for file in (*lists, self.tasks_file))
+        records = _episode_rows(lists) if self.v3 else documents.read_json_lines(self.episodes_file)
         with documents.parsing(self.episodes_file):
-            self.episodes = sorted(records, key=lambda record: int(record["episode_index"]))
+            self.episodes = sorted(records, key=lambda record: int(_number(record, "episode_index", "an episode")))
             self.indices = np.array([int(record["episode_index"]) for record in self.episodes], np.int64)
-            self.lengths = np.array([int(record["length"]) for record in self.episodes], np.int64)
+            self.lengths = np.array(
+                [int(_number(each, "length", f"episode {each['episode_index']}")) for each in self.episodes], np.int64
+            )
+            if ((self.lengths < 0) | (self.lengths > limits.EPISODE_STEPS)).any():
+                raise ValueError(f"an episode's length must lie between 0 and the limit of {limits.EPISODE_STEPS}")
             if not len(self.indices):
                 raise ValueError("it lists no episodes")
             if (np.diff(self.indices) == 0).any():
                 raise ValueError(f"episode {self.indices[1:][np.diff(self.indices) == 0][0]} is listed twice")
-        self.tasks_file = root / ("meta/tasks.parquet" if self.v3 else "meta/tasks.jsonl")
-        self.tasks = self._tasks()
+        self.tasks = {} if self.snapshot.size(self.tasks_file.path) is None else self._tasks()
+        self.snapshot.check_all()
 
-    def _episode_rows(self) -> list[dict[str, Any]]:
-        records = []
-        for name in sorted(glob.glob("*/*.parquet", root_dir=self.episodes_file.path)):
-            with documents.parsing(self.episodes_file / name), parquet.opened(self.episodes_file / name) as file:
-                names = [each for each in file.schema_arrow.names if not each.startswith(("stats/", "meta/"))]
-                records += file.read(names, use_threads=False).to_pylist()
-        return records
+    def require_tasks(self) -> None:
+        if self.snapshot.size(self.tasks_file.path) is None:
+            raise DatasetError(f"Cannot read {self.tasks_file}: the file is missing.")
+
+    def first_task(self, episode: int) -> str:
+        tasks = self.episodes[episode].get("tasks") or ""
+        return tasks if isinstance(tasks, str) else str(tasks[0] or "")
 
     def _tasks(self) -> dict[int, str]:
         with documents.parsing(self.tasks_file):
@@ -94,6 +130,15 @@ class Meta:
             splits["unassigned"] = rest
         return splits
 
+    @functools.cached_property
+    def has_a_file_for_each_episode(self) -> bool:
+        return not set(_PLACEHOLDER.split(self.info["data_path"])[1::3]).isdisjoint(_EPISODE_PLACEHOLDERS)
+
+    def data_files(self) -> list[str]:
+        """All the files below the root that fit `data_path`, whether or not an episode names them."""
+        pattern = "*".join(map(glob.escape, _PLACEHOLDER.split(self.info["data_path"])[::3]))
+        return sorted(glob.glob(pattern, root_dir=self.root.path))
+
     def paths(self, camera: str | None = None) -> list[str]:
         """Each episode's data file, or video of one camera, below the root."""
         setting, prefix = ("data_path", "data/") if camera is None else ("video_path", f"videos/{camera}/")
@@ -104,7 +149,7 @@ class Meta:
             def value(name: str, record: dict[str, Any]) -> Any:
                 if name in ("video_key", "key", "camera") and camera is not None:
                     return camera
-                if name in ("episode_index", "episode", "episode_id"):
+                if name in _EPISODE_PLACEHOLDERS:
                     return int(record["episode_index"])
                 column = prefix + ("chunk_index" if "chunk" in name else "file_index" if "file" in name else name)
                 if record.get(column) is not None:

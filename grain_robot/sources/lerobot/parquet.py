@@ -10,17 +10,22 @@ import numpy as np
 from grain_robot.core.field import Field
 from grain_robot.errors import import_extra
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import path_of
 
 pa = import_extra("pyarrow", "lerobot")
 pq = import_extra("pyarrow.parquet", "lerobot")
 
 
 @contextlib.contextmanager
-def opened(file: Location) -> Iterator[Any]:
+def opened(file: Location | int) -> Iterator[Any]:
+    """Opens a file by its location, or by a descriptor."""
+    path = path_of(file) if isinstance(file, int) else file.path
     try:
-        with pq.ParquetFile(file.path, pre_buffer=False, page_checksum_verification=True) as parquet:
+        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as parquet:
             yield parquet
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # Arrow also calls wrong bytes an OSError, without a number.
+            raise
         raise ValueError(f"the parquet file is cut short or damaged ({error})") from error
 
 
@@ -29,6 +34,16 @@ def column(parquet: Any, name: str, row_group: int | None = None) -> Any:
         raise ValueError(f"it has no column {name!r}")
     groups = range(parquet.num_row_groups) if row_group is None else [row_group]
     return parquet.read_row_groups(groups, [name], use_threads=False).column(name)
+
+
+def holds_images(parquet: Any, name: str) -> bool:
+    kind = parquet.schema_arrow.field(name).type
+    return pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+
+
+def holds_messages(parquet: Any, name: str) -> bool:
+    kind = parquet.schema_arrow.field(name).type
+    return pa.types.is_list(kind) and pa.types.is_struct(kind.value_type)
 
 
 def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:

@@ -9,19 +9,19 @@ from typing import Any
 import lmdb
 
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot, path_of
 
 # LMDB refuses to open one file twice in a process, so threads share an environment. It is closed when the last one is
 # done, which costs a five-hundredth of a video chunk and bounds the open files with any number of parts.
 _lock = threading.Lock()
-_open: dict[str, tuple[Any, int]] = {}
+_open: dict[tuple[int, int], tuple[Any, int, int]] = {}  # The environment, its descriptor, and its users.
 
 
 @contextlib.contextmanager
-def reading(file: Location) -> Iterator[Callable[[str], bytes]]:
+def reading(file: Location, snapshot: Snapshot) -> Iterator[Callable[[str], bytes]]:
     """Gives a function from a key to a copy of its value. Damage and missing keys raise ValueError."""
-    path = os.path.realpath(file.path)
     try:
-        with _environment(path) as environment:
+        with snapshot.opened(file.path) as descriptor, _environment(descriptor) as environment:
 
             def get(key: str) -> bytes:
                 # No name holds the transaction: py-lmdb 1.6 crashes if one outlives its environment.
@@ -40,22 +40,35 @@ class LookupFailed(ValueError):
 
 
 @contextlib.contextmanager
-def _environment(path: str) -> Iterator[Any]:
+def _environment(descriptor: int) -> Iterator[Any]:
+    stat = os.fstat(descriptor)
+    file = stat.st_dev, stat.st_ino
     with _lock:
-        environment, users = _open.get(path) or (_connect(path), 0)
-        _open[path] = environment, users + 1
+        environment, own, users = _open.get(file) or (*_connect(descriptor), 0)
+        _open[file] = environment, own, users + 1
     try:
         yield environment
     finally:
         with _lock:
-            users = _open.pop(path)[1] - 1
+            users = _open.pop(file)[2] - 1
             if users:
-                _open[path] = environment, users
+                _open[file] = environment, own, users
             else:
                 environment.close()
+                os.close(own)
 
 
-def _connect(path: str) -> Any:
+def _connect(descriptor: int) -> tuple[Any, int]:
+    """The environment keeps a descriptor of its own, so that no other file is opened under the same path meanwhile."""
+    own = os.dup(descriptor)
+    try:
+        return _connect_to(path_of(own)), own
+    except BaseException:
+        os.close(own)
+        raise
+
+
+def _connect_to(path: str) -> Any:
     size = os.path.getsize(path)
     if size < 8192:
         raise ValueError("the file is cut short")

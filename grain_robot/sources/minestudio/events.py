@@ -10,6 +10,7 @@ from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot
 
 _log = logging.getLogger("grain_robot")
 NameFilter: TypeAlias = Callable[[str], object]
@@ -44,30 +45,32 @@ def find_events(source: EpisodeSource, keep: NameFilter) -> list[Event]:
     return sorted(event for event in found if keep(event.name))
 
 
-def conversion_metadata(roots: Sequence[Location], episodes: Sequence[str]) -> list[dict[str, Any]]:
+def conversion_metadata(roots: Sequence[Location], snapshot: Snapshot, episodes: Sequence[str]) -> list[dict[str, Any]]:
     """Each episode's events, as a converted dataset keeps them."""
-    if not _stores_of(roots):
+    if not stores_of(roots):
         return [{}] * len(episodes)
     metadata: list[dict[str, Any]] = [{_METADATA_KEY: []} for _ in episodes]
-    for event in read_events(roots, episodes, lambda name: True):
+    for event in read_events(roots, snapshot, episodes, lambda name: True):
         metadata[event.episode][_METADATA_KEY].append([event.name, event.store, event.number, event.frame])
     return metadata
 
 
-def _stores_of(roots: Sequence[Location]) -> list[Location]:
+def stores_of(roots: Sequence[Location]) -> list[Location]:
     return [root / name / "data.mdb" for root in roots for name in root.folders() if name.lower() == "event"]
 
 
-def read_events(roots: Sequence[Location], episodes: Sequence[str], keep: NameFilter) -> list[Event]:
+def read_events(
+    roots: Sequence[Location], snapshot: Snapshot, episodes: Sequence[str], keep: NameFilter
+) -> list[Event]:
     from grain_robot.sources.minestudio import database, pickles
 
-    stores = _stores_of(roots)
+    stores = stores_of(roots)
     if not stores:
         raise DatasetError(f"{abridged(roots)} has no event/data.mdb.")
     numbers = {name: number for number, name in enumerate(episodes)}
     events, unusable = [], []
     for store, file in enumerate(stores):
-        with documents.parsing(file), database.reading(file) as get:
+        with documents.parsing(file), database.reading(file, snapshot) as get:
             try:
                 names = {code: name for name, code in pickles.loads(get("__codebook__")).items()}
             except database.LookupFailed:

@@ -18,9 +18,11 @@ from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.minestudio import database, decoders, events, modalities, pickles
 from grain_robot.sources.minestudio.union import AllEpisodes
+from grain_robot.sources.reopening import reopen
 from grain_robot.sources.rows import block_of, groups
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot
 
 _log = logging.getLogger("grain_robot")
 _META_INFO_SAMPLES = 256
@@ -35,10 +37,10 @@ class _Entry(NamedTuple):
     chunk_size: int
 
 
-def _entries(files: list[Location]) -> dict[str, _Entry]:
+def _entries(files: list[Location], snapshot: Snapshot) -> dict[str, _Entry]:
     entries = {}
     for file in files:
-        with documents.parsing(file), database.reading(file) as get:
+        with documents.parsing(file), database.reading(file, snapshot) as get:
             size = int(pickles.loads(get("__chunk_size__")))
             if not 0 < size < 1 << 31:
                 raise ValueError(f"its chunk size is {size}")
@@ -69,7 +71,12 @@ class MineStudioSource(DecodingSource, events.EventStores):
                 raise ConfigError(f"{known} gr.sources.register_modality adds your own.")
             if modality not in parts:
                 raise DatasetError(f"{name} has no {modality}/<part>/data.mdb. It has: {abridged(parts)}.")
-        entries = {modality: _entries(parts[modality]) for modality in self._wanted}
+        self._snapshot = Snapshot()
+        self._snapshot.add(
+            file.path for each in (*(parts[m] for m in self._wanted), events.stores_of(roots)) for file in each
+        )
+        self._identity = self._snapshot.digest()
+        entries = {modality: _entries(parts[modality], self._snapshot) for modality in self._wanted}
         left_out = {}
         self._names = []
         for episode in sorted({episode for each in entries.values() for episode in each}):
@@ -101,7 +108,7 @@ class MineStudioSource(DecodingSource, events.EventStores):
         self._fields = dict(sorted(item for modality in self._wanted for item in self._fields_of(modality).items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MineStudioSource, (self._roots, self._wanted, self._custom)
+        return reopen, (access.name_of(self), self._identity, MineStudioSource, self._roots, self._wanted, self._custom)
 
     def _chunks(self, modality: str, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """The first row of each chunk that these rows lie in, and where they stand in `rows`."""
@@ -114,7 +121,7 @@ class MineStudioSource(DecodingSource, events.EventStores):
 
     def _bytes(self, modality: str, first_row: int) -> bytes:
         entry, frame = self._entry(modality, first_row)
-        with database.reading(entry.file) as get:
+        with database.reading(entry.file, self._snapshot) as get:
             return get(f"({entry.number}, {frame})")
 
     def _decode(self, modality: str, first_row: int) -> dict[str, np.ndarray]:
@@ -187,7 +194,7 @@ class MineStudioSource(DecodingSource, events.EventStores):
             try:
                 video = Video(self._bytes(field, first))
                 try:
-                    times = video.listed_times() or video.scan_times()
+                    times = video.times()
                     if wanted[-1][0] >= len(times):
                         raise ValueError(f"the chunk's video has only {len(times)} frames")
                     frames = video.frames_at([int(times[number]) for number, _ in wanted])
@@ -222,10 +229,10 @@ class MineStudioSource(DecodingSource, events.EventStores):
 
     @functools.cached_property
     def _event_metadata(self) -> list[dict[str, Any]]:
-        return events.conversion_metadata(self._roots, self._names)
+        return events.conversion_metadata(self._roots, self._snapshot, self._names)
 
     def stored_events(self, keep: events.NameFilter) -> list[events.Event]:
-        return events.read_events(self._roots, self._names, keep)
+        return events.read_events(self._roots, self._snapshot, self._names, keep)
 
 
 def open_all_episodes(roots: Sequence[Location], wanted: Sequence[str] | None) -> AllEpisodes:

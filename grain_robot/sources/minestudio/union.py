@@ -21,6 +21,7 @@ from grain_robot.sources.minestudio import events
 from grain_robot.sources.minestudio.modalities import canonical
 from grain_robot.sources.views import SourceView
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot
 
 _log = logging.getLogger("grain_robot")
 MODALITIES_KEY = "_modalities"
@@ -48,7 +49,9 @@ class AllEpisodes(EpisodeSource):
             access.name_of(first),
         )
         self.source_info = dataclasses.replace(self.source_info, format="MineStudio", videos=first.source_info.videos)
-        self._extras = events.conversion_metadata(roots, self._names)
+        snapshot = Snapshot()
+        snapshot.add(file.path for file in events.stores_of(roots))
+        self._extras = events.conversion_metadata(roots, snapshot, self._names)
         self._chunk_sizes = (
             access.metadata_column(sources["segmentation"], "_chunk_size") if "segmentation" in sources else []
         )

@@ -1,6 +1,7 @@
 """One RLDS record as an episode: TFDS's rules for flattening, undone."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,8 +19,9 @@ from grain_robot.sources.store.manifest import RANGE
 
 
 class RldsEpisode:
-    def __init__(self, record: bytes, offset: int, leaves: Sequence[Leaf], where: str) -> None:
-        """`offset` is the record's place in its shard, and `where` names it in errors."""
+    def __init__(self, record: bytes, offset: int, leaves: Sequence[Leaf], where: str, checksum_at: int = 0) -> None:
+        """`offset` and `checksum_at` are places in the record's shard, and `where` names it in errors."""
+        self.checksum_at = checksum_at
         self._record, self._offset, self._where = record, offset, where
         self._steps = {leaf.name: leaf for leaf in leaves if leaf.in_steps}
         self._others = [leaf for leaf in leaves if not leaf.in_steps]
@@ -29,6 +31,10 @@ class RldsEpisode:
         self._counted = min(self._steps.values(), key=lambda leaf: (leaf.encoding != "none", _cost(leaf)))
         with self._reading(self._counted.key):
             self.length = len(self._decode(self._counted))
+
+    @functools.cached_property
+    def _crc(self) -> int:
+        return google_crc32c.value(self._record)
 
     def warnings(self) -> list[str]:
         return []
@@ -52,22 +58,29 @@ class RldsEpisode:
             self._check_length(len(values))
             return values
 
-    def images(self, name: str) -> Iterator[bytes]:
+    def images(self, name: str) -> Iterator[bytes | np.ndarray]:
+        if self._steps[name].encoding != "image":
+            return iter(self.values(name))
         with self._reading(self._steps[name].key):
             items = self._features[self._steps[name].key].items()
             self._check_length(len(items))
         return iter(items)
 
-    def ranges(self, name: str) -> np.ndarray:
-        """Where each step's bytes lie in the shard, for a field stored as one item or float run a step."""
+    def ranges(self, name: str, encoding: str) -> np.ndarray:
+        """Where each step's bytes lie in the shard. For the encoding `example`, that is the whole record."""
         leaf = self._steps[name]
+        if encoding == "example":
+            self.values(name)  # Damage is found now, as in any other field.
+            return np.full(self.length, np.array((self._offset, len(self._record), self._crc), RANGE))
         with self._reading(leaf.key):
-            if leaf.encoding == "none":
-                size = 4 * math.prod(leaf.field.shape)
+            count = math.prod(leaf.field.shape) if leaf.encoding == "none" else 0
+            if encoding == "varints":
+                spans = self._features[leaf.key].integer_spans(count)
+            elif leaf.encoding == "none":
                 runs = self._features[leaf.key].spans(example.FLOATS)
-                if any((stop - start) % size for start, stop in runs):
+                if any((stop - start) % (4 * count) for start, stop in runs):
                     raise ValueError("its numbers are not packed in whole steps; use `grain-robot convert`")
-                spans = [(at, at + size) for start, stop in runs for at in range(start, stop, size)]
+                spans = [(at, at + 4 * count) for start, stop in runs for at in range(start, stop, 4 * count)]
             else:
                 spans = self._features[leaf.key].spans(example.BYTES)
             self._check_length(len(spans))
@@ -130,8 +143,6 @@ class RldsEpisode:
         shape = [-1 if size is None else size for size in leaf.shape]
         if None not in leaf.shape:
             return flat.reshape(-1 if math.prod(shape) else getattr(self, "length", 0), *shape)
-        if leaf.sequences:
-            raise ValueError("its steps vary in size and were stored without their sizes; TFDS cannot read it either")
         return objects([flat.reshape(shape)])
 
 

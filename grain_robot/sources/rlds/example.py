@@ -4,9 +4,12 @@ Malformed bytes raise ValueError or IndexError.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
+
+from grain_robot.sources.store.arrays import decode_varints
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 
@@ -43,16 +46,17 @@ class Feature:
         return np.frombuffer(self._packed(FLOATS), "<f4")
 
     def integers(self) -> np.ndarray:
-        data = np.frombuffer(self._packed(INTEGERS), np.uint8)
-        ends = np.flatnonzero(data < 0x80)
-        if len(ends) == len(data):
-            return data.astype(np.int64)
-        sizes = np.diff(ends, prepend=-1)
-        if data[-1] >= 0x80 or sizes.max() > 10:
-            raise ValueError("an integer is malformed")
-        starts = ends - sizes + 1
-        shifts = 7 * (np.arange(len(data)) - np.repeat(starts, sizes))
-        return np.add.reduceat((data & 0x7F).astype(np.uint64) << shifts.astype(np.uint64), starts).view(np.int64)
+        return decode_varints(self._packed(INTEGERS))
+
+    def integer_spans(self, count: int) -> list[tuple[int, int]]:
+        """Where each group of `count` packed integers lies."""
+        spans: list[tuple[int, int]] = []
+        for start, stop in self.spans(INTEGERS):
+            ends = start + 1 + np.flatnonzero(np.frombuffer(self.record, np.uint8, stop - start, start) < 0x80)
+            if len(ends) % count:
+                raise ValueError("its numbers are not packed in whole steps; use `grain-robot convert`")
+            spans += itertools.pairwise([start, *ends[count - 1 :: count].tolist()])
+        return spans
 
     def _packed(self, kind: int) -> bytes:
         return b"".join(self.record[start:stop] for start, stop in self.spans(kind))

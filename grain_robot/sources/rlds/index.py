@@ -1,7 +1,6 @@
-"""RLDS read in place, through an index: our store's tables, with byte ranges that point into the shards."""
+"""Finds an RLDS dataset's index, checks that it still describes the shards, and builds it if there is none."""
 
 import logging
-import os
 import pathlib
 import shutil
 from typing import Any
@@ -12,86 +11,50 @@ from grain_robot import threads
 from grain_robot.core.field import step_bytes
 from grain_robot.errors import DatasetError, describe
 from grain_robot.progress import progress_bar
-from grain_robot.sources.cache import memory
+from grain_robot.sources.identity import evenly_spaced
+from grain_robot.sources.rlds.episode import RldsEpisode
 from grain_robot.sources.rlds.features import Leaf
 from grain_robot.sources.rlds.scan import RldsScan
-from grain_robot.sources.rlds.shards import array_record_reader
-from grain_robot.sources.rows import block_of, groups
-from grain_robot.sources.splits import split_names
-from grain_robot.sources.store import manifest
+from grain_robot.sources.rows import block_of, groups, starts_of
+from grain_robot.sources.store import disk_cache, manifest
 from grain_robot.sources.store.manifest import MANIFEST, RECORD_ENCODINGS, TABLES, Column
 from grain_robot.sources.store.parts import PartWriter, merge_parts
-from grain_robot.sources.store.source import StoreSource
 from grain_robot.storage import documents
 from grain_robot.storage.local import Local
-from grain_robot.storage.location import Location, Range
-from grain_robot.storage.paths import cache_folder, locate
+from grain_robot.storage.location import Location
+from grain_robot.storage.paths import cache_folder
 
 _log = logging.getLogger("grain_robot")
 _ORIGIN = "origin.txt"
-
-
-class RldsSource(StoreSource):
-    def __init__(self, root: Location, index: Location) -> None:
-        super().__init__(root, index)
-        self._index = index
-        self._set_info(format="RLDS")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return open_rlds, (self._root, "all", True)
-
-
-class _CompressedRldsSource(RldsSource):
-    """TFDS's `array_record` files compress each episode, so a step costs its whole episode, which is then cached."""
-
-    def _fetch(self, ranges: list[Range], rows: np.ndarray) -> list[bytes | OSError]:
-        found: list[bytes | OSError] = [b""] * len(rows)
-        for episode, where in groups(block_of(self._starts, rows)):
-            try:
-                record = memory.get((self._index.path, episode), lambda: self._record(episode))  # noqa: B023
-            except (OSError, ValueError) as error:
-                record = OSError(describe(error))
-            for i in where.tolist():
-                _, offset, size = ranges[i]
-                found[i] = record if isinstance(record, OSError) else record[offset : offset + size]
-        return found
-
-    def _record(self, episode: int) -> Any:
-        shard = int(block_of(self._shard_starts, np.array(episode)))
-        with array_record_reader(self._root / self._files[shard]) as reader:
-            return reader.read([episode - int(self._shard_starts[shard])])[0]
-
-
-def open_rlds(root: Location, split: str | None = "all", allow_lost: bool = False) -> RldsSource:
-    scan = RldsScan(root)
-    needed = split_names(split, list(dict.fromkeys(shard.split for shard in scan.shards)), root)
-    for shard, file in zip(scan.shards, scan.files, strict=True):
-        if not allow_lost and shard.split in needed and file not in scan.listing:  # Say so before hours of indexing.
-            raise DatasetError(f"The shard {root / file} is missing. Finish the download.")
-    kind = RldsSource if scan.container == "tfrecord" else _CompressedRldsSource
-    shared = os.environ.get("GRAIN_ROBOT_INDEX")
-    index = ensure_index(scan, locate(shared) if shared else None)
-    try:
-        return kind(root, index)
-    except DatasetError as error:
-        raise DatasetError(f"{error} To rebuild this index, delete {index}.") from error
+_MOST_PROBES = 1024  # The records whose stored checksums are compared with the index's at each opening.
+_PROBE_THREADS = 16
 
 
 def ensure_index(scan: RldsScan, shared: Location | None = None) -> Location:
-    """The dataset's index, in `shared` or else in the cache folder, built if it is not there."""
+    """The dataset's index, in `shared` or else in the cache folder, built if it is not there or no longer true."""
     # Named for the shards' content, not their path, so that hosts that mount them in different places agree.
-    name = f"v1-{scan.signature()}"
-    if shared is not None and (shared / name / MANIFEST).size() is not None:
-        return shared / name
-    local = cache_folder() / "index" / name
+    name, passed = f"v1-{scan.signature()}", []
+    while True:
+        local = cache_folder() / "index" / name
+        places = [local] if shared is None else [shared / name, local]
+        index = next((each for each in places if (each / MANIFEST).size() is not None), None)
+        content = None if index is None else _manifest_of(index)
+        if content is None or (probed := _probed(scan, content)) is None:
+            break
+        passed.append(name)
+        name = f"v1-{documents.digest([name, probed])}"  # Other shards of the same sizes and times have that one.
+    is_stale = content is not None and _can_read_a_lost_episode(scan, content)
+    if index is places[0] and not is_stale:
+        return places[0]
     for folder in filter(None, (local, shared)):
         if folder.is_within(scan.root):
             raise DatasetError(f"The index would be written into the dataset, at {folder}. Choose another folder.")
     try:
-        if (local / MANIFEST).size() is None:
-            with local.locked():
-                if (local / MANIFEST).size() is None:
-                    _build(scan, local)
+        with local.locked():
+            # Another process may have built it while this one waited.
+            if (local / MANIFEST).size() is None or (is_stale and _manifest_of(local) == content):
+                _build(scan, local)
+                _replace_older(scan.root, local, passed)
         if shared is None:
             return local
         with (shared / name).scratch() as scratch:
@@ -105,73 +68,137 @@ def ensure_index(scan: RldsScan, shared: Location | None = None) -> Location:
         ) from error
 
 
+def _manifest_of(index: Location) -> dict[str, Any]:
+    try:
+        return manifest.read_manifest(index)
+    except DatasetError as error:
+        raise DatasetError(f"{error} To rebuild this index, delete {index}.") from error
+
+
+def _checksums_at(scan: RldsScan, places: list[list[int]]) -> str:
+    """A digest of the four bytes at each (shard, offset)."""
+    ranges = [(scan.files[shard], offset, 4) for shard, offset in places]
+    with threads.Pool(_PROBE_THREADS) as pool:  # A network mount answers many reads in the time of one.
+        jobs = [pool.submit(scan.root.read_ranges, ranges[piece]) for piece in threads.pieces(len(ranges), 64)]
+        found = [data for job in jobs for data in job.result()]
+    texts = []
+    for (file, _, _), data in zip(ranges, found, strict=True):
+        if isinstance(data, OSError):
+            raise DatasetError(f"Cannot read {scan.root / file}: {describe(data)}.") from data
+        texts.append(data.hex())
+    return documents.digest(texts)
+
+
+def _probed(scan: RldsScan, content: dict[str, Any]) -> str | None:
+    """None if the shards still hold the records that were indexed; else a digest of what they hold in their places."""
+    probes = content.get("probes")
+    found = probes and _checksums_at(scan, probes["places"])
+    return found if probes and found != probes["digest"] else None
+
+
+def _can_read_a_lost_episode(scan: RldsScan, content: dict[str, Any]) -> bool:
+    """Whether what looked like damage during indexing has passed since. It reads only the lost episodes."""
+    lost = np.array(sorted(map(int, content.get("lost", {}))), np.int64)
+    firsts, columns = starts_of([shard.episodes for shard in scan.shards]), _columns(scan)
+    for shard, where in groups(block_of(firsts, lost)):
+        for episode in scan.episodes(shard, (lost[where] - firsts[shard]).tolist()):
+            if not isinstance(_contents(episode, columns), DatasetError):
+                _log.warning("An episode of %s that could not be read at indexing can be read now.", scan.root)
+                return True
+    return False
+
+
+def _columns(scan: RldsScan) -> dict[str, Column]:
+    return {leaf.name: _column(leaf, scan.stored_dtype(leaf.name)) for leaf in scan.leaves if leaf.in_steps}
+
+
 def _column(leaf: Leaf, stored: np.dtype) -> Column:
-    """Images and large arrays stay in the shards; the rest is copied into the tables."""
-    field = leaf.field
-    if len(leaf.sequences) == 1 and leaf.encoding == "image":
+    """Images, large arrays and ragged fields stay in the shards; the rest is copied into the tables."""
+    field, is_flat = leaf.field, len(leaf.sequences) == 1
+    if is_flat and leaf.encoding == "image":
         return Column(field, "image", field.dtype)
-    if len(leaf.sequences) == 1 and field.kind == "array" and step_bytes(field) >= manifest.RECORD_STEP_BYTES:
-        if leaf.encoding != "none":
-            return Column(field, "zlib" if leaf.encoding == "zlib" else "raw", field.dtype)
-        if field.dtype.kind == "f":
-            return Column(field, "raw", np.dtype(np.float32))
-    return manifest.table_column(field, stored)
+    if field.kind == "ragged":
+        return Column(field, "example", field.dtype)
+    if field.kind == "text" or (field.kind == "array" and step_bytes(field) < manifest.RECORD_STEP_BYTES):
+        return manifest.table_column(field, stored)
+    if not is_flat:
+        return Column(field, "example", field.dtype)
+    if leaf.encoding != "none":
+        return Column(field, "zlib" if leaf.encoding == "zlib" else "raw", field.dtype)
+    return (
+        Column(field, "raw", np.dtype(np.float32)) if field.dtype.kind == "f" else Column(field, "varints", field.dtype)
+    )
+
+
+def _contents(episode: RldsEpisode | DatasetError, columns: dict[str, Column]) -> tuple[Any, ...] | DatasetError:
+    """What the index keeps of an episode, or why the episode is lost."""
+    if isinstance(episode, DatasetError):
+        return episode
+    try:
+        values = {
+            name: episode.ranges(name, column.encoding) if column.encoding in RECORD_ENCODINGS else episode.values(name)
+            for name, column in columns.items()
+        }
+        return episode.length, episode.metadata(), values
+    except DatasetError as error:
+        return error
 
 
 def _build(scan: RldsScan, index: Local) -> None:
-    columns = {leaf.name: _column(leaf, scan.stored_dtype(leaf.name)) for leaf in scan.leaves if leaf.in_steps}
-    firsts = np.cumsum([0, *(shard.episodes for shard in scan.shards)]).tolist()
+    columns, firsts = _columns(scan), starts_of([shard.episodes for shard in scan.shards]).tolist()
     lost: dict[int, str] = {}
+    probed = set(evenly_spaced(firsts[-1], _MOST_PROBES).tolist())
+    places: dict[int, Any] = {}
     _log.info("Indexing %s once, into %s.", scan.root, index)
 
-    def index_shard(number: int) -> tuple[Location, list[int]]:
-        part = Local(f"{scratch}/{number}")
+    def index_shard(shard: int) -> tuple[Location, list[int]]:
+        part = Local(f"{scratch}/{shard}")
         with open(part, "wb") as file:
             writer = PartWriter(file, columns)
-            for episode in scan.episodes(number):
-                try:
-                    if isinstance(episode, DatasetError):
-                        raise episode
-                    values = {
-                        name: episode.ranges(name) if column.encoding in RECORD_ENCODINGS else episode.values(name)
-                        for name, column in columns.items()
-                    }
-                    writer.add(episode.length, episode.metadata(), values)
-                except DatasetError as error:
+            for number, episode in enumerate(scan.episodes(shard), firsts[shard]):
+                contents = _contents(episode, columns)
+                if isinstance(contents, DatasetError):
                     # Kept as an empty episode, so that the numbers of the others hold and a run can leave it out.
-                    lost[firsts[number] + len(writer.lengths)] = str(error)
-                    writer.add(0, {}, {})
+                    lost[number], contents = str(contents), (0, {}, {})
+                elif number in probed and isinstance(episode, RldsEpisode):
+                    places[number] = [shard, episode.checksum_at]
+                writer.add(*contents)
                 bar.update()
                 if pool.closed:
                     break
         return part, writer.lengths
 
     # Reading bounds this pass, so threads do; a bucket needs several to fill the link.
-    workers = min(max(threads.usable_cores(), 8 * scan.root.remote), 16)
+    workers = min(max(threads.usable_cores(), 8 if scan.root.remote else 1), 16)
     with index.scratch() as scratch:
         with progress_bar("Indexing", firsts[-1]) as bar, threads.Pool(workers) as pool:
             jobs = [pool.submit(index_shard, number) for number in range(len(scan.shards))]
             parts = [job.result() for job in jobs]
+        ordered = [places[number] for number in sorted(places)]
+        # In a bucket, the stamps in the index's name already go by the content.
+        probes = {} if scan.root.remote else {"probes": {"places": ordered, "digest": _checksums_at(scan, ordered)}}
+        scan.require_unchanged()
         tables = pathlib.Path(scratch, TABLES)
         layout = merge_parts(parts, columns, tables)
+        (index / MANIFEST).delete()
         (index / TABLES).publish(tables)
-    shards = zip(scan.files, scan.shards, strict=True)
     content = {
         "container": "tfrecord" if scan.container == "tfrecord" else "tfds_array_record",
         "fps": None,
         "fields": {name: column.to_json() for name, column in columns.items()},
-        "shards": [{"file": file, "split": shard.split, "episodes": shard.episodes} for file, shard in shards],
+        "shards": [scan.shard_entry(number) for number in range(len(scan.shards))],
         "tables": layout,
         "lost": {str(episode): lost[episode] for episode in sorted(lost)},
+        **probes,
     }
-    _replace_older(scan.root, index)
     manifest.write_manifest(index, content)
 
 
-def _replace_older(root: Location, index: Local) -> None:
-    """Deletes the cached indexes of what used to be at this path."""
+def _replace_older(root: Location, index: Local, passed: list[str]) -> None:
+    """Deletes the cached indexes of what used to be at this path, unless a run is still reading them."""
     mark = documents.digest(root.path).encode()
     for origin in pathlib.Path(index).parent.glob(f"*/{_ORIGIN}"):
-        if origin.parent.name != index.name and origin.read_bytes() == mark:
-            Local(str(origin.parent)).delete()
+        # Those that were passed on the way here hold the probes that lead to this one.
+        if origin.parent.name not in (index.name, *passed) and origin.read_bytes() == mark:
+            disk_cache.evict(origin.parent / TABLES)
     index.write(_ORIGIN, mark)

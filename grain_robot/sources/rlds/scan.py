@@ -1,7 +1,10 @@
 """An RLDS dataset's description, and one pass over its shards."""
 
+import collections
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +16,19 @@ from grain_robot.sources.scan import Shard
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 
+_log = logging.getLogger("grain_robot")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 class RldsScan:
-    def __init__(self, root: Location) -> None:
+    def __init__(self, root: Location, is_quiet: bool = False) -> None:
         self.root, self.name = root, str(root)
         self.fps: float | None = None
         self.videos: set[str] = set()
-        self.leaves = read_features(root / "features.json")
+        self.named_only: frozenset[str] = frozenset()
+        self.leaves, self.unsupported = read_features(root / "features.json")
+        for reason in () if is_quiet else self.unsupported.values():
+            _log.warning("%s It is left out.", reason)
         self.fields = {leaf.name: leaf.field for leaf in self.leaves if leaf.in_steps}
         self.shards: list[Shard] = []
         self.files: list[str] = []
@@ -35,9 +42,8 @@ class RldsScan:
                 self._add_split(info["name"], split)
             if not self.shards:
                 raise ValueError("it lists no shards")
-        if root.remote and self.container == "array_record":
-            raise DatasetError(f"{root} is in TFDS's array_record file format, which needs a local path or a mount.")
-        self.listing = root.files()
+        self.listing = root.entries(self.files)
+        self._chunks: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)  # of `array_record` shards
 
     def _add_split(self, dataset: str, split: dict) -> None:
         counts = [int(count) for count in split.get("shardLengths", [])]
@@ -76,28 +82,64 @@ class RldsScan:
         leaves = [[leaf.key, leaf.shape, leaf.dtype.name, leaf.encoding, leaf.sequences] for leaf in self.leaves]
         return documents.digest([files, ends, leaves, [shard.episodes for shard in self.shards]])
 
-    def episodes(self, shard: int) -> Iterator[RldsEpisode | DatasetError]:
-        """Damage gives errors in the episodes' places. A failure to read, which may pass, is raised."""
+    def require_unchanged(self) -> None:
+        now = self.root.entries(self.files)
+        if changed := [name for name in self.files if now.get(name) != self.listing.get(name)]:
+            raise DatasetError(f"{self.root / changed[0]} changed while it was read. Try again when it is complete.")
+
+    def shard_entry(self, shard: int) -> dict[str, Any]:
+        """What an index says of a shard, once it has been read."""
+        file = self.files[shard]
+        entry = {"file": file, "split": self.shards[shard].split, "episodes": self.shards[shard].episodes}
+        is_fetched_in_chunks = self.root.remote and self.container == "array_record" and file in self.listing
+        return entry | (
+            {"size": self.listing[file].size, "chunks": self._chunks[shard]} if is_fetched_in_chunks else {}
+        )
+
+    def _records(self, shard: int, numbers: Sequence[int] | None) -> Iterator[shards.Record | ValueError]:
+        file = self.root / self.files[shard]
+        if file.name not in self.listing:
+            raise ValueError("the file is missing")
+        end = self.listing[file.name].size
+        if self.container != "tfrecord":
+            yield from shards.array_records(file, end, self._chunks[shard], numbers)
+        else:
+            yield from shards.tfrecords(file, end) if numbers is None else shards.chosen_tfrecords(file, end, numbers)
+
+    def episodes(self, shard: int, numbers: Sequence[int] | None = None) -> Iterator[RldsEpisode | DatasetError]:
+        """All of a shard's episodes, or those with these ascending numbers in it.
+
+        Damage gives errors in the episodes' places. A failure to read, which may pass, is raised.
+        """
         file, info = self.root / self.files[shard], self.shards[shard]
-        records = (shards.tfrecords if self.container == "tfrecord" else shards.array_records)(file)
+        # Only a whole pass finds that a shard has too many records, which is counted against its last episode.
+        whole = numbers is None or (numbers[-1] == info.episodes - 1 and self.container != "tfrecord")
+        records = self._records(shard, None if whole else numbers)
         fault: Exception | None = None
-        for number in range(info.episodes):
+        for number in range(info.episodes) if whole or numbers is None else numbers:
             where = f"{file}, episode {info.first + number} of split {info.split!r}"
-            item: tuple[int, bytes] | Exception
+            item: shards.Record | Exception
             try:
                 item = fault or next(records, None) or ValueError(f"the file ends after {number} of its records")
-                if number == info.episodes - 1 and next(records, None) is not None:
+                if number == info.episodes - 1 and self._has_more(shard, records, item):
                     item = ValueError(f"the file holds more than the {info.episodes} records in dataset_info.json")
-            except (ValueError, FileNotFoundError) as error:
+            except ValueError as error:
                 item = fault = error
             except OSError as error:
                 raise DatasetError(f"Cannot read {where}: {documents.explain(file, error)}.") from error
-            if isinstance(item, Exception):
-                yield DatasetError(f"Cannot read {where}: {documents.explain(file, item)}.")
-                continue
-            try:
-                episode: RldsEpisode | DatasetError = RldsEpisode(item[1], item[0], self.leaves, where)
-            except DatasetError as error:
-                episode = error
-            yield episode
-            del item, episode
+            if numbers is None or number in numbers:
+                yield self._episode(item, file, where)
+            del item
+
+    def _has_more(self, shard: int, records: Iterator[Any], last: shards.Record | Exception) -> bool:
+        if self.container == "tfrecord" and isinstance(last, shards.Record):
+            return last.checksum_at + 4 < self.listing[self.files[shard]].size
+        return next(records, None) is not None
+
+    def _episode(self, item: shards.Record | Exception, file: Location, where: str) -> RldsEpisode | DatasetError:
+        if isinstance(item, Exception):
+            return DatasetError(f"Cannot read {where}: {documents.explain(file, item)}.")
+        try:
+            return RldsEpisode(item.payload, item.offset, self.leaves, where, item.checksum_at)
+        except DatasetError as error:
+            return error

@@ -16,12 +16,13 @@ MANIFEST = "manifest.json"
 TABLES = "tables.bin"
 UNFINISHED = "unfinished"  # The folder that holds a conversion's work until its manifest is written.
 _FORMAT = "grain_robot.store"
-_VERSION = 1
+_NEWEST_VERSION = 2
 
 RANGE = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc", "<u4")])
 STRING_ID = np.dtype("<u4")
 NO_STRING = 0xFFFFFFFF
-RECORD_ENCODINGS = ("image", "raw", "zlib")
+RECORD_ENCODINGS = ("image", "raw", "zlib", "varints", "example")
+_ENCODINGS_SINCE_VERSION_2 = ("varints", "example")
 # A step of numbers this large gets a record of its own, and stays out of the tables.
 RECORD_STEP_BYTES = 8192
 
@@ -31,7 +32,7 @@ class Column:
     """How one field is stored.
 
     The tables hold, for each step, the value (`numbers`), string ids (`text`, and `json` for ragged values), or the
-    byte range of a record (`image`, `raw`, `zlib`).
+    byte range of a record (`image`, `raw`, `zlib`, and in an index `varints` and `example`).
     """
 
     field: Field
@@ -67,7 +68,10 @@ def table_column(field: Field, stored: np.dtype | None = None) -> Column:
 
 
 def write_manifest(folder: Location, content: dict[str, Any]) -> None:
-    content = {"format": _FORMAT, "version": _VERSION, **content}
+    """It is version 1 unless it holds something that a reader of version 1 would get wrong."""
+    encodings = {column["encoding"] for column in content["fields"].values()}
+    is_newer = "named_only" in content or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
+    content = {"format": _FORMAT, "version": 2 if is_newer else 1, **content}
     folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())
 
 
@@ -77,9 +81,9 @@ def read_manifest(folder: Location) -> dict[str, Any]:
     with documents.parsing(file):
         if not isinstance(content, dict) or content.get("format") != _FORMAT:
             raise ValueError("it is not the manifest of a grain_robot dataset")
-        if content["version"] > _VERSION:
+        if content["version"] > _NEWEST_VERSION:
             raise DatasetError(
-                f"{file} has format version {content['version']}, and this grain_robot reads up to {_VERSION}. "
+                f"{file} has format version {content['version']}, and this grain_robot reads up to {_NEWEST_VERSION}. "
                 "Upgrade grain_robot."
             )
         if content.pop("checksum") != documents.digest(content):

@@ -1,6 +1,6 @@
 """The source over a store: a converted dataset, or RLDS shards with their index."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import google_crc32c
@@ -13,14 +13,16 @@ from grain_robot.errors import DatasetError, describe
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.reopening import reopen
 from grain_robot.sources.rows import block_of, starts_of
 from grain_robot.sources.store import records
 from grain_robot.sources.store.arrays import decode_array
-from grain_robot.sources.store.manifest import NO_STRING, RECORD_ENCODINGS, STRING_ID, Column, read_manifest
+from grain_robot.sources.store.manifest import MANIFEST, NO_STRING, RECORD_ENCODINGS, STRING_ID, Column, read_manifest
 from grain_robot.sources.store.tables import BlockError, Tables
 from grain_robot.sources.store.values import decode_values
 from grain_robot.storage import documents
-from grain_robot.storage.location import Location, Range
+from grain_robot.storage.location import Entry, Location, Range
+from grain_robot.storage.snapshot import FileChangedError
 
 _INT64 = np.dtype("<i8")
 _RECORDS_A_TASK = 16
@@ -28,7 +30,8 @@ _RECORDS_A_TASK = 16
 
 def open_store(root: Location) -> "StoreSource":
     source = StoreSource(root, root)
-    files, lost = root.files(), dict(source.source_info.lost)
+    files = source._listing = root.entries([*(shard["file"] for shard in source._shards), MANIFEST])
+    lost = dict(source.source_info.lost)
     for number, shard in enumerate(source._shards):
         entry = files.get(shard["file"])
         if entry is None or entry.size != shard["size"]:
@@ -46,7 +49,8 @@ class StoreSource(DecodingSource):
         manifest = read_manifest(tables)
         if root is tables and manifest["container"] != "array_record":
             raise DatasetError(f"{root} is the index of an RLDS dataset. Open the dataset itself.")
-        self._root = root
+        self._root, self._identity = root, documents.digest(manifest)
+        self._listing: Mapping[str, Entry] = {}  # The shards as they were at opening.
         self._layout, self._shards = manifest["tables"], manifest["shards"]
         self._blocked = manifest["container"] == "array_record"
         self._columns = {name: Column.from_json(entry) for name, entry in manifest["fields"].items()}
@@ -67,12 +71,13 @@ class StoreSource(DecodingSource):
             format="ArrayRecord store",
             remote=root.remote,
             splits=splits,
+            named_only=frozenset(manifest.get("named_only", [])),
             videos=frozenset(manifest.get("videos", [])),
             lost={int(episode): reason for episode, reason in manifest.get("lost", {}).items()},
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_store, (self._root,)
+        return reopen, (str(self._root), self._identity, open_store, self._root)
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         column = self._columns[name]
@@ -96,13 +101,17 @@ class StoreSource(DecodingSource):
             texts = objects(self._strings(ids))[inverse]
         except BlockError as error:
             row = rows[np.argmax(inverse == error.index) // cells[0].size]
-            raise access.damaged_row(self, self._tables.file, error, name, row) from error
+            raise access.damaged_row(self, self._tables.file, error.cause, name, row) from error
         return texts.reshape(cells.shape) if column.encoding == "text" else objects(decode_values(texts.tolist()))
 
     def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         column = self._columns[field]
+        if column.encoding == "numbers":
+            for i, frame in enumerate(self._values(field, rows)):
+                sink.put(i, frame)
+            return
 
-        def inflate(i: int, record: bytes) -> None:  # Float colour images have no image format.
+        def inflate(i: int, record: bytes) -> None:  # Float colour images, and tensors, have no image format.
             sink.put(i, decode_array(record, column.encoding, column.stored, column.field.shape))
 
         self._each_record(field, rows, sink.decode if column.encoding == "image" else inflate)
@@ -126,7 +135,7 @@ class StoreSource(DecodingSource):
         try:
             return self._tables.take(self._layout["columns"][name], dtype, (len(self), *shape), rows)
         except BlockError as error:
-            raise access.damaged_row(self, self._tables.file, error, name, rows[error.index]) from error
+            raise access.damaged_row(self, self._tables.file, error.cause, name, rows[error.index]) from error
 
     def _strings(self, ids: np.ndarray) -> list[str]:
         ids = ids.astype(np.int64)
@@ -148,22 +157,47 @@ class StoreSource(DecodingSource):
         # A bucket hides its latency only if all requests are out at once. A disk is read while the bytes are hot.
         fetched = self._fetch(ranges, rows) if self._root.remote else None
 
+        def checked(i: int, data: bytes | Exception) -> bytes:
+            if isinstance(data, Exception):
+                raise data
+            record = records.without_headers(data, ranges[i][1]) if self._blocked else data
+            if google_crc32c.value(record) != crcs[i]:
+                raise ValueError("the file is cut short" if len(data) < ranges[i][2] else "checksum mismatch")
+            return record
+
         def work(piece: slice) -> None:
             found = self._fetch(ranges[piece], rows[piece]) if fetched is None else fetched[piece]
             for i, data in enumerate(found, piece.start):
                 try:
-                    if isinstance(data, OSError):
-                        raise data
-                    record = records.without_headers(data, ranges[i][1]) if self._blocked else data
-                    if google_crc32c.value(record) != crcs[i]:
-                        raise ValueError("the file is cut short" if len(data) < ranges[i][2] else "checksum mismatch")
+                    try:
+                        record = checked(i, data)
+                    except ValueError:  # The bytes may have been changed on their way here.
+                        self._forget(rows[i])
+                        record = checked(i, self._fetch(ranges[i : i + 1], rows[i : i + 1])[0])
                     use(i, record)
                 except (OSError, ValueError) as error:
-                    raise access.damaged_row(self, self._root / ranges[i][0], error, name, rows[i]) from error
+                    self._forget(rows[i])
+                    file = ranges[i][0]
+                    raise access.damaged_row(
+                        self, self._root / file, self._cause(file, error), name, rows[i]
+                    ) from error
 
         threads.for_each(work, threads.pieces(len(rows), _RECORDS_A_TASK))
 
-    def _fetch(self, ranges: list[Range], rows: np.ndarray) -> list[bytes | OSError]:
+    def _cause(self, file: str, error: Exception) -> Exception:
+        """A shard that is no longer the one that was opened is not damaged, but changed."""
+        if not isinstance(error, FileNotFoundError | ValueError):
+            return error
+        try:
+            is_same = self._root.entries([file]).get(file) == self._listing.get(file)
+        except OSError as failure:
+            return failure
+        return error if is_same else FileChangedError(f"{describe(error)}, and ")
+
+    def _forget(self, row: int) -> None:
+        """Drops whatever `_fetch` has cached for a row."""
+
+    def _fetch(self, ranges: list[Range], rows: np.ndarray) -> Sequence[bytes | Exception]:
         return self._root.read_ranges(ranges)
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:

@@ -3,20 +3,28 @@
 import itertools
 import mmap
 import os
+import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import google_crc32c
 import numpy as np
 
+from grain_robot.errors import describe
 from grain_robot.sources.rows import expand
+from grain_robot.sources.store import disk_cache
 from grain_robot.sources.store.manifest import TABLES
 from grain_robot.sources.store.mirror import Mirror
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
+from grain_robot.storage.paths import cache_folder
+from grain_robot.storage.snapshot import FileChangedError, stamp_of
 
-BLOCK = 1 << 14
+T = TypeVar("T")
+_BLOCK_BITS = 14
+BLOCK = 1 << _BLOCK_BITS
+_MOST_READINGS = 3
 _GROUP = 4
 _BLOCKS_A_REQUEST = 256
 
@@ -24,9 +32,9 @@ _BLOCKS_A_REQUEST = 256
 class BlockError(ValueError):
     """Part of the tables is unreadable. `index` is the first of the things asked for that needs it."""
 
-    def __init__(self, reason: str, index: int) -> None:
-        super().__init__(reason)
-        self.index = index
+    def __init__(self, cause: Exception, index: int) -> None:
+        super().__init__(describe(cause))
+        self.cause, self.index = cause, index
 
 
 class Tables:
@@ -46,22 +54,52 @@ class Tables:
         descriptor = self._mirror.descriptor if self._mirror else os.open(self.file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         self._map = mmap.mmap(descriptor, self._size, access=mmap.ACCESS_READ)
+        self._descriptor, self._lock = descriptor, threading.Lock()
+        if not folder.remote and folder.is_within(cache_folder() / "index"):
+            disk_cache.mark_in_use(descriptor, self.file.path)
+        self._opened = self._checked_at = self._stamp()
+
+    def _stamp(self) -> tuple[int, int]:
+        """Changes when the file is written. A copy of a bucket's tables is written all the time, but only by us."""
+        stamp = stamp_of(self._descriptor)
+        return stamp.size, 0 if self._mirror else stamp.changed
+
+    def _unchanged(self, read: Callable[[], T]) -> T:
+        """`read()`, from blocks that were checked since the file was last written."""
+        for _ in range(_MOST_READINGS):
+            before = self._stamp()
+            if before[0] < self._size:  # Touching the lost pages would kill the process.
+                raise BlockError(FileChangedError("it was cut short, so "), 0)
+            if before != self._checked_at:
+                with self._lock:  # A new array, so that a check that began before the change marks nothing in it.
+                    self._ready, self._checked_at = np.zeros_like(self._ready), before
+            result = read()
+            if self._mirror or self._stamp() == before:
+                return result
+        raise BlockError(FileChangedError(), 0)
 
     def take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         """Rows of the table of this shape that begins at `offset`."""
         table = np.ndarray(shape, dtype, self._map, offset)
         size = table[:1].nbytes
         starts = offset + rows * size
-        loose = self._require(starts, starts + size)
-        if not loose:
-            return table.take(rows, axis=0)
-        data = bytearray().join(self._patched(start, start + size, loose) for start in starts.tolist())
-        return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
+
+        def read() -> np.ndarray:
+            loose = self._require(starts, starts + size)
+            if not loose:
+                return table.take(rows, axis=0)
+            data = bytearray().join(self._patched(start, start + size, loose) for start in starts.tolist())
+            return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
+
+        return self._unchanged(read)
 
     def slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
-        loose = self._require(starts, stops)
-        spans = zip(starts.tolist(), stops.tolist(), strict=True)
-        return [self._patched(start, stop, loose) if loose else self._map[start:stop] for start, stop in spans]
+        def read() -> list[bytes]:
+            loose = self._require(starts, stops)
+            spans = zip(starts.tolist(), stops.tolist(), strict=True)
+            return [self._patched(start, stop, loose) if loose else self._map[start:stop] for start, stop in spans]
+
+        return self._unchanged(read)
 
     def _patched(self, start: int, stop: int, loose: dict[int, bytes]) -> bytes:
         edges = [start, *range((start // BLOCK + 1) * BLOCK, stop, BLOCK), stop]
@@ -72,9 +110,7 @@ class Tables:
 
     def _require(self, starts: np.ndarray, stops: np.ndarray) -> dict[int, bytes]:
         """Makes these byte ranges safe to read from the map, but for the blocks returned: the cache had no room."""
-        if self._map.size() < self._size:  # Touching the lost pages would kill the process.
-            raise BlockError("the file was cut short while in use", 0)
-        first, last = starts // BLOCK, np.maximum(stops - 1, starts) // BLOCK
+        first, last = starts >> _BLOCK_BITS, np.maximum(stops - 1, starts) >> _BLOCK_BITS
         if not len(first) or ((last - first).max() <= 1 and self._ready[first].all() and self._ready[last].all()):
             return {}
         blocks = expand(first, last - first + 1)
@@ -82,14 +118,25 @@ class Tables:
         missing = np.unique(blocks[~self._ready[blocks]]).tolist()
         loose = {}
         for block, data in self._fetch(missing).items() if self._mirror else ((block, b"") for block in missing):
+            if self._mirror and not isinstance(data, OSError) and not self._is_intact(block, data):
+                data = self._fetch([block])[block]  # The bytes may have been changed on their way here.
             if isinstance(data, OSError) or not self._is_intact(block, data):
-                reason = str(data) if isinstance(data, OSError) else f"checksum mismatch near byte {block * BLOCK}"
-                raise BlockError(reason, int(np.argmax((first <= block) & (block <= last))))
+                cause = data if isinstance(data, OSError) else self._mismatch(block)
+                raise BlockError(cause, int(np.argmax((first <= block) & (block <= last))))
             if self._mirror and self._mirror.keep(block * BLOCK, data):
                 self._ready[block] = True
             else:
                 loose[block] = data
         return loose
+
+    def _mismatch(self, block: int) -> Exception:
+        reason = f"checksum mismatch near byte {block * BLOCK}"
+        if self._mirror:
+            (checksums,) = self._folder.read_ranges([(TABLES, self._size, self._checksums.nbytes)])
+            is_same = checksums == self._checksums.tobytes()
+        else:
+            is_same = self._stamp() == self._opened
+        return ValueError(reason) if is_same else FileChangedError(f"{reason}, and ")
 
     def _check(self, blocks: np.ndarray) -> None:
         """Marks the blocks that match their checksums. That is also how a mirror knows which ones it holds."""
@@ -99,13 +146,13 @@ class Tables:
                     self._ready[block] = True
             return
         # The kernel reads and maps the blocks around one anyway, so they are checked now, at little cost.
-        groups = np.unique(blocks // _GROUP)
+        ready, groups = self._ready, np.unique(blocks // _GROUP)
         for group in groups.tolist():  # A cold disk then gets all its requests at once.
             self._map.madvise(mmap.MADV_WILLNEED, group * _GROUP * BLOCK, _GROUP * BLOCK)
         blocks = (groups[:, None] * _GROUP + np.arange(_GROUP)).clip(max=len(self._ready) - 1)
         blocks, content, crc = np.unique(blocks), np.frombuffer(self._map, np.uint8), google_crc32c.value
         found = np.array([crc(content[start : start + BLOCK]) for start in (blocks * BLOCK).tolist()], np.uint32)
-        self._ready[blocks[found == self._checksums[blocks]]] = True
+        ready[blocks[found == self._checksums[blocks]]] = True
 
     def _block_size(self, block: int) -> int:
         return min(BLOCK, self._size - block * BLOCK)

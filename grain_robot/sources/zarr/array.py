@@ -3,17 +3,22 @@
 import itertools
 import json
 import math
+import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import zarr
 
-from grain_robot import limits
-from grain_robot.sources.zarr.chunks import ChunkDecoder
+from grain_robot import arguments, limits
+from grain_robot.errors import describe
+from grain_robot.sources.zarr.chunks import ChunkDecoder, Sharding, UnsupportedError, named
 from grain_robot.sources.zarr.files import ARRAY_DOCUMENTS, Files
 
-_NOT_WRITTEN = 2**64 - 1
+_SUPPORTED_TYPE = re.compile(
+    r"[<>|=]?[biufSUO]\d*|bool|u?int\d+|float\d+|string|fixed_length_utf32|null_terminated_bytes"
+)
 
 
 def read_document(files: Files, key: str) -> dict[str, Any] | None:
@@ -26,19 +31,37 @@ def read_document(files: Files, key: str) -> dict[str, Any] | None:
     return None
 
 
-def _named(codecs: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    return [(codec["name"], codec.get("configuration", {})) for codec in codecs]
-
-
 class ChunkError(ValueError):
-    def __init__(self, key: str, reason: str) -> None:
-        super().__init__(reason)
-        self.key = key
+    """`cause` is an OSError if the fault may pass."""
+
+    def __init__(self, key: str, cause: Exception) -> None:
+        super().__init__(describe(cause))
+        self.key, self.cause = key, cause
+
+
+def fills_missing_chunks() -> bool:
+    setting = os.environ.get("GRAIN_ROBOT_ZARR_MISSING_CHUNKS", "").strip() or "auto"
+    return arguments.choice("GRAIN_ROBOT_ZARR_MISSING_CHUNKS", setting, ("auto", "fill")) == "fill"
+
+
+def missing_chunk() -> ValueError:
+    return ValueError(
+        "the chunk is missing; finish the download. If its writer left it out because it holds only the fill value, "
+        "such as a black frame, set GRAIN_ROBOT_ZARR_MISSING_CHUNKS=fill"
+    )
+
+
+def _check_type(document: dict[str, Any]) -> None:
+    stored = document["dtype"] if document["zarr_format"] == 2 else document["data_type"]
+    name = stored.get("name") if isinstance(stored, dict) else stored
+    if not isinstance(name, str) or not _SUPPORTED_TYPE.fullmatch(name):
+        raise UnsupportedError(f"its type {stored} is neither plain numbers nor text")
 
 
 class Array:
     def __init__(self, files: Files, key: str, document: dict[str, Any]) -> None:
         self._files, self.key = files, key
+        _check_type(document)
         # Zarr interprets the metadata, but never sees the codecs: it would load any that the dataset names.
         plain: dict[str, Any]
         if document["zarr_format"] == 2:
@@ -48,7 +71,7 @@ class Array:
                 codecs.insert(0, ("transpose", {"order": range(len(document["shape"]))[::-1]}))
             plain = {"compressor": None, "filters": [{"id": "vlen-utf8"}] if document["dtype"] == "|O" else None}
         else:
-            codecs = _named(document["codecs"])
+            codecs = named(document["codecs"])
             serializer = {"name": "bytes", "configuration": {"endian": "little"}}
             text = {"name": "vlen-utf8", "configuration": {}}
             plain = {"codecs": [text if document["data_type"] == "string" else serializer]}
@@ -57,22 +80,23 @@ class Array:
         self.chunks: tuple[int, ...] = array.chunks
         self.dtype = np.dtype(object) if array.dtype.kind in "OT" else array.dtype
         self._chunk_key = array.metadata.encode_chunk_key
-        self._fill = "" if self.dtype.hasobject else array.fill_value or self.dtype.type()
-        self._per_shard: tuple[int, ...] | None = None
-        if codecs and codecs[0][0] == "sharding_indexed":
-            sharding = codecs[0][1]
-            inner = tuple(sharding["chunk_shape"])
-            self._per_shard = tuple(outer // max(each, 1) for outer, each in zip(self.chunks, inner, strict=True))
-            index_codecs = _named(sharding["index_codecs"])
-            self._index = ChunkDecoder(index_codecs, (*self._per_shard, 2), np.dtype(np.uint64))
-            self._index_size = 16 * math.prod(self._per_shard) + 4 * ("crc32c" in self._index.names)
-            self._index_offset = 0 if sharding.get("index_location") == "start" else -self._index_size
-            self.chunks, codecs = inner, [*_named(sharding["codecs"]), *codecs[1:]]
-        if 0 in self.chunks or 0 in (self._per_shard or ()):
+        is_text = self.dtype.hasobject
+        self.fill = (array.fill_value if isinstance(array.fill_value, str) else "") if is_text else array.fill_value
+        self.fill = self.dtype.type() if self.fill is None else self.fill
+        # Zarr-python 3 leaves out a chunk that holds only the fill value, and always names the separator. Version 2,
+        # which Diffusion Policy and UMI use, writes every chunk, so there a missing one is missing data.
+        self.may_omit_chunks = document["zarr_format"] != 2 or "dimension_separator" in document
+        if 0 in self.chunks:
             raise ValueError("its chunks are empty")
+        self._sharding: Sharding | None = None
+        if [name for name, _ in codecs] == ["sharding_indexed"]:
+            self._sharding = Sharding(codecs[0][1], self.chunks, self.dtype, self.fill)
+            self.chunks = self._sharding.inner_shape
         if self.shape and min(self.chunks[0], self.shape[0]) * self._row_bytes > limits.RECORD_BYTES:
             raise ValueError(f"one chunk's rows are over the limit of {limits.RECORD_BYTES} bytes")
-        self.decoder = ChunkDecoder(codecs, self.chunks, self.dtype)
+        self.decoder = (
+            self._sharding.inner if self._sharding else ChunkDecoder(codecs, self.chunks, self.dtype, self.fill)
+        )
 
     @property
     def _row_bytes(self) -> int:
@@ -88,8 +112,8 @@ class Array:
         return itertools.product([block], *map(range, counts))
 
     def file_of(self, tile: tuple[int, ...]) -> str:
-        if self._per_shard:
-            tile = tuple(each // count for each, count in zip(tile, self._per_shard, strict=True))
+        if self._sharding:
+            tile = tuple(each // count for each, count in zip(tile, self._sharding.counts, strict=True))
         return f"{self.key}/{self._chunk_key(tile)}"
 
     def missing_files(self, block: int) -> list[str]:
@@ -98,16 +122,16 @@ class Array:
     def chunk_bytes(self, tile: tuple[int, ...]) -> bytes | None:
         """None for a chunk that its shard says was never written. Raises FileNotFoundError if there is no file."""
         file = self.file_of(tile)
+        sharding = self._sharding
         data = (
-            self._files.read(file, self._index_offset, self._index_size) if self._per_shard else self._files.read(file)
+            self._files.read(file, sharding.index_offset, sharding.index_size) if sharding else self._files.read(file)
         )
         if data is None:
             raise FileNotFoundError(file)
-        if not self._per_shard:
+        if not sharding:
             return data
-        inside = tuple(each % count for each, count in zip(tile, self._per_shard, strict=True))
-        offset, size = self._index.decode(data)[inside].tolist()
-        return None if offset == _NOT_WRITTEN else self._files.read(file, offset, size)
+        span = sharding.span(data, tuple(each % count for each, count in zip(tile, sharding.counts, strict=True)))
+        return span and self._files.read(file, *span)
 
     def block(self, block: int, must_exist: bool) -> np.ndarray:
         """The rows of one row of chunks. Without `must_exist`, a missing file is the fill value, as Zarr has it."""
@@ -118,13 +142,13 @@ class Array:
             part = out[tuple(slice(at, at + size) for at, size in zip(corner, self.chunks, strict=True))]
             try:
                 data = self.chunk_bytes(tile)
-                part[...] = self._fill if data is None else self.decoder.decode(data)[tuple(map(slice, part.shape))]
+                part[...] = self.fill if data is None else self.decoder.decode(data)[tuple(map(slice, part.shape))]
             except FileNotFoundError as error:
-                if must_exist or error.args[0] != self.file_of(tile):
-                    raise ChunkError(self.file_of(tile), "the chunk is missing; finish the download") from error
-                part[...] = self._fill
+                if must_exist:
+                    raise ChunkError(self.file_of(tile), missing_chunk()) from error
+                part[...] = self.fill
             except (OSError, ValueError) as error:
-                raise ChunkError(self.file_of(tile), str(error)) from error
+                raise ChunkError(self.file_of(tile), error) from error
         return np.char.decode(out, errors="surrogateescape") if out.dtype.kind == "S" else out
 
     def whole(self, must_exist: bool) -> np.ndarray:

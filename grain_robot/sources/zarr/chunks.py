@@ -1,5 +1,6 @@
 """Decodes one chunk. Reading it through Zarr costs twenty times the codec's own time for a small chunk."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from grain_robot import limits
 
+_NOT_WRITTEN = 2**64 - 1
 IMAGE_CODECS = {f"imagecodecs_{name}": name for name in ("jpegxl", "jpeg2k", "jpeg", "png")}
 _BOUNDED = ("zstd", "zlib", "gzip")
 # Never `pickle` or its like, which would run code stored in the dataset.
@@ -21,8 +23,72 @@ _NUMCODECS = (
 )
 
 
+class UnsupportedError(ValueError):
+    """The array is valid Zarr, but of a kind that we do not read."""
+
+
+def named(codecs: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    return [(codec["name"], codec.get("configuration", {})) for codec in codecs]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checksum:
+    is_first: bool
+
+    def decode(self, data: Any) -> bytes:
+        data = bytes(data)
+        content, checksum = (data[4:], data[:4]) if self.is_first else (data[:-4], data[-4:])
+        if google_crc32c.value(content).to_bytes(4, "little") != checksum:
+            raise ValueError("checksum mismatch")
+        return content
+
+
+class Sharding:
+    """A shard: inner chunks, and an index of their byte ranges."""
+
+    def __init__(
+        self, settings: dict[str, Any], shape: tuple[int, ...], dtype: np.dtype, fill: Any, depth: int = 0
+    ) -> None:
+        self.inner_shape = tuple(settings["chunk_shape"])
+        if depth > limits.NESTING:
+            raise ValueError(f"its shards are nested over the limit of {limits.NESTING} levels")
+        if 0 in self.inner_shape or any(outer % each for outer, each in zip(shape, self.inner_shape, strict=True)):
+            raise ValueError("its chunks are empty, or do not divide its shards")
+        self._shape, self._dtype, self._fill = shape, dtype, fill
+        self.counts = tuple(outer // each for outer, each in zip(shape, self.inner_shape, strict=True))
+        self.inner = ChunkDecoder(named(settings["codecs"]), self.inner_shape, dtype, fill, depth)
+        self._index = ChunkDecoder(named(settings["index_codecs"]), (*self.counts, 2), np.dtype(np.uint64))
+        self.index_size = 16 * math.prod(self.counts) + 4 * len(self._index.names)
+        self.index_offset = 0 if settings.get("index_location") == "start" else -self.index_size
+
+    def span(self, index: bytes, place: tuple[int, ...]) -> tuple[int, int] | None:
+        """An inner chunk's offset and size, or None if it was never written."""
+        offset, size = self._index.decode(index)[place].tolist()
+        return None if offset == _NOT_WRITTEN else (offset, size)
+
+    def decode(self, data: Any) -> np.ndarray:
+        """The whole shard, where other codecs around it keep its chunks from being read one by one."""
+        data, out = bytes(data), np.full(self._shape, self._fill, self._dtype)
+        index = self._index.decode(data[self.index_offset :][: self.index_size])
+        for place in np.ndindex(self.counts):
+            offset, size = index[place].tolist()
+            if offset != _NOT_WRITTEN:
+                part = tuple(
+                    slice(at * side, (at + 1) * side) for at, side in zip(place, self.inner_shape, strict=True)
+                )
+                out[part] = self.inner.decode(data[offset : offset + size])
+        return out
+
+
 class ChunkDecoder:
-    def __init__(self, codecs: Sequence[tuple[str, dict[str, Any]]], shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(
+        self,
+        codecs: Sequence[tuple[str, dict[str, Any]]],
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        fill: Any = 0,
+        depth: int = 0,
+    ) -> None:
         """`codecs` are names and settings, in the order in which the writer applied them."""
         self._shape, self._dtype = shape, dtype
         self._axes = list(range(len(shape)))
@@ -37,15 +103,20 @@ class ChunkDecoder:
                 self._axes = [self._axes[axis] for axis in settings["order"]]
             elif name == "bytes":
                 self._dtype = dtype.newbyteorder(">" if settings.get("endian") == "big" else "<")
-            elif name in ("blosc", "crc32c", *_BOUNDED, *IMAGE_CODECS):
+            elif name == "sharding_indexed":
+                stored = tuple(shape[axis] for axis in self._axes)
+                self._steps.insert(0, (name, Sharding(settings, stored, dtype, fill, depth + 1)))
+            elif name == "crc32c":
+                self._steps.insert(0, (name, _Checksum(settings.get("location") == "start")))
+            elif name in ("blosc", *_BOUNDED, *IMAGE_CODECS):
                 self._steps.insert(0, (name, None))
             elif name in _NUMCODECS:
                 self._steps.insert(0, (name, numcodecs.get_codec({**settings, "id": name})))
             else:
-                raise ValueError(f"the codec {name!r} is not supported")
+                raise UnsupportedError(f"the codec {name!r} is not supported")
         self.names = [IMAGE_CODECS.get(name, name) for name, _ in reversed(self._steps)]
-        if dtype.hasobject and "vlen-utf8" not in self.names:
-            raise ValueError("it holds objects that are not text")
+        if dtype.hasobject and not {"vlen-utf8", "sharding_indexed"}.intersection(self.names):
+            raise UnsupportedError("it holds objects that are not text")
         self.is_image_file = self.names in [[name] for name in IMAGE_CODECS.values()] and self._axes == sorted(
             self._axes
         )
@@ -62,11 +133,6 @@ class ChunkDecoder:
         return data.reshape([self._shape[axis] for axis in self._axes]).transpose(np.argsort(self._axes))
 
     def _undo(self, name: str, data: Any) -> Any:
-        if name == "crc32c":
-            data = bytes(data)
-            if google_crc32c.value(data[:-4]).to_bytes(4, "little") != data[-4:]:
-                raise ValueError("checksum mismatch")
-            return data[:-4]
         if name == "blosc":
             size, _, stored = struct.unpack_from("<III", data, 4)
             if stored != len(data) or size > self._most:  # Blosc trusts its header, and would read past the end.

@@ -1,9 +1,11 @@
-"""The files of a Zarr store, in a folder or a zip. Any thread may read, and no file stays open."""
+"""The files of a Zarr store, in a folder or a zip, as they were at opening. No file stays open."""
 
 import os
+import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -11,10 +13,12 @@ import numpy as np
 from grain_robot import limits
 from grain_robot.errors import DatasetError
 from grain_robot.storage import documents
-from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot, path_of
 
 ARRAY_DOCUMENTS = (".zarray", "zarr.json")
+_FOREIGN = (".", "@", "__")  # The folders of other programs start like this.
+_ZARR_FILE = re.compile(r"\.zarray|\.zgroup|zarr\.json|c|(c\.)?[\d.]+")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -27,21 +31,17 @@ class Files(Protocol):
     def folders(self, key: str) -> list[str]: ...
 
     def stamp(self, key: str) -> str:
-        """Identifies the files below `key` as they are now."""
+        """Identifies the files below `key` as they were at opening."""
 
 
 def open_files(root: Location) -> Files:
     return _Folder(root) if os.path.isdir(root.path) else _Zip(root)
 
 
-def _read(path: str, offset: int, size: int) -> bytes:
+def _read(descriptor: int, offset: int, size: int) -> bytes:
     if size > limits.RECORD_BYTES:
         raise ValueError(f"it has {size} bytes, over the limit of {limits.RECORD_BYTES}")
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(descriptor, size, offset)
-    finally:
-        os.close(descriptor)
+    return os.pread(descriptor, size, offset)
 
 
 def _span(total: int, offset: int, size: int | None) -> tuple[int, int]:
@@ -51,31 +51,48 @@ def _span(total: int, offset: int, size: int | None) -> tuple[int, int]:
 
 class _Folder:
     def __init__(self, root: Location) -> None:
-        self._root = root
+        self._root, self._snapshot = root, Snapshot()
+        self._folders: dict[str, list[str]] = {}
+        self._snapshot.add([path for group in ("data", "meta") for path in self._walk(group, 0)])
+
+    def _walk(self, key: str, depth: int) -> Iterator[str]:
+        """The files that Zarr reads below a key. What other programs leave there is passed over."""
+        if depth > 2 * limits.NESTING:  # A chunk's path may have a folder for each axis.
+            raise DatasetError(f"{self._root / key} is nested over the limit of {limits.NESTING} levels.")
+        try:
+            entries = sorted(os.scandir(f"{self._root}/{key}"), key=lambda entry: entry.name)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        self._folders[key] = [each.name for each in entries if each.is_dir() and not each.name.startswith(_FOREIGN)]
+        yield from (each.path for each in entries if each.is_file() and _ZARR_FILE.fullmatch(each.name))
+        for name in self._folders[key]:
+            yield from self._walk(f"{key}/{name}", depth + 1)
 
     def read(self, key: str, offset: int = 0, size: int | None = None) -> bytes | None:
         path = f"{self._root}/{key}"
-        try:
-            return _read(path, *_span(os.path.getsize(path), offset, size))
-        except FileNotFoundError:
+        total = self._snapshot.size(path)
+        if total is None:
             return None
+        with self._snapshot.opened(path) as descriptor:
+            return _read(descriptor, *_span(total, offset, size))
 
     def has(self, key: str) -> bool:
-        return os.path.isfile(f"{self._root}/{key}")
+        return self._snapshot.size(f"{self._root}/{key}") is not None
 
     def folders(self, key: str) -> list[str]:
-        return (self._root / key).folders()
+        return self._folders.get(key, [])
 
     def stamp(self, key: str) -> str:
-        return Local(f"{self._root}/{key}").stamp()
+        return self._snapshot.digest(f"{self._root}/{key}/" if key else "")
 
 
 class _Zip:
     def __init__(self, root: Location) -> None:
-        self._path = root.path
-        with documents.parsing(root):
+        self._path, self._snapshot = root.path, Snapshot()
+        self._snapshot.add([root.path])
+        with documents.parsing(root), self._snapshot.opened(root.path) as descriptor:
             try:
-                with zipfile.ZipFile(root.path) as archive:
+                with zipfile.ZipFile(path_of(descriptor)) as archive:
                     members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
             except (zipfile.BadZipFile, NotImplementedError) as error:
                 raise ValueError(f"the zip is cut short or damaged ({error})") from error
@@ -94,16 +111,20 @@ class _Zip:
     def read(self, key: str, offset: int = 0, size: int | None = None) -> bytes | None:
         if key not in self._numbers:
             return None
+        with self._snapshot.opened(self._path) as descriptor:
+            return self._member(descriptor, key, offset, size)
+
+    def _member(self, descriptor: int, key: str, offset: int, size: int | None) -> bytes:
         header, stored, total, crc, method = self._members[self._numbers[key]].tolist()
-        fields = _read(self._path, header, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+        fields = _read(descriptor, header, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
         magic, name_size, extra_size = _LOCAL_HEADER.unpack(fields)
         if magic != b"PK\x03\x04" or method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("the zip member is damaged, or compressed with something other than deflate")
         base = header + _LOCAL_HEADER.size + name_size + extra_size
         start, count = _span(total, offset, size)
         if method == zipfile.ZIP_STORED and count < total:
-            return _read(self._path, base + start, count)
-        data = _read(self._path, base, stored)
+            return _read(descriptor, base + start, count)
+        data = _read(descriptor, base, stored)
         if method == zipfile.ZIP_DEFLATED:
             try:
                 data = zlib.decompressobj(-15).decompress(data, min(total, limits.RECORD_BYTES) + 1)
@@ -118,7 +139,7 @@ class _Zip:
 
     def folders(self, key: str) -> list[str]:
         below = (each.removeprefix(f"{key}/") for each in self._folders if each.startswith(f"{key}/"))
-        return sorted({each.partition("/")[0] for each in below})
+        return sorted({each.partition("/")[0] for each in below if not each.startswith(_FOREIGN)})
 
     def stamp(self, key: str) -> str:
-        return f"{Local(self._path).stamp()}/{key}"
+        return f"{self._snapshot.digest()}/{key}"

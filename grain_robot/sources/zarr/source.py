@@ -14,7 +14,9 @@ from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn
 from grain_robot.sources.frames import FrameSink
-from grain_robot.sources.zarr.array import Array, ChunkError, read_document
+from grain_robot.sources.reopening import reopen
+from grain_robot.sources.zarr.array import Array, ChunkError, fills_missing_chunks, missing_chunk, read_document
+from grain_robot.sources.zarr.chunks import UnsupportedError
 from grain_robot.sources.zarr.files import open_files
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -31,9 +33,16 @@ def _as_bytes(values: np.ndarray) -> np.ndarray | None:
 
 
 class ZarrSource(DecodingSource):
-    def __init__(self, root: Location) -> None:
+    def __init__(self, root: Location, fills: bool | None = None) -> None:
+        """`fills` is given for a copy in another process, which also repeats no warning."""
         self._root, self._files = root, open_files(root)
+        self._fills = fills_missing_chunks() if fills is None else fills
+        self._unsupported: dict[str, str] = {}
         self._arrays, self._meta = dict(self._find("data")), dict(self._find("meta"))
+        if self._unsupported and not self._arrays:
+            raise DatasetError(f"No field can be read. {next(iter(self._unsupported.values()))}")
+        for reason in self._unsupported.values() if fills is None else ():
+            _log.warning("%s It is left out.", reason)
         if "episode_ends" not in self._meta or not self._arrays:
             raise DatasetError(f"{root} is not a replay buffer: it needs meta/episode_ends and arrays under data/.")
         ends = self._read_meta("episode_ends", must_exist=True)
@@ -42,17 +51,25 @@ class ZarrSource(DecodingSource):
         super().__init__(
             {name: self._field_of(array) for name, array in self._arrays.items()}, lengths, None, str(root)
         )
-        self._set_info(format="Zarr")
+        absent = {name: (Field((), np.int64), reason) for name, reason in self._unsupported.items()}
+        self._set_info(format="Zarr", absent=absent, unsupported=frozenset(absent))
         self._warned: set[str] = set()
         self._columns = {}
         for name, array in self._arrays.items():
             if not (self._fields[name].kind == "image" and array.has_frame_files):
                 starts = np.minimum(np.arange(0, len(self) + array.chunks[0], array.chunks[0]), len(self))
-                load, content = functools.partial(self._block, name), functools.partial(self._files.stamp, array.key)
+                load, content = functools.partial(self._block, name), functools.partial(self._content, array.key)
                 self._columns[name] = BlockColumn(self._fields[name], starts, load, content)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZarrSource, (self._root,)
+        return reopen, (str(self._root), self._identity, ZarrSource, self._root, self._fills)
+
+    @functools.cached_property
+    def _identity(self) -> str:  # type: ignore[override]
+        return self._files.stamp("")
+
+    def _content(self, key: str) -> tuple[str, bool]:
+        return self._files.stamp(key), self._fills
 
     def _find(self, key: str, depth: int = 0) -> Iterator[tuple[str, Array]]:
         if depth > limits.NESTING:
@@ -60,9 +77,9 @@ class ZarrSource(DecodingSource):
         for name in self._files.folders(key):
             child = f"{key}/{name}"
             try:
-                yield from () if name.startswith((".", "@", "__")) else self._arrays_at(child, depth)
+                yield from self._arrays_at(child, depth)
             except DatasetError as error:
-                if child.startswith("data/") or child == "meta/episode_ends":
+                if child.startswith("data/") or child == "meta/episode_ends" or isinstance(error.__cause__, OSError):
                     raise
                 _log.warning("%s It is left out of the episodes' metadata.", error)
 
@@ -73,7 +90,11 @@ class ZarrSource(DecodingSource):
                 return [(key.partition("/")[2], Array(self._files, key, document))]
         except (OSError, ArithmeticError, *MALFORMED) as error:
             file = self._root / key / (".zarray" if self._files.has(f"{key}/.zarray") else "zarr.json")
-            raise DatasetError(f"Cannot read {file}: {documents.explain(file, error)}.") from error
+            reason = f"Cannot read {file}: {documents.explain(file, error)}."
+            if not isinstance(error, UnsupportedError) or not key.startswith("data/"):
+                raise DatasetError(reason) from error
+            self._unsupported[key.partition("/")[2]] = reason
+            return []
         below = list(self._find(key, depth + 1))
         if not below and not any(self._files.has(f"{key}/{each}") for each in (".zgroup", "zarr.json")):
             raise DatasetError(
@@ -83,7 +104,7 @@ class ZarrSource(DecodingSource):
 
     def _read_meta(self, name: str, must_exist: bool = False) -> np.ndarray:
         try:
-            return self._meta[name].whole(must_exist)
+            return self._meta[name].whole(must_exist or not (self._fills or self._meta[name].may_omit_chunks))
         except (ValueError, IndexError) as error:
             file = self._root / getattr(error, "key", self._meta[name].key)
             raise DatasetError(f"Cannot read {file}: {documents.explain(file, error)}.") from error
@@ -110,7 +131,7 @@ class ZarrSource(DecodingSource):
         if is_image and dtype == np.float32 and shape[2] == 3 and array.shape[0]:
             # Push-T keeps 8-bit pictures as floats. As bytes, all of it fits the cache.
             try:
-                first = array.block(0, must_exist=True)
+                first = array.block(0, must_exist=not self._fills)
             except ChunkError as error:
                 raise DatasetError(f"Cannot read {self._root / error.key}: {describe(error)}.") from error
             dtype = np.dtype(np.uint8) if first.max() > 1 and _as_bytes(first) is not None else dtype
@@ -119,6 +140,10 @@ class ZarrSource(DecodingSource):
         except DatasetError as error:
             raise DatasetError(f"{self._root / array.key}: {error}") from error
 
+    def _must_exist(self, name: str) -> bool:
+        """Whether a missing chunk is an error. Only numbers from a writer that omits chunks are filled unasked."""
+        return not self._fills and (self._is_picture(name) or not self._arrays[name].may_omit_chunks)
+
     def _is_picture(self, name: str) -> bool:
         shape = self._fields[name].shape
         return self._fields[name].kind == "image" or (len(shape) > 1 and min(shape[-2:]) >= 4 * _SMALLEST_IMAGE)
@@ -126,11 +151,13 @@ class ZarrSource(DecodingSource):
     def _block(self, name: str, block: int, row: int) -> np.ndarray:
         array, field = self._arrays[name], self._fields[name]
         try:
-            values = array.block(block, must_exist=self._is_picture(name))
+            values = array.block(block, self._must_exist(name))
         except ChunkError as error:
             file = self._root / error.key
-            raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
-        if name not in self._warned and (missing := array.missing_files(block)):
+            raise access.damaged_row(
+                self, file, error.cause, name, row, documents.explain(file, error.cause)
+            ) from error
+        if not self._fills and name not in self._warned and (missing := array.missing_files(block)):
             self._warned.add(name)
             _log.warning(self._missing_chunk(missing[0]))
         if field.dtype == np.uint8 and values.dtype != np.uint8:
@@ -149,7 +176,7 @@ class ZarrSource(DecodingSource):
 
     def _check(self, episode: int) -> list[str]:
         first, stop = self._starts[episode : episode + 2].tolist()
-        arrays = (array for name, array in self._arrays.items() if not self._is_picture(name) and first < stop)
+        arrays = (array for name, array in self._arrays.items() if not self._must_exist(name) and first < stop)
         blocks = ((each, range(first // each.chunks[0], (stop - 1) // each.chunks[0] + 1)) for each in arrays)
         missing = [key for each, span in blocks for block in span for key in each.missing_files(block)]
         narrowed = [name for name, array in self._arrays.items() if self._fields[name].dtype == np.uint8 != array.dtype]
@@ -166,25 +193,33 @@ class ZarrSource(DecodingSource):
         if field in self._columns:
             self._columns[field].frames(rows, sink)
         else:
-            self._each_file(field, rows, sink.decode)
+            self._each_file(field, rows, sink.decode, lambda i: sink.put(i, self._filled_frame(field)))
 
     def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
         if field in self._columns:
             return None
         found = [b""] * len(rows)
-        self._each_file(field, rows, found.__setitem__)
-        return found
+        self._each_file(field, rows, found.__setitem__, lambda i: None)
+        return found if all(found) else None
 
-    def _each_file(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:
+    def _filled_frame(self, name: str) -> np.ndarray:
+        return np.full(self._fields[name].shape, self._arrays[name].fill, self._fields[name].dtype)
+
+    def _each_file(
+        self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None], fill: Callable[[int], None]
+    ) -> None:
         array = self._arrays[name]
 
         def work(piece: slice) -> None:
             for i, row in enumerate(rows[piece].tolist(), piece.start):
                 try:
-                    data = array.chunk_bytes((row, 0, 0, 0))
-                    if data is None:
-                        raise FileNotFoundError
-                    use(i, data)
+                    if self._files.has(array.file_of((row, 0, 0, 0))):
+                        data = array.chunk_bytes((row, 0, 0, 0))
+                    elif self._fills:
+                        data = None
+                    else:
+                        raise missing_chunk()
+                    fill(i) if data is None else use(i, data)
                 except (OSError, ValueError) as error:
                     file = self._root / array.file_of((row, 0, 0, 0))
                     raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error

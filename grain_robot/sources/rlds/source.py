@@ -1,0 +1,111 @@
+"""RLDS read in place: our store's tables, with byte ranges that point into the shards."""
+
+import copy
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.core.field import Field, empty_rows
+from grain_robot.errors import DatasetError
+from grain_robot.sources import access
+from grain_robot.sources.cache import memory
+from grain_robot.sources.reopening import reopen
+from grain_robot.sources.rlds import shards
+from grain_robot.sources.rlds.episode import RldsEpisode
+from grain_robot.sources.rlds.index import ensure_index
+from grain_robot.sources.rlds.scan import RldsScan
+from grain_robot.sources.rows import block_of, groups
+from grain_robot.sources.splits import split_names
+from grain_robot.sources.store import disk_cache
+from grain_robot.sources.store.manifest import MANIFEST
+from grain_robot.sources.store.source import StoreSource
+from grain_robot.storage.location import Location, Range
+from grain_robot.storage.paths import locate
+
+
+def open_rlds(root: Location, split: str | None = "all", allow_lost: bool = False) -> "RldsSource":
+    scan = RldsScan(root)
+    needed = split_names(split, list(dict.fromkeys(shard.split for shard in scan.shards)), root)
+    for shard, file in zip(scan.shards, scan.files, strict=True):
+        if not allow_lost and shard.split in needed and file not in scan.listing:  # Say so before hours of indexing.
+            raise DatasetError(f"The shard {root / file} is missing. Finish the download.")
+    shared = os.environ.get("GRAIN_ROBOT_INDEX")
+    index = ensure_index(scan, locate(shared) if shared else None)
+    try:
+        source = _source(scan, index)
+    except DatasetError as error:
+        raise DatasetError(f"{error} To rebuild this index, delete {index}.") from error
+    disk_cache.make_room(0)
+    return source
+
+
+def _source(scan: RldsScan, index: Location) -> "RldsSource":
+    return (RldsSource if scan.container == "tfrecord" else _CompressedRldsSource)(scan, index)
+
+
+def _open_again(root: Location, index: Location) -> "RldsSource":
+    """In a worker: the same index, whose checksums guard every byte that is read from the shards."""
+    return _source(RldsScan(root, is_quiet=True), index) if (index / MANIFEST).size() else open_rlds(root, "all", True)
+
+
+class RldsSource(StoreSource):
+    def __init__(self, scan: RldsScan, index: Location) -> None:
+        super().__init__(scan.root, index)
+        self._index, self._leaves, self._listing = index, scan.leaves, scan.listing
+        # An index of the first release calls a picture that was declared as a tensor an array.
+        self._fields |= {
+            name: field for name, field in scan.fields.items() if field.kind == "image" and name in self._fields
+        }
+        absent = {name: (Field((), np.int64), reason) for name, reason in scan.unsupported.items()}
+        self._set_info(format="RLDS", absent=absent, unsupported=frozenset(absent))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (str(self._root), self._identity, _open_again, self._root, self._index)
+
+    def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        if self._columns[name].encoding != "example":
+            return super()._values(name, rows)
+        out = empty_rows(self._fields[name], len(rows))
+        for episode, where, steps in self.by_episode(rows):
+            values = memory.get((self._identity, name, episode), functools.partial(self._parsed, name, rows[where[:1]]))
+            for place, step in zip(where.tolist(), steps.tolist(), strict=True):
+                out[place] = copy.deepcopy(values[step])
+        return out
+
+    def _parsed(self, name: str, row: np.ndarray) -> np.ndarray:
+        """All the values of a field in this row's episode."""
+        return RldsEpisode(self._records(name, row)[0], 0, self._leaves, access.name_of(self)).values(name)
+
+
+class _CompressedRldsSource(RldsSource):
+    """TFDS's `array_record` files compress each episode, so a step costs its whole episode, which is then cached."""
+
+    def _fetch(self, ranges: list[Range], rows: np.ndarray) -> list[bytes | Exception]:
+        found: list[Any] = [b""] * len(rows)
+
+        def work(task: tuple[int, np.ndarray]) -> None:
+            episode, where = task
+            try:
+                record = memory.get((self._identity, episode), functools.partial(self._record, episode))
+            except (OSError, ValueError) as error:
+                record = error
+            for i in where.tolist():
+                _, offset, size = ranges[i]
+                found[i] = record if isinstance(record, Exception) else record[offset : offset + size]
+
+        threads.for_each(work, groups(block_of(self._starts, rows)))
+        return found
+
+    def _forget(self, row: int) -> None:
+        memory.forget((self._identity, int(block_of(self._starts, np.array(row)))))
+
+    def _record(self, episode: int) -> Any:
+        shard = int(block_of(self._shard_starts, np.array(episode)))
+        entry, number = self._shards[shard], episode - int(self._shard_starts[shard])
+        file = self._root / entry["file"]
+        if not file.remote:
+            return shards.local_array_record(file.path, number)
+        return shards.remote_array_record(file, entry["size"], entry["chunks"], entry["episodes"], number)
