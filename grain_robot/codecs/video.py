@@ -71,16 +71,30 @@ class Video:
             return times
         # Otherwise it lists when frames are decoded. If those times are evenly spaced, so are the times shown.
         steps = np.diff(times)
-        is_even = len(times) > _MOST_REORDERED and steps[0] > 0 and (steps == steps[0]).all()
-        return times - times[0] + (self._stream.start_time or 0) if is_even else None
+        if len(times) <= _MOST_REORDERED or steps[0] <= 0 or (steps != steps[0]).any():
+            return None
+        shown = times - times[0] + (self._stream.start_time or 0)
+        if shown[0] == times[0]:
+            return shown
+        # Decoding times lag behind, so they say nothing of the gaps between the last few frames.
+        last = self._scanned_times(int(shown[-_MOST_REORDERED]))
+        return shown if np.array_equal(last[-_MOST_REORDERED:], shown[-_MOST_REORDERED:]) else None
 
-    def _scanned_times(self) -> np.ndarray:
+    def _scanned_times(self, since: int | None = None) -> np.ndarray:
         with _as_value_errors():
-            self._container.seek(self._stream.start_time or 0, stream=self._stream)
+            self._container.seek((self._stream.start_time or 0) if since is None else since, stream=self._stream)
             packets = self._container.demux(self._stream)
             return np.sort(
                 np.array([each.pts for each in packets if each.pts is not None and not each.is_discard], int)
             )
+
+    def pixel_format(self) -> str:
+        """That of the first frame, as the header need not say."""
+        with _as_value_errors():
+            frame = next(self._decode_from(self._stream.start_time or 0), None)
+        if frame is None:
+            raise ValueError("the video is damaged")
+        return str(frame.format.name)
 
     def frames_at(self, times: Iterable[int], pixel_format: str = "rgb24") -> Iterator[np.ndarray]:
         """The pictures at ascending times, decoding only from the key frame before each."""

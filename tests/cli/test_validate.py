@@ -9,7 +9,8 @@ from grain_robot.codecs import images
 from grain_robot.sample_data.arm import arm_episode
 from grain_robot.sample_data.rlds import write_rlds
 from tests.support import everything, flip
-from tests.writers import minestudio
+from tests.writers import minestudio, pictures
+from tests.writers.lerobot import write_lerobot
 
 
 @pytest.mark.parametrize("name", ["droid", "store", "pusht", "umi", "minestudio", "lerobot"])
@@ -65,6 +66,21 @@ def test_good_minestudio_episodes_are_named_where_numbers_depend_on_modalities(c
     root = minestudio.write_store(tmp_path / "store", episodes)
     assert cli("validate", root, "--good-episodes", tmp_path / "good.json").code == 0
     assert everything(gr.configs.minestudio(root, 8), episodes=tmp_path / "good.json")["episode"].tolist() == ["b", "c"]
+
+
+def test_missing_and_short_videos_are_damage_and_surplus_frames_a_warning(cli, tmp_path):
+    root = write_lerobot(tmp_path / "data", [4] * 4, "v2.1")
+    videos = sorted(root.rglob("*.mp4"))
+    videos[0].unlink()
+    for episode, count in ((1, 3), (2, 6)):
+        videos[episode].write_bytes(pictures.video(pictures.frames(episode, count, (64, 96)), rate=10))
+    done = cli("validate", root, "--good-episodes", tmp_path / "good.json")
+    assert done.code == 1 and json.loads((tmp_path / "good.json").read_text()) == [2, 3]
+    missing, short, surplus = ([line for line in done.out.splitlines() if str(file) in line] for file in videos[:3])
+    assert len(missing) == len(short) == len(surplus) == 1 and str(videos[3]) not in done.out
+    assert "DAMAGE" in missing[0] and "missing" in missing[0]
+    assert "DAMAGE" in short[0] and "step 3: the video has 3 frames" in short[0]
+    assert "DAMAGE" not in surplus[0] and "2 surplus frames of 6" in surplus[0]
 
 
 SHARED = {

@@ -1,4 +1,5 @@
 import shutil
+import tracemalloc
 
 import av
 import numpy as np
@@ -82,7 +83,7 @@ def test_other_writers_quirks(tmp_path):
     ("file", "change", "message"),
     [
         (EPISODES, replace("length", lambda lengths: lengths + 1), "13 rows with episode_index 0, but meta/ lists 14"),
-        (EPISODES, replace("data/file_index", lambda files: 1 - files), "0 rows with episode_index 0"),
+        ("data/chunk-000/file-000.parquet", lambda table: table[13:], "0 rows with episode_index 0"),
         (EPISODES, lambda table: table.drop_columns("data/file_index"), "no 'data/file_index'"),
         (EPISODES, lambda table: pa.concat_tables([table, table[:1]]), "listed twice"),
         (EPISODES, replace(f"videos/{VIDEO}/file_index", lambda files: 1 - files), "mp4.*frames"),
@@ -106,11 +107,99 @@ def test_a_miscounted_episode_spares_the_others_in_its_files(tmp_path):
             gr.open_source(tmp_path).episode(0, [name])
 
 
-def test_a_video_with_too_few_frames_is_an_error(tmp_path):
+def test_rows_are_found_in_whichever_files_hold_them(tmp_path):
+    root = write_lerobot(tmp_path, LENGTHS)
+    edit_table(root / EPISODES, replace("data/file_index", lambda files: 1 - files))
+    file = root / "data/chunk-000/file-001.parquet"
+    pq.write_table(pq.read_table(file)[11:], file.with_name("file-002.parquet"))
+    edit_table(file, lambda table: table[:11])
+    assert_shows_itself(root)
+
+
+def test_a_short_video_spoils_only_the_steps_that_it_lacks(tmp_path):
     root = write_lerobot(tmp_path, LENGTHS, "v2.1")
     next(root.rglob("episode_000000.mp4")).write_bytes(pictures.video(pictures.frames(0, 12, (64, 96)), rate=10))
-    with pytest.raises(gr.DatasetError, match="episode_000000.mp4.*12 frames"):
-        gr.open_source(root)[0]
+    with pytest.raises(gr.DatasetError, match="episode_000000.mp4.*step 12.*12 frames"):
+        gr.open_source(root)[12]
+    rows = everything(gr.configs.lerobot(root, episodes=[0]), filters=(gr.transforms.Trim(end=1),))
+    assert pictures.read_back(rows[VIDEO])[1].tolist() == list(range(12))
+
+
+def test_a_to_timestamp_that_names_the_last_frame_loses_no_step(tmp_path):
+    stops = pa.array([1.2, 1.7, 3.7, 0.8])
+    edit_table(
+        write_lerobot(tmp_path, LENGTHS) / EPISODES,
+        lambda table: table.append_column(f"videos/{VIDEO}/to_timestamp", stops),
+    )
+    assert_shows_itself(tmp_path)
+
+
+def test_a_slower_video_gives_the_nearest_frame(tmp_path):
+    root = write_lerobot(tmp_path, [5, 4])
+    next(root.rglob("*.mp4")).write_bytes(pictures.video(pictures.frames(0, 5, (64, 96)), rate=5))
+    assert pictures.read_back(gr.open_source(root).read(VIDEO, np.arange(9)))[1].tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 4]
+
+
+@pytest.mark.parametrize("late", [7, 29])
+def test_a_frame_that_is_stamped_20_ms_late_is_still_its_steps(tmp_path, late):
+    root = write_lerobot(tmp_path, [30], "v2.1")
+    times = [5 * frame + (frame == late) for frame in range(30)]
+    movie = pictures.video(pictures.frames(0, 30, (64, 96)), rate=50, times=times, g=12, bf=3)
+    next(root.rglob("*.mp4")).write_bytes(movie)
+    assert_shows_itself(root)
+
+
+def test_hevc_episodes_of_a_few_frames(tmp_path):
+    assert_shows_itself(write_lerobot(tmp_path, [1, 2, 3], "v2.1", "libx265"))
+
+
+def test_a_missing_video_is_refused_before_training_unless_it_is_not_used(tmp_path):
+    root = write_lerobot(tmp_path, [2, 2], "v2.1")
+    next(root.rglob("episode_000001.mp4")).unlink()
+    with pytest.raises(gr.DatasetError, match="episode_000001.mp4 is missing"):
+        gr.make_loader(gr.configs.lerobot(root))
+    assert len(everything(gr.configs.lerobot(root, episodes=[0]))[VIDEO]) == 2
+    assert len(everything(gr.configs.lerobot(root, fields=["action"]))["action"]) == 4
+
+
+def test_gaps_in_episode_numbers_are_pointed_out(tmp_path, caplog):
+    root = write_lerobot(tmp_path, [2] * 4)
+    edit_table(root / EPISODES, lambda table: table.take([0, 2, 3]))
+
+    def chosen(**settings):
+        return set(everything(gr.configs.lerobot(root, fields=["episode_index"]), **settings)["episode_index"].tolist())
+
+    assert chosen(filters=(gr.transforms.Where(lambda metadata: metadata["episode_index"] == 2),)) == {2}
+    assert chosen(episodes=[0]) == {0} and not caplog.text
+    assert chosen(episodes=[2]) == {3} and "2 is the episode whose episode_index is 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("info.json", '"fps": 10', '"fps": null', "info.json.*null for 'fps'"),
+        ("info.json", '"fps"', '"storage_format": "lance", "fps"', "info.json.*storage_format is 'lance'"),
+        ("episodes.jsonl", '"length": 3', '"length": null', "episodes.jsonl.*episode 0 has null for 'length'"),
+        ("episodes.jsonl", '"length": 3', '"length" 3', "episodes.jsonl.*line 2"),
+    ],
+)
+def test_a_fault_in_json_names_its_key_or_line(tmp_path, file, old, new, message):
+    file = write_lerobot(tmp_path, [3, 2], "v2.1") / "meta" / file
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(gr.DatasetError, match=message):
+        gr.open_source(tmp_path)
+
+
+def test_a_huge_wrong_length_is_refused_before_memory_is_set_aside(tmp_path):
+    file = write_lerobot(tmp_path, [3, 2], "v2.1") / "meta/episodes.jsonl"
+    file.write_text(file.read_text().replace('"length": 3', f'"length": {2**28}'))
+    tracemalloc.start()
+    try:
+        with pytest.raises(gr.DatasetError, match=f"3 rows with episode_index 0, but meta/ lists {2**28}"):
+            gr.make_loader(gr.configs.lerobot(tmp_path)).batch(0)
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_camera_without_files_fails_only_those_who_ask(data, copy, caplog):
@@ -130,7 +219,8 @@ def test_named_splits(data, copy):
 
 def test_open_decoders_are_bounded(tmp_path):
     assert_shows_itself(write_lerobot(tmp_path, [2] * 45, "v2.1"))
-    assert 0 < sum(file.path.endswith(".mp4") for file in psutil.Process().open_files()) <= 32
+    # A decoder holds two descriptors: FFmpeg's, and one that shows whether the file has changed.
+    assert 0 < sum(file.path.endswith(".mp4") for file in psutil.Process().open_files()) <= 2 * 32
 
 
 @pytest.mark.parametrize("name", ["agilex_v21", "gr1_picknplace_v20", "pusht_scripted_v30"])
@@ -138,12 +228,18 @@ def test_real_datasets(shared, name):
     root = shared / "real/lerobot" / name
     source = gr.open_source(root)
     config = gr.configs.lerobot(root, {"action": [0, 1 / source.fps]})
-    config.batch_size = 2
+    config.update(batch_size=2, filters=(gr.transforms.Trim(end=1),))
     assert gr.make_loader(config).batch(0)["action"].shape[:2] == (2, 2)
     for camera in [name for name, field in source.fields.items() if field.kind == "image"][:1]:
         steps = np.array([0, 249, 251, 397, 120])
+        late = int(name == "gr1_picknplace_v20")  # Its timestamps start at one frame, so the last is past the video.
         with av.open(next(root.glob(f"videos/*/{camera}/episode_000000.mp4"))) as video:
             frames = {
-                i: frame.to_ndarray(format="rgb24") for i, frame in enumerate(video.decode(video=0)) if i in steps
+                i: frame.to_ndarray(format="rgb24")
+                for i, frame in enumerate(video.decode(video=0), -late)
+                if i in steps
             }
         assert (source.read(camera, steps) == np.stack([frames[step] for step in steps])).all()
+        if late:
+            with pytest.raises(gr.DatasetError, match="step 415.*416 frames"):
+                source.read(camera, np.array([415]))

@@ -83,6 +83,10 @@ class Camera:
         with self._borrowed(self.files[file]) as video:
             return video.size, video.codec
 
+    def stored_pixel_format(self, file: int) -> str:
+        with self._borrowed(self.files[file]) as video:
+            return video.pixel_format()
+
     def missing_files(self) -> dict[int, str]:
         """The episodes whose video was not there at opening."""
         absent = [number for number, file in enumerate(self.files) if self._meta.snapshot.size(file.path) is None]

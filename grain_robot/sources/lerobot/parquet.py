@@ -41,9 +41,13 @@ def holds_images(parquet: Any, name: str) -> bool:
     return pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
 
 
+def holds_text(parquet: Any, name: str) -> bool:
+    return parquet.schema_arrow.field(name).type in (pa.string(), pa.large_string())
+
+
 def holds_messages(parquet: Any, name: str) -> bool:
     kind = parquet.schema_arrow.field(name).type
-    return pa.types.is_list(kind) and pa.types.is_struct(kind.value_type)
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_struct(kind.value_type)
 
 
 def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:

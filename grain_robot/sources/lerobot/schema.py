@@ -74,6 +74,9 @@ class Schema:
             is_image = parquet.holds_images(table, name)
             kind = "language" if name.startswith("language_") and parquet.holds_messages(table, name) else ""
             self._add_column(name, {"dtype": "image" if is_image else kind, "shape": []}, table, file)
+        # The rows' own text is better than the episode list's, which cannot say when the task changes.
+        if "task" in stored and "task_index" not in stored and parquet.holds_text(table, "task"):
+            self.fields.setdefault("task", TEXT)
         if language.PERSISTENT in self.messages:
             for style in [style for style in language.STYLES if style not in self.fields]:
                 self._add_messages(style, language.PERSISTENT, style)
@@ -119,7 +122,7 @@ class Schema:
             self.absent[name] = field, f"{declared} video_path is not set."
             return
         try:
-            camera = Camera(meta, name, timestamps, "gray12le" if is_depth else "rgb24")
+            camera = Camera(meta, name, timestamps, depth.PIXEL_FORMAT if is_depth else "rgb24")
             if is_depth:
                 self.depth_codes[name] = depth.millimetres_of_codes(depth.details_of(feature))
         except DatasetError as error:
@@ -133,10 +136,14 @@ class Schema:
         if not present:
             self.absent[name] = field, f"{declared} it has no files, such as {camera.files[0]}."
             return
-        size, self.codecs[name] = field.shape[:2], "video"
+        size, self.codecs[name], pixels = field.shape[:2], "video", depth.PIXEL_FORMAT
         with contextlib.suppress(ValueError):  # Damage is reported to those who read the camera.
             size, codec = camera.describe(present[0])
             self.codecs[name] = f"{codec} video"
+            pixels = camera.stored_pixel_format(present[0]) if is_depth else pixels
+        if pixels != depth.PIXEL_FORMAT:
+            self._leave_out(name, field, f"{declared} its depth is stored as {pixels}, not {depth.PIXEL_FORMAT}.")
+            return
         self.fields[name] = Field((*size, 1), np.float32, "image") if is_depth else Field((*size, 3), np.uint8, "image")
         self.cameras[name] = camera
         if depth.is_marked(feature.get("info") or feature.get("video_info")):

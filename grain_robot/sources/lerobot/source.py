@@ -44,9 +44,12 @@ class LeRobotSource(DecodingSource):
         videos = [name for name, feature in self._meta.features.items() if feature["dtype"] == "video"]
         for name in videos:
             schema.add_camera(name, self._timestamps)
-        if "task_index" in self._columns:
+        if "task_index" in self._columns and "task_index" in self._meta.features:
             self._meta.require_tasks()
-        has_task = "task_index" in self._columns or any(record.get("tasks") for record in self._meta.episodes)
+        self._has_task_index = "task_index" in self._columns and (
+            "task_index" in self._meta.features or bool(self._meta.tasks)
+        )
+        has_task = self._has_task_index or any(record.get("tasks") for record in self._meta.episodes)
         self._fields = dict(
             sorted(({"frame_index": INTEGER} | ({"task": TEXT} if has_task else {}) | schema.fields).items())
         )
@@ -122,7 +125,7 @@ class LeRobotSource(DecodingSource):
         episodes = block_of(self._starts, rows)
         if name == "frame_index":
             return rows - self._starts[episodes]
-        if "task_index" not in self._columns:
+        if not self._has_task_index:
             return objects([self._meta.first_task(episode) for episode in episodes.tolist()])
         indices, inverse = np.unique(self._column("task_index", rows).ravel(), return_inverse=True)
         for number, index in enumerate(indices.tolist()):

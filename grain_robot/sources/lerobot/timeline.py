@@ -1,6 +1,7 @@
 """Which frame of a video file each step shows.
 
-A step gets the frame nearest to `from_timestamp + timestamp`, if that is within half a frame, at any ratio of rates.
+A step gets the frame nearest to `from_timestamp + timestamp`, if that is within half a frame, at any ratio of rates,
+and is not the next episode's.
 Frames are counted instead only if the file has one frame for each row and the times do not fit it: an episode's first
 time is past the file's end, or a time inside the file is over a quarter of a frame from every frame.
 """
@@ -28,7 +29,7 @@ class Clip(NamedTuple):
 
 def frame_numbers(frames: np.ndarray, clips: Sequence[Clip], fps: float) -> tuple[list[np.ndarray], bool]:
     """Each clip's frame for each of its steps, or NO_FRAME, and whether they were counted. `frames` are in seconds."""
-    period = float(np.median(np.diff(frames))) if len(frames) > 1 else 1 / fps
+    period = _period(frames, fps)
     starts = np.array([clip.start for clip in clips])
     starts = np.nan_to_num(starts) if len(clips) == 1 else starts
     if not len(frames):
@@ -44,7 +45,8 @@ def frame_numbers(frames: np.ndarray, clips: Sequence[Clip], fps: float) -> tupl
         numbers = _nearest(frames, times - slack)  # Of two that are equally near, the earlier.
         distances, is_past = np.abs(frames[numbers] - times) - slack, times - slack > frames[-1] + period / 2
         fits = fits and not is_past[0] and bool((is_past | (distances <= period / 4)).all())
-        is_own = frames[numbers] < _start_of_next(ordered, start, clip.stop, period) - period / 2
+        end = _end_of_own(clip._replace(start=start), ordered, frames[-1] + period, period, fps)
+        is_own = frames[numbers] < end - min(period, 1 / fps) / 2
         found.append(np.where((distances <= period / 2) & is_own, numbers, NO_FRAME))
     if fits or sum(clip.length for clip in clips) != len(frames):
         return found, False
@@ -59,8 +61,24 @@ def _nearest(frames: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.where(times - frames[before] <= frames[after] - times, before, after)
 
 
-def _start_of_next(starts: np.ndarray, start: float, stop: float, period: float) -> float:
-    """Where the next episode's frames begin, which a short clip must not run into, unless the two share frames."""
-    place = int(np.searchsorted(starts, start, side="right"))
-    following = starts[place] if place < len(starts) else np.nan
-    return np.inf if np.isnan(following) or stop > following + period / 2 else float(following)
+def _period(frames: np.ndarray, fps: float) -> float:
+    """How long one frame lasts. The gaps that dropped frames leave must not lengthen it."""
+    gaps = np.diff(np.unique(frames))
+    if not len(gaps):
+        return 1 / fps
+    steps = gaps * fps
+    if np.round(steps.min()) == 1 and (np.abs(steps - np.round(steps)) < 0.05).all():
+        return 1 / fps
+    return float(np.quantile(gaps, 0.5, method="lower"))
+
+
+def _end_of_own(clip: Clip, starts: np.ndarray, file_end: float, period: float, fps: float) -> float:
+    """Where another episode's frames begin, which a short clip must not run into, unless the two share frames."""
+    place = int(np.searchsorted(starts, clip.start, side="right"))
+    following = float(starts[place]) if place < len(starts) and not np.isnan(starts[place]) else np.inf
+    # An episode that was taken off the list leaves its frames behind. Only a `stop` that admits to being short is
+    # believed, as editors leave it stale, and not one just before the next start, as some writers give the last frame.
+    is_short = 0 < (clip.stop - clip.start) * fps < clip.length - 0.5
+    if is_short and clip.stop + 1.5 * period < min(following, file_end):
+        return clip.stop
+    return np.inf if clip.stop > following + period / 2 else following
