@@ -1,3 +1,4 @@
+import os
 import pickle
 import zipfile
 
@@ -8,7 +9,7 @@ import zarr
 from zarr import codecs
 
 import grain_robot as gr
-from tests.support import assert_same, assert_same_source, difference, edit_json
+from tests.support import assert_same, assert_same_source, difference, edit_json, flip
 from tests.writers import pictures
 from tests.writers.replay_buffer import JPEG_2000, JPEG_XL, write_buffer, zip_folder
 
@@ -111,12 +112,127 @@ def test_counts_that_disagree_are_named(tmp_path, arrays, lengths, message):
         gr.open_source(write_buffer(tmp_path / "x.zarr", arrays, lengths))
 
 
-def test_a_pickle_codec_is_refused(tmp_path):
+class Planted:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def test_a_pickle_codec_is_left_out_and_never_run(tmp_path, caplog):
     path = write_buffer(tmp_path / "x.zarr", ARRAYS, LENGTHS)
     edit_json(path / "data/img/.zarray", lambda array: array.update(compressor={"id": "pickle"}))
-    (path / "data/img/0.0.0.0").write_bytes(pickle.dumps(1))
-    with pytest.raises(gr.DatasetError, match="'pickle' is not supported"):
-        gr.open_source(path)
+    (path / "data/img/0.0.0.0").write_bytes(pickle.dumps(Planted(tmp_path / "ran")))
+    assert_same(everything_in(path), {"obs/state": ARRAYS["obs/state"]})
+    assert caplog.text.count("'pickle' is not supported") == 1
+    with pytest.raises(gr.Error, match="'pickle' is not supported"):
+        gr.make_loader(gr.configs.chunks(path, {"img": 0}))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "change"),
+    [
+        (2, {"dtype": "<M8[ns]"}),
+        (2, {"dtype": [["x", "<f4"], ["y", "<f4"]], "fill_value": None}),
+        (3, {"data_type": "complex64", "fill_value": [0, 0]}),
+        (3, {"data_type": "int4"}),
+        (3, {"chunk_grid": {"name": "rectilinear", "configuration": {"kind": "inline", "chunk_shapes": [[9, 11]]}}}),
+        (3, {"storage_transformers": [{"name": "chunk-manifest-json"}]}),
+    ],
+)
+def test_an_unsupported_array_is_left_out_with_one_warning(tmp_path, caplog, zarr_format, change):
+    path = write_buffer(tmp_path / "x.zarr", {"a": np.arange(20), "odd": np.arange(20)}, LENGTHS, zarr_format)
+    edit_json(path / "data/odd" / (".zarray" if zarr_format == 2 else "zarr.json"), lambda array: array.update(change))
+    source = pickle.loads(pickle.dumps(gr.open_source(path)))  # As a worker gets it.
+    assert source[19] == {"a": 19} and caplog.text.count("data/odd") == 1
+    with pytest.raises(gr.Error, match="data/odd"):
+        gr.make_loader(gr.configs.chunks(path, {"odd": 0}))
+
+
+@pytest.mark.parametrize(("zarr_format", "options"), [(3, {}), (2, {"compressors": JPEG_2000})])
+def test_a_black_frame_that_zarr_left_out_needs_the_setting(tmp_path, monkeypatch, zarr_format, options):
+    frames = pictures.frames(1, 20)
+    frames[4] = 0
+    options = {"img": {"chunks": (1, *frames.shape[1:]), **options}}
+    path = write_buffer(tmp_path / "x.zarr", {"img": frames}, LENGTHS, zarr_format, options)
+    with pytest.raises(gr.DatasetError, match="step 4.*GRAIN_ROBOT_ZARR_MISSING_CHUNKS=fill"):
+        everything_in(path)
+    monkeypatch.setenv("GRAIN_ROBOT_ZARR_MISSING_CHUNKS", "fill")
+    gr.convert(path, tmp_path / "store", num_workers=1)
+    for each in (path, tmp_path / "store"):
+        assert_same(everything_in(each), {"img": zarr.open_array(path / "data/img")[:]})
+    monkeypatch.delenv("GRAIN_ROBOT_ZARR_MISSING_CHUNKS")
+    with pytest.raises(gr.DatasetError, match="missing"):  # The filled frame is not served from the cache.
+        everything_in(path)
+
+
+def test_a_missing_chunk_of_numbers_is_an_error_if_its_writer_left_none_out(tmp_path, monkeypatch):
+    path = write_buffer(tmp_path / "x.zarr", {"a": np.arange(20)}, LENGTHS)
+    edit_json(path / "data/a/.zarray", lambda array: array.pop("dimension_separator"))  # As zarr-python 2 wrote it.
+    (path / "data/a/1").unlink()
+    with pytest.raises(gr.DatasetError, match="a/1: .*step 7.*finish the download"):
+        everything_in(path)
+    monkeypatch.setenv("GRAIN_ROBOT_ZARR_MISSING_CHUNKS", "fill")
+    assert everything_in(path)["a"].tolist() == [*range(7), *[0] * 7, *range(14, 20)]
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "dtype", "options"),
+    [(2, object, {}), (2, "U5", {}), (3, object, {}), (3, object, {"shards": (14,)})],
+)
+def test_text_that_was_left_out_is_the_fill_value(tmp_path, zarr_format, dtype, options):
+    texts = np.array(["open"] * 7 + ["wait"] * 13, dtype)
+    options = {"task": {"fill_value": "wait", **options}}
+    path = write_buffer(tmp_path / "x.zarr", {"task": texts}, LENGTHS, zarr_format, options)
+    assert everything_in(path)["task"].tolist() == texts.tolist()
+
+
+def test_text_of_any_length_that_is_declared_with_a_width(tmp_path):
+    texts = np.array(["öffne"] * 9 + ["zu"] * 11, object)
+    path = write_buffer(tmp_path / "x.zarr", {"task": texts}, LENGTHS)
+    edit_json(path / "data/task/.zarray", lambda array: array.update(dtype="<U5", fill_value=""))
+    assert_same(everything_in(path), {"task": texts})
+
+
+def sharded(shape, *inner):
+    return codecs.ShardingCodec(chunk_shape=shape, codecs=inner or [codecs.BytesCodec(), codecs.ZstdCodec()])
+
+
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed` codec")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"serializer": sharded((2, 3)), "compressors": [codecs.GzipCodec(), codecs.Crc32cCodec()]},
+        {"serializer": sharded((1, 1)), "compressors": None, "filters": [codecs.TransposeCodec(order=(1, 0))]},
+        {"serializer": sharded((4, 3), sharded((2, 1))), "compressors": None},
+    ],
+    ids=["codecs after", "codecs before", "nested"],
+)
+def test_codecs_around_and_inside_shards(tmp_path, options):
+    state = np.where(np.arange(20)[:, None] // 2 == 1, 5, ARRAYS["obs/state"])  # An inner chunk is never written.
+    config = {"write_empty_chunks": zarr.__version__.startswith("3.0.")}  # That release fails to leave one out here.
+    options = {"state": {"chunks": (8, 3), "fill_value": 5, "config": config, **options}}
+    assert_same(
+        everything_in(write_buffer(tmp_path / "x.zarr", {"state": state}, LENGTHS, 3, options)), {"state": state}
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed` codec")
+def test_a_compressed_shard_that_is_mostly_its_index(tmp_path):
+    flags = {"flag": np.ones(128, bool)}
+    options = {"flag": {"chunks": (128,), "serializer": sharded((1,)), "compressors": codecs.ZstdCodec()}}
+    assert_same(everything_in(write_buffer(tmp_path / "x.zarr", flags, [128], 3, options)), flags)
+
+
+def test_a_checksum_at_the_start_of_a_chunk(tmp_path):
+    options = {"obs/state": {"compressors": numcodecs.CRC32C(location="start")}}
+    path = write_buffer(tmp_path / "x.zarr", ARRAYS, LENGTHS, 2, options)
+    assert_same(everything_in(path), ARRAYS)
+    flip(path / "data/obs/state/1.0")
+    with pytest.raises(gr.DatasetError, match="state/1.0.*checksum"):
+        everything_in(path)
 
 
 def test_real_pusht_equals_zarr(shared):

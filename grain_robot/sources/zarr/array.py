@@ -17,7 +17,7 @@ from grain_robot.sources.zarr.chunks import ChunkDecoder, Sharding, UnsupportedE
 from grain_robot.sources.zarr.files import ARRAY_DOCUMENTS, Files
 
 _SUPPORTED_TYPE = re.compile(
-    r"[<>|=]?[biufSUO]\d*|bool|u?int\d+|float\d+|string|fixed_length_utf32|null_terminated_bytes"
+    r"[<>|=]?[biufSUO]\d*|bool|u?int(8|16|32|64)|float(16|32|64)|string|fixed_length_utf32|null_terminated_bytes"
 )
 
 
@@ -51,17 +51,26 @@ def missing_chunk() -> ValueError:
     )
 
 
-def _check_type(document: dict[str, Any]) -> None:
+def _check_supported(document: dict[str, Any]) -> None:
     stored = document["dtype"] if document["zarr_format"] == 2 else document["data_type"]
     name = stored.get("name") if isinstance(stored, dict) else stored
     if not isinstance(name, str) or not _SUPPORTED_TYPE.fullmatch(name):
         raise UnsupportedError(f"its type {stored} is neither plain numbers nor text")
+    if isinstance(stored, dict) and zarr.__version__.startswith("3.0."):
+        raise UnsupportedError(f"its type {name} needs zarr 3.1 or later")
+    if document["zarr_format"] == 2:
+        return
+    for part, known in (("chunk_grid", ("regular",)), ("chunk_key_encoding", ("default", "v2"))):
+        if document[part]["name"] not in known:
+            raise UnsupportedError(f"its {part} {document[part]['name']!r} is not supported")
+    if document.get("storage_transformers"):
+        raise UnsupportedError("its storage_transformers are not supported")
 
 
 class Array:
     def __init__(self, files: Files, key: str, document: dict[str, Any]) -> None:
         self._files, self.key = files, key
-        _check_type(document)
+        _check_supported(document)
         # Zarr interprets the metadata, but never sees the codecs: it would load any that the dataset names.
         plain: dict[str, Any]
         if document["zarr_format"] == 2:
@@ -78,10 +87,13 @@ class Array:
         array = zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.MemoryStore()), {**document, **plain})
         self.shape: tuple[int, ...] = array.shape
         self.chunks: tuple[int, ...] = array.chunks
-        self.dtype = np.dtype(object) if array.dtype.kind in "OT" else array.dtype
+        # Zarr-python 3.0 declares a fixed width for text that it stores at any length.
+        is_text = array.dtype.kind in "OT" or any(name == "vlen-utf8" for name, _ in codecs)
+        self.dtype = np.dtype(object) if is_text else array.dtype
         self._chunk_key = array.metadata.encode_chunk_key
-        is_text = self.dtype.hasobject
-        self.fill = (array.fill_value if isinstance(array.fill_value, str) else "") if is_text else array.fill_value
+        self.fill = (
+            (str(array.fill_value) if isinstance(array.fill_value, str) else "") if is_text else array.fill_value
+        )
         self.fill = self.dtype.type() if self.fill is None else self.fill
         # Zarr-python 3 leaves out a chunk that holds only the fill value, and always names the separator. Version 2,
         # which Diffusion Policy and UMI use, writes every chunk, so there a missing one is missing data.

@@ -105,7 +105,10 @@ class ChunkDecoder:
                 self._dtype = dtype.newbyteorder(">" if settings.get("endian") == "big" else "<")
             elif name == "sharding_indexed":
                 stored = tuple(shape[axis] for axis in self._axes)
-                self._steps.insert(0, (name, Sharding(settings, stored, dtype, fill, depth + 1)))
+                shard = Sharding(settings, stored, dtype, fill, depth + 1)
+                self._steps.insert(0, (name, shard))
+                # A shard of small chunks is mostly their headers and its index.
+                self._most = min(self._most + shard.index_size + 64 * math.prod(shard.counts), limits.RECORD_BYTES)
             elif name == "crc32c":
                 self._steps.insert(0, (name, _Checksum(settings.get("location") == "start")))
             elif name in ("blosc", *_BOUNDED, *IMAGE_CODECS):
