@@ -1,6 +1,5 @@
 """What a conversion is to write. Everything here is a function of the input and the options."""
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from grain_robot import arguments
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, step_bytes
-from grain_robot.errors import ConfigError, DatasetError, unknown
+from grain_robot.errors import ConfigError, DatasetError, may_pass, unknown
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
@@ -91,8 +90,11 @@ def _input_signature(src: DatasetPath, scan: Any) -> Any:
     rows = evenly_spaced(len(source))
     digests = {}
     for name in identifying_fields(source):
-        with contextlib.suppress(DatasetError):  # The conversion reports damage, if it needs that field.
+        try:
             digests[name] = numeric_digest(source, name, rows)
+        except DatasetError as error:  # The conversion reports damage, if it needs that field.
+            if may_pass(error):  # Without this digest, the same job would later look like another.
+                raise
     content = [google_crc32c.value(source.episode_lengths.tobytes()), digests]
     if isinstance(src, EpisodeSource):  # It has no files to look at, so a few of its frames are compared too.
         cameras = [name for name, field in source.fields.items() if field.kind == "image"]

@@ -1,3 +1,5 @@
+import contextlib
+import errno
 import os
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from grain_robot.conversion.convert import _claim
 from grain_robot.conversion.job import plan_job
 from grain_robot.conversion.shard import convert_shard
 from grain_robot.sample_data.arm import arm_episode
+from grain_robot.sources.zarr.array import Array
 from grain_robot.storage.local import Local
 from grain_robot.storage.paths import locate
 from tests.support import Numbers, assert_same_source, difference, has_ended, take, wait_until
@@ -176,6 +179,22 @@ def test_a_damaged_input_is_named_by_a_worker(data, copy, tmp_path):
     os.truncate(root / "droid-val.tfrecord-00000-of-00001", 100)
     with pytest.raises(gr.DatasetError, match="droid-val.tfrecord-00000-of-00001.*cut short"):
         gr.convert(root, tmp_path / "store", num_workers=2)
+
+
+def test_a_passing_fault_does_not_make_it_another_job(tmp_path, monkeypatch):
+    path = write_buffer(tmp_path / "x.zarr", {"a": np.arange(1, 4)}, [3])
+    chunk_bytes, faults = Array.chunk_bytes, [OSError(errno.EIO, "Input/output error")]
+
+    def falter(array, tile):
+        if array.key == "data/a" and faults:
+            raise faults.pop()
+        return chunk_bytes(array, tile)
+
+    monkeypatch.setattr(Array, "chunk_bytes", falter)
+    with contextlib.suppress(gr.DamagedRowError):
+        gr.convert(path, tmp_path / "store", num_workers=1)
+    gr.convert(path, tmp_path / "store", num_workers=1)
+    assert not faults and gr.open_source(tmp_path / "store").episode(0)["a"].tolist() == [1, 2, 3]
 
 
 def test_a_task_that_runs_twice_at_once_or_late_does_no_harm(data, tmp_path):
