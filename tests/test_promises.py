@@ -3,6 +3,7 @@
 Never regenerate `stored/` or a digest here. A new format version adds its own sample beside the old.
 """
 
+import dataclasses
 import hashlib
 import importlib
 import inspect
@@ -18,9 +19,9 @@ import numpy as np
 import pytest
 
 import grain_robot as gr
-from tests.support import ROOT, Numbers, having, join, take
+from tests.support import ROOT, Numbers, assert_same, having, join, take
 
-STORED = ROOT / "tests/stored/v1"
+STORED, STORED_2 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v2"
 PUBLIC = {
     "": "ConfigError DamagedRowError DatasetError Error StateError Stats checkpoint compute_stats configs convert "
     "experimental integrations load_stats make_dataset make_loader open_source recipes save_stats sources transforms",
@@ -37,13 +38,22 @@ PUBLIC = {
 }
 
 
+def is_documented(value):
+    """A dataclass or named tuple that has no docstring is given its signature as one."""
+    return bool(value.__doc__) and not value.__doc__.startswith(f"{getattr(value, '__name__', '')}(")
+
+
+def test_a_generated_docstring_does_not_count():
+    assert not is_documented(dataclasses.make_dataclass("Bare", ["size"]))
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_public_names_are_these_and_the_reference_has_their_signatures(name):
     module, reference = importlib.import_module(f"grain_robot{name}"), (ROOT / "docs/api.md").read_text()
     assert module.__all__ == PUBLIC[name].split()
     for each in module.__all__:
         value = getattr(module, each)
-        assert value.__doc__ and re.search(rf"[`.]{each}\b", reference)
+        assert is_documented(value) and re.search(rf"[`.]{each}\b", reference), each
         if inspect.isfunction(value) or f"`{each}(" in reference:
             parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
             assert f"`{each}{inspect.Signature(parameters)}`" in reference
@@ -108,6 +118,28 @@ def test_version_1_files_continue_the_same_stream(form, tmp_path, monkeypatch):
         assert digest(join(next(it) for _ in range(4))) == "2eec250ac38086a6"
     assert gr.open_source(root, "val").episode_metadata(0)["calibration"].tolist() == [[1, 0], [0, 1]]
     assert not (tmp_path / "cache").exists(), "the stored index was not used"
+
+
+def test_a_version_2_index(tmp_path, monkeypatch):
+    root = shutil.copytree(STORED_2 / "rlds", tmp_path / "rlds")
+    for file in root.iterdir():
+        os.utime(file, (0, 0))
+    monkeypatch.setenv("GRAIN_ROBOT_INDEX", str(shutil.copytree(STORED_2 / "indexes", tmp_path / "indexes")))
+    monkeypatch.setenv("GRAIN_ROBOT_CACHE", str(tmp_path / "cache"))
+    source = gr.open_source(root)
+    assert source.episode_lengths.tolist() == [2, 1]
+    for row in range(3):
+        picture = (np.arange(192) + row).reshape(8, 8, 3).astype(np.uint8)
+        assert_same(source[row], {"row": row, "picture": picture, "points": np.full((row, 2), row, np.float32)})
+    assert not (tmp_path / "cache").exists(), "the stored index was not used"
+
+
+def test_a_version_2_store():
+    source = gr.open_source(STORED_2 / "store")
+    assert source.source_info.named_only == {"extra"}
+    assert [source.read(name, np.arange(3)).tolist() for name in ("row", "extra")] == [[0, 1, 2], [7, 8, 9]]
+    with iter(gr.make_loader(gr.configs.chunks(STORED_2 / "store", {"row": 0}))) as it:
+        assert list(it.get_state()["datasets"][0]["fields"]) == ["row"]
 
 
 def test_version_1_statistics():
