@@ -1,8 +1,17 @@
-"""A loopback proxy that makes an S3 server slow or unreliable."""
+"""On loopback: a proxy that makes an S3 server slow or unreliable, and a bucket that misbehaves on request."""
 
 import asyncio
+import contextlib
+import hashlib
+import http.server
 import random
+import re
+import socket
 import threading
+import time
+import urllib.parse
+from typing import NamedTuple
+from xml.sax.saxutils import escape
 
 _BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
@@ -99,3 +108,166 @@ class _Upstream(asyncio.Protocol):
 
     def connection_lost(self, _):
         self._client.close()
+
+
+class Request(NamedTuple):
+    method: str
+    path: str  # "bucket/key", or the bucket alone for a listing
+    query: dict[str, str]
+    headers: dict[str, str]
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    headers: tuple[tuple[str, str], ...] = ()
+    pause: float = 0  # Seconds before each tenth of the body.
+    hang_up_after: int | None = None  # Bytes of the body.
+
+
+class FakeBucket:
+    """Serves `objects` as S3 and Cloud Storage do. `tamper(request, reply)` may return another reply to send."""
+
+    def __init__(self):
+        self.objects, self.requests, self.tamper = {}, [], lambda request, reply: None
+        self.port, self._connections, self._parts = 0, set(), {}
+
+    def __enter__(self):
+        self._bind()
+        self.accept_connections()
+        return self
+
+    def __exit__(self, *_):
+        self.refuse_connections()
+        self._socket.close()
+
+    def environment(self):
+        """Every address that a client could use, those of the machine's own identity too, is this server."""
+        host = f"127.0.0.1:{self.port}"
+        return (
+            bucket_environment(self.port)
+            | dict.fromkeys(
+                ("AWS_METADATA_ENDPOINT", "GOOGLE_BASE_URL", "https_proxy", "HTTPS_PROXY"), f"http://{host}"
+            )
+            | dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), host)
+            | {"NO_GCE_CHECK": "true"}
+        )
+
+    def upload(self, folder, path):
+        self.objects |= {f"{path}/{file.name}": file.read_bytes() for file in folder.iterdir()}
+        return f"s3://{path}"
+
+    def _bind(self):
+        self._socket, self._acceptor = socket.socket(), None
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._socket.bind(("127.0.0.1", self.port))
+        self.port = self._socket.getsockname()[1]
+
+    def accept_connections(self):
+        self._socket.listen(1024)
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def refuse_connections(self):
+        """Drops the open ones too. The port stays ours."""
+        if self._acceptor is None:
+            return
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._socket.close()
+        self._bind()
+        for connection in list(self._connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                connection, address = self._socket.accept()
+                self._connections.add(connection)
+                threading.Thread(target=self._serve, args=(connection, address), daemon=True).start()
+
+    def _serve(self, connection, address):
+        with connection, contextlib.suppress(OSError):
+            _Handler(connection, address, self)
+        self._connections.discard(connection)
+
+    def answer(self, request, body):
+        self.requests.append(request)
+        if request.method in ("GET", "HEAD"):
+            reply = self._listing(request) if "list-type" in request.query else self._object(request)
+            return self.tamper(request, reply) or reply
+        return self.tamper(request, Reply(200)) or self._write(request, body)
+
+    def _object(self, request):
+        if request.path not in self.objects:
+            return Reply(404)
+        data = self.objects[request.path]
+        headers = ("ETag", _etag(data)), ("Last-Modified", "Mon, 01 Jan 2024 00:00:00 GMT")
+        if "range" not in request.headers:
+            return Reply(200, data, headers)
+        first, last = map(int, re.findall(r"\d+", request.headers["range"]))
+        part = data[first : last + 1]
+        extent = "Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(data)}"
+        return Reply(206, part, (*headers, extent)) if part else Reply(416)
+
+    def _listing(self, request):
+        prefix, entries = request.query.get("prefix", ""), set()
+        for path, data in list(self.objects.items()):
+            bucket, _, key = path.partition("/")
+            if bucket == request.path and key.startswith(prefix):
+                name, slash, _ = key.removeprefix(prefix).partition("/")
+                entries.add(
+                    f"<CommonPrefixes><Prefix>{escape(prefix + name)}/</Prefix></CommonPrefixes>"
+                    if slash
+                    else f"<Contents><Key>{escape(key)}</Key><Size>{len(data)}</Size><ETag>{_etag(data)}</ETag>"
+                    "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+                )
+        return Reply(200, f"<ListBucketResult>{''.join(sorted(entries))}</ListBucketResult>".encode())
+
+    def _write(self, request, body):
+        result = ""
+        if "delete" in request.query:
+            for key in re.findall("<Key>(.*?)</Key>", body.decode()):
+                self.objects.pop(f"{request.path}/{key}", None)
+                result += f"<Deleted><Key>{key}</Key></Deleted>"
+        elif "uploads" in request.query:
+            self._parts[request.path], result = {}, "<UploadId>1</UploadId>"
+        elif "partNumber" in request.query:
+            self._parts[request.path][int(request.query["partNumber"])] = body
+        elif request.method == "POST":
+            self.objects[request.path] = b"".join(part for _, part in sorted(self._parts[request.path].items()))
+            result = "<ETag>whole</ETag>"
+        elif request.method == "PUT":
+            self.objects[request.path] = body
+        return Reply(200, f"<Result>{result}</Result>".encode(), (("ETag", _etag(body)),))
+
+
+def _etag(data):
+    return f'"{hashlib.sha1(data).hexdigest()}"'
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def _answer(self):
+        url = urllib.parse.urlsplit(self.path)
+        query = dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.command, urllib.parse.unquote(url.path).strip("/"), query, headers)
+        reply = self.server.answer(request, self.rfile.read(int(headers.get("content-length", 0))))
+        self.send_response_only(reply.status)
+        for name, value in (*reply.headers, ("Content-Length", len(reply.body))):
+            self.send_header(name, value)
+        self.end_headers()
+        body = b"" if self.command == "HEAD" else reply.body[: reply.hang_up_after]
+        step = len(body) // (10 if reply.pause else 1) + 1
+        for start in range(0, len(body), step):
+            time.sleep(reply.pause)
+            self.wfile.write(body[start : start + step])
+        self.close_connection |= reply.hang_up_after is not None
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _answer
+
+    def log_message(self, *_):
+        pass

@@ -87,7 +87,12 @@ class Bucket(Location):
                 return None
 
         async def head_all() -> dict[str, Entry]:
-            return dict(filter(None, await asyncio.gather(*map(head, names))))
+            heads = [asyncio.create_task(head(name)) for name in names]
+            try:
+                return dict(filter(None, await asyncio.gather(*heads)))
+            finally:
+                for each in heads:  # After one has failed, the others would go on trying for nobody.
+                    each.cancel()
 
         if found := wait_for(head_all()):
             return found

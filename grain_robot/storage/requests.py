@@ -1,8 +1,10 @@
 """One bucket's connection: its credentials and region, and which failed requests are tried again."""
 
 import asyncio
+import concurrent.futures
 import datetime
 import functools
+import http.client
 import logging
 import os
 import random
@@ -22,8 +24,11 @@ T = TypeVar("T")
 _log = logging.getLogger("grain_robot")
 _DEFAULT_RETRY_SECONDS = 120
 _FIRST_WAIT, _LONGEST_WAIT, _QUIET_SECONDS = 0.05, 5.0, 5.0
+_LOOK_SECONDS = 0.2
 _SILENT_SECONDS = 30  # A connection that sends nothing for this long is given up, and the request tried again.
 _NO_RETRIES = {"max_retries": 0}  # obstore's own waits do not grow, so its retries are over in a second.
+_PART_RETRIES = {"max_retries": 4}  # But only they can send one part of an upload again, instead of the whole file.
+_PASSING_STATUSES = {408, 429, *range(500, 600)} - {501, 505}
 # obstore drops these settings of the environment when it is given any, so we hand them over ourselves.
 _CLIENT_OPTIONS = (
     "allow_http allow_invalid_certificates connect_timeout default_content_type http1_only http2_keep_alive_interval "
@@ -69,9 +74,11 @@ def _loop() -> tuple[asyncio.AbstractEventLoop, asyncio.Semaphore]:
 def wait_for(requests: Coroutine[Any, Any, T]) -> T:
     future = asyncio.run_coroutine_threadsafe(requests, _loop()[0])
     try:
+        while not concurrent.futures.wait([future], _LOOK_SECONDS).done:
+            threads.for_each(bool, [None])  # An empty task, which raises once this thread's loader is closed.
         return future.result()
     finally:
-        future.cancel()  # After Ctrl-C, nothing goes on trying.
+        future.cancel()  # After that, or Ctrl-C, nothing goes on trying.
 
 
 def connection_to(scheme: str, bucket: str) -> "Connection":
@@ -97,6 +104,8 @@ class Connection:
         self._scheme, self._bucket, self._environment, self._seconds = scheme, bucket, dict(environment), seconds
         self._stores: dict[tuple[bool, bool, str | None], Any] = {}
         self._region: str | None = None
+        self._region_lock = asyncio.Lock()
+        self._silence = min(max(seconds, 5), _SILENT_SECONDS)
         self._signs_first, self._has_signed = True, False
         self._warned_at = -float("inf")
 
@@ -105,7 +114,8 @@ class Connection:
         if kind not in self._stores:
             if is_signed and self._has_no_credentials():
                 raise PermissionError("no credentials are set")
-            settings: dict[str, Any] = {"retry_config": _NO_RETRIES, "client_options": self._client_options(is_write)}
+            retries = _PART_RETRIES if is_write and self._seconds else _NO_RETRIES
+            settings: dict[str, Any] = {"retry_config": retries, "client_options": self._client_options(is_write)}
             settings |= {} if is_signed else {"skip_signature": True}
             if self._scheme == "gs":  # With a token, even an unused one, obstore does not open the credentials file.
                 self._stores[kind] = self._module.GCSStore(
@@ -130,7 +140,7 @@ class Connection:
 
     def _client_options(self, is_write: bool) -> dict[str, Any]:
         """A slow link may take any time over a download, as long as bytes keep coming."""
-        silence = datetime.timedelta(seconds=min(max(self._seconds, 5), _SILENT_SECONDS))
+        silence = datetime.timedelta(seconds=self._silence)
         options: dict[str, Any] = {"timeout": "30min"} if is_write else {"timeout": "1day", "read_timeout": silence}
         addresses = (value for name, value in self._environment.items() if "ENDPOINT" in name or "BASE_URL" in name)
         if any(address.startswith("http://") for address in addresses):
@@ -145,14 +155,16 @@ class Connection:
         while True:
             try:
                 async with _loop()[1]:
-                    began = time.monotonic()
+                    began, region = time.monotonic(), self._region
                     return await self._authorised(send, is_write)
             except Exception as error:
-                if await self._found_region(error):
-                    continue
-                if not self._may_pass(error):
+                if self._is_misplaced(error):
+                    if await self._found_region(error, region):
+                        continue
+                elif not self._may_pass(error):
                     raise _as_os_error(error) from error
-                first_failure = began if first_failure is None else first_failure
+                if first_failure is None:  # The time that a long transfer ran well does not count against it.
+                    first_failure = max(began, time.monotonic() - self._silence)
                 await self._pause(error, time.monotonic() - first_failure, wait)
                 wait = min(2 * wait, _LONGEST_WAIT)
 
@@ -187,9 +199,8 @@ class Connection:
                 self._has_signed |= is_signed
                 self._signs_first = self._signs_first if is_write else is_signed
                 return result
-        raise PermissionError(f"access is refused ({_text(refusals[True])}). {_ADVICE[self._scheme]}") from refusals[
-            True
-        ]
+        cause = refusals[True]
+        raise PermissionError(f"access is refused ({_text(cause)}). {_ADVICE[self._scheme]}") from cause
 
     def _is_refusal(self, error: Exception) -> bool:
         """Whether credentials are missing, unusable or not enough. Those that have worked may fail for a while."""
@@ -199,41 +210,46 @@ class Connection:
         return isinstance(error, PermissionError) or status in (401, 403) or "service account file" in text
 
     def _may_pass(self, error: Exception) -> bool:
-        status = _status(error)
-        is_network = status is None and bool(re.search("HTTP error|error sending request|timed out", _text(error)))
-        return not isinstance(error, OSError) and (is_network or status in _PASSING_STATUSES)
+        text, status = _text(error), _status(error)
+        is_network = status is None and bool(re.search("HTTP error|error sending request|timed out", text))
+        # S3 also sends these with a status of 200 or 400.
+        is_busy = bool(re.search("<Code>(RequestTimeout|InternalError|SlowDown)</Code>", text))
+        return not isinstance(error, OSError) and (is_network or is_busy or status in _PASSING_STATUSES)
 
-    async def _found_region(self, error: Exception) -> bool:
-        """S3 answers a request in the wrong region with an error that has the right one in a header."""
-        text = _text(error)
-        address = re.search(r"Error performing \w+ (https?://\S+)", text)
-        is_misplaced = re.search("Received redirect|AuthorizationHeaderMalformed|IllegalLocationConstraint", text)
-        if self._scheme != "s3" or address is None or not is_misplaced or isinstance(error, OSError):
-            return False
-        region = await asyncio.to_thread(_region_at, address[1])
-        # Another request may have learned it meanwhile; then this one was sent to an address without it.
-        is_new = region is not None and (region != self._region or time.monotonic() < self._learned_at + _QUIET_SECONDS)
-        if region is not None and region != self._region:
-            self._region, self._learned_at = region, time.monotonic()
-        if not is_new:
-            raise OSError(f"{text}. Set AWS_REGION to the bucket's region") from error
-        return True
+    def _is_misplaced(self, error: Exception) -> bool:
+        signs = "Received redirect|AuthorizationHeaderMalformed|IllegalLocationConstraint"
+        return self._scheme == "s3" and not isinstance(error, OSError) and bool(re.search(signs, _text(error)))
 
-    _learned_at = -float("inf")
+    async def _found_region(self, error: Exception, tried: str | None) -> bool:
+        """Learns the region after a request to the wrong one. False if the bucket cannot be asked just now."""
+        async with self._region_lock:
+            if self._region != tried:  # Another request has learned it meanwhile.
+                return True
+            address = re.search(r"Error performing \w+ (https?://\S+)", _text(error))
+            try:
+                region = await asyncio.to_thread(_region_at, address[1], self._silence) if address else None
+            except (OSError, http.client.HTTPException):
+                return False
+            if region in (None, tried):
+                raise OSError(f"{_text(error)}. Set AWS_REGION to the bucket's region") from error
+            self._region = region
+            return True
 
 
 _connection = functools.cache(Connection)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-def _region_at(address: str) -> str | None:
+def _region_at(address: str, timeout: float) -> str | None:
+    """S3 names a bucket's region in a header, even of a refusal. Raises an OSError for a failure that may pass."""
     try:
-        with urllib.request.urlopen(urllib.request.Request(address, method="HEAD"), timeout=_SILENT_SECONDS) as reply:
-            return reply.headers["x-amz-bucket-region"]
-    except urllib.error.HTTPError as reply:
-        return reply.headers["x-amz-bucket-region"]
-    except OSError:
-        return None
+        reply = urllib.request.urlopen(urllib.request.Request(address, method="HEAD"), timeout=timeout)
+    except urllib.error.HTTPError as refusal:
+        reply = refusal
+    with reply:
+        region = reply.headers["x-amz-bucket-region"]
+        if region is None and reply.status in _PASSING_STATUSES:
+            raise OSError(reply.reason)
+        return region
 
 
 def _text(error: BaseException) -> str:

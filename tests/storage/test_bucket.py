@@ -1,6 +1,5 @@
 """Against a real S3 server on loopback."""
 
-import datetime
 import json
 import logging
 import os
@@ -10,7 +9,6 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import grain_robot as gr
-from grain_robot.storage import bucket
 from grain_robot.storage.paths import locate
 from tests.servers import Proxy, bucket_environment
 from tests.support import Numbers, assert_same, assert_same_source, everything, having, take
@@ -52,8 +50,7 @@ def test_the_stream_equals_the_local_one(data, proxy, form, failure_rate):
 
 
 def test_a_lasting_failure_names_the_url_and_moves_nothing(data, proxy, monkeypatch):
-    monkeypatch.setitem(bucket._RETRIES, "retry_timeout", datetime.timedelta(milliseconds=200))
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")  # A changed environment gets a new client.
+    monkeypatch.setenv("GRAIN_ROBOT_RETRY_SECONDS", "0.2")
     it = iter(gr.make_loader(having(gr.configs.droid("s3://robots/my données/store"), batch_size=2)))
     proxy.failure_rate = 1
     with pytest.raises(gr.DatasetError, match="s3://robots/my données/store/"):

@@ -34,7 +34,7 @@ def make_room(wanted: int) -> int:
     """Evicts what was opened longest ago and is not in use, until these bytes are free. Returns the bytes free."""
     folder, stats = pathlib.Path(cache_folder()), {}
     for file in (*folder.glob("tables/*"), *folder.glob(f"index/*/{TABLES}")):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):  # It has just gone, or is another user's.
             stats[file] = _dated(file).stat().st_mtime, file.stat().st_blocks * 512
     free = cap() - sum(size for _, size in stats.values())
     for file in sorted(stats, key=stats.__getitem__):
