@@ -150,7 +150,17 @@ def test_a_frame_that_is_stamped_20_ms_late_is_still_its_steps(tmp_path, late):
 
 
 def test_hevc_episodes_of_a_few_frames(tmp_path):
-    assert_shows_itself(write_lerobot(tmp_path, [1, 2, 3], "v2.1", "libx265"))
+    root = write_lerobot(tmp_path, [1, 2, 3], "v2.1")
+    for episode, file in enumerate(sorted(root.rglob("*.mp4"))):
+        with av.open(file, "w") as container:
+            stream = container.add_stream("libx265", rate=10, options={"x265-params": "log-level=none"})
+            stream.height, stream.width, stream.pix_fmt = 64, 96, "yuv420p"
+            frames = [av.VideoFrame.from_ndarray(each) for each in pictures.frames(episode, episode + 1, (64, 96))]
+            packets = [packet for frame in [*frames, None] for packet in stream.encode(frame)]
+            for number, packet in enumerate(packets):
+                packet.dts = 2 * number - 6  # For so few frames, x265 gives arbitrary ones, which may not even mux.
+                container.mux(packet)
+    assert_shows_itself(root)
 
 
 def test_a_missing_video_is_refused_before_training_unless_it_is_not_used(tmp_path):

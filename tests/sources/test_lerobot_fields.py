@@ -59,7 +59,9 @@ def test_a_tiff_that_declares_a_huge_size_is_not_decoded(root, caplog):
 
 def write_depth_video(root, codes):
     with av.open(next(root.rglob("*.mp4")), "w") as container:
-        stream = container.add_stream("libx265", rate=10, options={"x265-params": "lossless=1:log-level=none"})
+        stream = container.add_stream(
+            "libx265", rate=10, options={"x265-params": "lossless=1:bframes=0:log-level=none"}
+        )
         stream.height, stream.width, stream.pix_fmt = 64, 96, "gray12le"
         for code in codes:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((64, 96), code, "u2"), format="gray12le")))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import pathlib
 import tempfile
@@ -78,9 +79,14 @@ def videos_of(plan):
 
 
 def without_coincidences(plan):
-    """Pads a video that lacks frames but happens to have one for each row: nothing tells it from a wrong clock."""
+    """Avoids the two results of editing that look exactly like a sound dataset of another kind."""
     takes = list(plan.takes)
     for numbers in videos_of(plan).values():
+        # A clip that is short, but has room for its rows, looks like a stale `to_timestamp` unless an episode follows.
+        for before, after in itertools.pairwise(numbers):
+            if len(takes[before].rows) <= takes[before].filmed[-1] + 1 <= takes[before].rows[-1]:
+                takes[after] = dataclasses.replace(takes[after], is_listed=True)
+        # A video that lacks frames, but happens to have one for each row, looks like a wrong clock.
         inside = [takes[number] for number in numbers]
         rows = sum(len(take.rows) for take in inside if take.is_listed)
         lacks_frames = any(set(take.rows) - set(take.filmed) for take in inside)
