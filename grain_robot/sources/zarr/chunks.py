@@ -117,7 +117,7 @@ class ChunkDecoder:
                 self._steps.insert(0, (name, numcodecs.get_codec({**settings, "id": name})))
             else:
                 raise UnsupportedError(f"the codec {name!r} is not supported")
-        self.names = [IMAGE_CODECS.get(name, name) for name, _ in reversed(self._steps)]
+        self.names: list[str] = [IMAGE_CODECS.get(name, name) for name, _ in reversed(self._steps)]
         if dtype.hasobject and not {"vlen-utf8", "sharding_indexed"}.intersection(self.names):
             raise UnsupportedError("it holds objects that are not text")
         self.is_image_file = self.names in [[name] for name in IMAGE_CODECS.values()] and self._axes == sorted(
