@@ -16,9 +16,12 @@ def hash_of(*parts: object) -> np.uint64:
 
 def scramble(x: np.ndarray) -> np.ndarray:
     """SplitMix64's bijection of uint64 arrays, after which every bit depends on every other."""
-    x = (x ^ (x >> _SHIFTS[0])) * _MULTIPLIERS[0]
-    x = (x ^ (x >> _SHIFTS[1])) * _MULTIPLIERS[1]
-    return x ^ (x >> _SHIFTS[2])
+    x = x ^ (x >> _SHIFTS[0])
+    x *= _MULTIPLIERS[0]
+    x ^= x >> _SHIFTS[1]
+    x *= _MULTIPLIERS[1]
+    x ^= x >> _SHIFTS[2]
+    return x
 
 
 def keyed(salt: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:

@@ -152,13 +152,14 @@ class Chunk(Reader):
     def _planned(self, plan: Plan, gather: Gather) -> Flat:
         times = self._centres(plan)[:, None] + np.array(self.window.offsets)  # [B, T]
         last = plan.lengths[:, None] - 1
-        real = (times >= 0) & (times <= last)
+        inside = np.minimum(np.maximum(times, 0), last)
+        real = inside == times
         if self.window.padding == "stride":
             earliest = np.where(real, times, last).min(axis=1, keepdims=True)
             latest = np.where(real, times, 0).max(axis=1, keepdims=True)
             nearest = np.where(times < 0, earliest, np.where(times > last, latest, times))
-            times = np.where(real.any(axis=1, keepdims=True), nearest, times)
-        values = self._values(plan, gather, np.minimum(np.maximum(times, 0), last), real)
+            inside = np.where(real.any(axis=1, keepdims=True), nearest, inside)
+        values = self._values(plan, gather, inside, real)
         masks = {mask.key: real ^ mask.true_is_pad for mask in self._masks}
         return {self.key: values if self._steps else values[:, 0], **masks}
 

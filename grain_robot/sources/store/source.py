@@ -138,11 +138,13 @@ class StoreSource(DecodingSource):
             raise access.damaged_row(self, self._tables.file, error.cause, name, rows[error.index]) from error
 
     def _strings(self, ids: np.ndarray) -> list[str]:
-        ids = ids.astype(np.int64)
-        starts, stops = (
-            self._tables.take(self._layout["string_starts"], _INT64, (self._layout["strings"] + 1,), each)
-            for each in (ids, ids + 1)
-        )
+        # A string ends where the next one starts, so one read of each pair of neighbours gives both.
+        pairs = (ids.astype(np.int64)[:, None] + (0, 1)).ravel()
+        try:
+            edges = self._tables.take(self._layout["string_starts"], _INT64, (self._layout["strings"] + 1,), pairs)
+        except BlockError as error:
+            raise BlockError(error.cause, error.index // 2) from error
+        starts, stops = edges[::2], edges[1::2]
         return [data.decode(errors="surrogatepass") for data in self._tables.slices(starts, stops)]
 
     def _each_record(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:

@@ -19,7 +19,7 @@ from grain_robot.sources.store.mirror import Mirror
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 from grain_robot.storage.paths import cache_folder
-from grain_robot.storage.snapshot import FileChangedError, stamp_of
+from grain_robot.storage.snapshot import FileChangedError
 
 T = TypeVar("T")
 _BLOCK_BITS = 14
@@ -49,7 +49,7 @@ class Tables:
             if google_crc32c.value(checksums) != layout["checksums_crc"]:
                 raise ValueError("the file is cut short or damaged")
         self._checksums = np.frombuffer(checksums, "<u4")
-        self._ready = np.zeros(blocks, bool)
+        self._forget_checks(blocks)
         self._mirror = Mirror(documents.digest([self.file.path, layout]), self._size) if folder.remote else None
         descriptor = self._mirror.descriptor if self._mirror else os.open(self.file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
@@ -61,8 +61,8 @@ class Tables:
 
     def _stamp(self) -> tuple[int, int]:
         """Changes when the file is written. A copy of a bucket's tables is written all the time, but only by us."""
-        stamp = stamp_of(self._descriptor)
-        return stamp.size, 0 if self._mirror else stamp.changed
+        stat = os.fstat(self._descriptor)
+        return stat.st_size, 0 if self._mirror else stat.st_ctime_ns
 
     def _unchanged(self, read: Callable[[], T]) -> T:
         """`read()`, from blocks that were checked since the file was last written."""
@@ -71,8 +71,9 @@ class Tables:
             if before[0] < self._size:  # Touching the lost pages would kill the process.
                 raise BlockError(FileChangedError("it was cut short, so "), 0)
             if before != self._checked_at:
-                with self._lock:  # A new array, so that a check that began before the change marks nothing in it.
-                    self._ready, self._checked_at = np.zeros_like(self._ready), before
+                with self._lock:
+                    self._forget_checks(len(self._marks))
+                    self._checked_at = before
             result = read()
             if self._mirror or self._stamp() == before:
                 return result
@@ -82,9 +83,11 @@ class Tables:
         """Rows of the table of this shape that begins at `offset`."""
         table = np.ndarray(shape, dtype, self._map, offset)
         size = table[:1].nbytes
-        starts = offset + rows * size
 
         def read() -> np.ndarray:
+            if self._is_ready(offset, offset + table.nbytes):  # As it soon is, in a run that shuffles.
+                return table.take(rows, axis=0)
+            starts = offset + rows * size
             loose = self._require(starts, starts + size)
             if not loose:
                 return table.take(rows, axis=0)
@@ -92,6 +95,15 @@ class Tables:
             return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
 
         return self._unchanged(read)
+
+    def _is_ready(self, start: int, stop: int) -> bool:
+        """Whether every block of a byte range has been checked. The search stops at the first that has not."""
+        return self._marks.find(0, start // BLOCK, -(-stop // BLOCK)) < 0
+
+    def _forget_checks(self, blocks: int) -> None:
+        """Makes new marks, so that a check that began before a change of the file marks nothing in them."""
+        self._marks = bytearray(blocks)
+        self._ready = np.frombuffer(self._marks, bool)
 
     def slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
         def read() -> list[bytes]:
