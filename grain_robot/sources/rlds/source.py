@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from grain_robot.sources.splits import split_names
 from grain_robot.sources.store import disk_cache
 from grain_robot.sources.store.manifest import MANIFEST
 from grain_robot.sources.store.source import StoreSource
-from grain_robot.storage.location import Location, Range
+from grain_robot.storage.location import Entry, Location, Range
 from grain_robot.storage.paths import locate
 
 
@@ -46,9 +47,12 @@ def _source(scan: RldsScan, index: Location) -> "RldsSource":
     return (RldsSource if scan.container == "tfrecord" else _CompressedRldsSource)(scan, index)
 
 
-def _open_again(root: Location, index: Location) -> "RldsSource":
+def _open_again(root: Location, index: Location, listing: Mapping[str, Entry]) -> "RldsSource":
     """In a worker: the same index, whose checksums guard every byte that is read from the shards."""
-    return _source(RldsScan(root, is_quiet=True), index) if (index / MANIFEST).size() else open_rlds(root, "all", True)
+    has_index = (index / MANIFEST).size()
+    source = _source(RldsScan(root, is_quiet=True), index) if has_index else open_rlds(root, "all", True)
+    source._listing = listing  # So that a shard that has changed since the first opening is not called damaged.
+    return source
 
 
 class RldsSource(StoreSource):
@@ -63,7 +67,7 @@ class RldsSource(StoreSource):
         self._set_info(format="RLDS", absent=absent, unsupported=frozenset(absent))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (str(self._root), self._identity, _open_again, self._root, self._index)
+        return reopen, (str(self._root), self._identity, _open_again, self._root, self._index, self._listing)
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         if self._columns[name].encoding != "example":
