@@ -1,3 +1,5 @@
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,13 @@ import pytest
 from grain_robot.buffers import Buffers
 
 SHAPE, BYTE = (4, 512, 1024), np.dtype("u1")
+
+
+def block_of(array):
+    """The object that owns the memory. An address would not do, as the allocator gives freed ones out again."""
+    while array.base is not None:
+        array = array.base.obj if isinstance(array.base, memoryview) else array.base
+    return array
 
 
 @pytest.mark.parametrize("keep", [lambda x: x[1:, ::2].T[0], memoryview, jax.device_put])
@@ -17,5 +26,6 @@ def test_memory_is_used_again_only_when_nothing_refers_to_it(keep):
     second = buffers.empty(SHAPE, BYTE)
     second[...] = 2
     assert (np.asarray(kept) == 1).all()
+    block = weakref.ref(block_of(second))
     del second
-    assert (buffers.empty(SHAPE, BYTE) == 2).all()
+    assert block_of(buffers.empty(SHAPE, BYTE)) is block()

@@ -1,4 +1,4 @@
-"""Runs where openpi is installed. What needs no openpi is in test_openpi_samples.py."""
+"""Runs where openpi is installed. What needs no openpi is in the other files of this folder."""
 
 import dataclasses
 import itertools
