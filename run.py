@@ -37,6 +37,8 @@ def main() -> int:
         setup[:0] = [[sys.executable, "-m", "venv", ROOT / folder], [programs / "pip", "install", "-q", "uv"]]
     print(f"Installing into {folder}.", flush=True)
     environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', '')}"}
+    # Without a bytecode cache, every process that a test starts compiles JAX again. It stays inside the environment.
+    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / folder / "bytecode")}
     for command in [*setup, *([programs / name, *rest, *sys.argv[2:]] for name, *rest in commands)]:
         where = None if "demo" in command else ROOT  # The demo may be given a relative path.
         if code := subprocess.run(list(map(str, command)), cwd=where, env=environment).returncode:
