@@ -53,6 +53,13 @@ class Pool:
         self.close(wait=kind is not KeyboardInterrupt)
 
 
+def raise_if_closed() -> None:
+    """Ends a job that waits for something slow, once the pool that this thread belongs to is closed."""
+    pool: Pool | None = getattr(_current, "pool", None)
+    if pool is not None and pool.closed:
+        raise futures.CancelledError
+
+
 def for_each(work: Callable[[T], object], tasks: Iterable[T]) -> None:
     """Calls `work` on each task, here and on any idle threads of the pool that this thread belongs to.
 

@@ -91,8 +91,9 @@ class LoaderIterator(grain.DatasetIterator):
         began = time.perf_counter()
         self._began = self._began or began
         try:
-            if self._prefetch is not None:
-                # This batch was begun some time ago, and a fault that it met then may have passed.
+            # This batch was begun some time ago, and a fault that it met then may have passed. Requests that are still
+            # under way make their own attempts, up to the user's bound.
+            if self._prefetch is not None and (self._prefetch.is_done() or not self._stream.is_remote):
                 with contextlib.suppress(DatasetError):
                     return self._awaited()
             return self._awaited()

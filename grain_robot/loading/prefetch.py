@@ -22,6 +22,10 @@ class Prefetch:
         if start is not None:
             self._jobs.append(self._pool.submit(self._make, start))
 
+    def is_done(self) -> bool:
+        """Whether the next result, or its error, is there already."""
+        return bool(self._jobs) and self._jobs[0].done()
+
     def peek(self) -> Any:
         return self._jobs[0].result()
 

@@ -18,7 +18,6 @@ from grain_robot.loading.stream import Stream
 from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
 from grain_robot.readers.gather import check_size
 from grain_robot.recipes.nodes.read import ReadNode
-from grain_robot.sources import access
 
 T = TypeVar("T")
 _MOST_BATCHES_AT_ONCE = 4  # Further threads help with these, so memory does not grow with the cores.
@@ -83,8 +82,7 @@ class BatchProducer:
         if self.workers:
             finish = _with_callers_x64(self._paired)
             return WorkerPrefetch(self.stream, starts, self.slots, self.workers, self.threads, finish)
-        is_remote = any(access.info_of(dataset.source).remote for dataset in self.stream.datasets)
-        waiting = _WAITING_THREADS if is_remote else 0
+        waiting = _WAITING_THREADS if self.stream.is_remote else 0
         depth = min(self.threads, _MOST_BATCHES_AT_ONCE) + 1 + waiting
         return Prefetch(_with_callers_x64(self._make), starts, self.threads + waiting, depth)
 

@@ -74,8 +74,10 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
             "saved it, or use seek() to go to a batch of this stream unchecked."
         )
     for (number, name), fault in unread.items():
-        if may_pass(fault) and name in state["datasets"][number]["fields"]:
-            raise DatasetError(f"The state cannot be checked against the data now. {fault}") from fault
+        if name in state["datasets"][number]["fields"]:
+            if may_pass(fault):
+                raise DatasetError(f"The state cannot be checked against the data now. {fault}") from fault
+            _log.warning("The state was not checked against the field %r: %s", name, fault)
     return int(position)
 
 

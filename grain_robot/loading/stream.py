@@ -10,6 +10,7 @@ from grain_robot.core.tree import Flat
 from grain_robot.recipes.nodes.base import Node
 from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, samples_in_a_pass
 from grain_robot.recipes.nodes.reorder import ReorderNode, SliceNode, contiguous_in
+from grain_robot.sources import access
 
 
 class Stream:
@@ -21,6 +22,10 @@ class Stream:
     @property
     def spec(self) -> Spec:
         return self.node.spec
+
+    @property
+    def is_remote(self) -> bool:
+        return any(access.info_of(dataset.source).remote for dataset in self.datasets)
 
     def batch(self, positions: np.ndarray) -> Flat:
         return self.node.take(positions, None if self.total is None else positions < self.total).as_batch()

@@ -37,8 +37,10 @@ class DerivedSource(SourceView):
         self._formula, self._example = formula, example
         self._fields[formula.output] = self._field_like(self._compute(example))
         absent = {name: each for name, each in self.source_info.absent.items() if name != formula.output}
+        missing = dict(self.source_info.missing)
+        missing[formula.output] = {e: why for name in formula.inputs for e, why in missing.get(name, {}).items()}
         self.source_info = dataclasses.replace(
-            self.source_info, absent=absent, named_only=self.source_info.named_only - {formula.output}
+            self.source_info, absent=absent, missing=missing, named_only=self.source_info.named_only - {formula.output}
         )
         self._column = BlockColumn(self._fields[formula.output], self._starts, self._checked)
 

@@ -12,7 +12,7 @@ def reopen(name: str, identity: str, open_source: Callable[..., Any], *given: An
     try:
         source = open_source(*given)
     except (DatasetError, OSError) as error:
-        raise DatasetError(f"The data at {name} {CHANGED}. {error}") from error
+        raise DatasetError(f"The data at {name} is out of reach, or {CHANGED}. {error}") from error
     if source._identity != identity:
         raise DatasetError(f"The data at {name} {CHANGED}.")
     return source

@@ -75,7 +75,7 @@ def wait_for(requests: Coroutine[Any, Any, T]) -> T:
     future = asyncio.run_coroutine_threadsafe(requests, _loop()[0])
     try:
         while not concurrent.futures.wait([future], _LOOK_SECONDS).done:
-            threads.for_each(bool, [None])  # An empty task, which raises once this thread's loader is closed.
+            threads.raise_if_closed()
         return future.result()
     finally:
         future.cancel()  # After that, or Ctrl-C, nothing goes on trying.

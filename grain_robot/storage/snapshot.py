@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import google_crc32c
 
+from grain_robot.errors import DatasetError, describe
+
 _MOST_CHECKSUMMED_FILES = 1024
 _MOST_CHECKSUMMED_BYTES = 32 << 20
 CHANGED = "has changed since the dataset was opened; put it back, or open the dataset again"
@@ -63,10 +65,13 @@ class Snapshot:
             if size > self._bytes_left:
                 break
             self._bytes_left -= size
-            with contextlib.suppress(OSError), self.opened(path) as descriptor:  # Its readers will report the fault.
-                checksum = google_crc32c.value(os.pread(descriptor, size, 0))
-                self.check(path, descriptor)
-                self._checksums[path] = checksum
+            try:
+                with self.opened(path) as descriptor:
+                    self._checksums[path] = google_crc32c.value(os.pread(descriptor, size, 0))
+            except (PermissionError, IsADirectoryError):
+                pass  # These last, so every process skips the same files, and their readers report them.
+            except OSError as error:
+                raise DatasetError(f"Cannot read {path}: {describe(error)}.") from error
 
     def size(self, path: str) -> int | None:
         """None for a file that was not there."""

@@ -120,7 +120,10 @@ def to_some_files(spoil):
         for name in names:
             spoil(folder / name, case.other / name, rng)
         yield
+        as_new_files = rng.random() < 0.5
         for name in names:
+            if as_new_files:
+                (folder / name).unlink(missing_ok=True)
             (folder / name).touch()
             overwrite(folder / name, (case.original / name).read_bytes())
             shutil.copystat(case.original / name, folder / name)
@@ -188,3 +191,21 @@ def test_a_source_sent_to_a_worker_has_the_data_that_was_opened(case, tmp_path, 
     with fault(case, folder, None), pytest.raises(gr.DatasetError, match="changed"):
         pickle.loads(sent).episode(2, [key])
     assert_same(pickle.loads(sent).episode(2, [key]), expected)
+
+
+def test_tables_that_were_cut_are_read_from_a_copy_moved_into_their_place(data, copy):
+    root = copy(data.store)
+    source, tables = gr.open_source(root), root / "tables.bin"
+    os.truncate(tables, 10)
+    with pytest.raises(gr.DatasetError, match="changed"):
+        source.episode(1)
+    shutil.copy(data.store / tables.name, root / "new").replace(tables)
+    assert_same(source.episode(1), gr.open_source(data.store).episode(1))
+
+
+def test_events_that_are_away_are_not_taken_for_none(data, copy):
+    root = copy(data.minestudio)
+    source = gr.open_source(root)
+    with folder_moved(None, root, None), pytest.raises(gr.DatasetError, match="changed"):
+        source.metadata_column("_events")
+    assert source.metadata_column("_events") == gr.open_source(data.minestudio).metadata_column("_events")

@@ -63,6 +63,12 @@ class Camera:
             entry = next((each for each in reversed(_idle) if each.name == name), None)
             if entry:
                 _idle.remove(entry)
+        if entry:
+            try:
+                snapshot.check(file.path, entry.descriptor)
+            except OSError:  # The open file is spoilt, but a good copy may have been moved into its place.
+                entry.close()
+                entry = None
         with contextlib.ExitStack() as on_failure:
             if entry is None:
                 on_failure.callback(os.close, descriptor := snapshot.open(file.path))

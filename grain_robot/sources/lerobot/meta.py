@@ -61,7 +61,7 @@ class Meta:
             self.features: dict[str, dict[str, Any]] = {
                 name: {
                     **feature,
-                    "dtype": feature["dtype"].strip().lower(),
+                    "dtype": str(feature["dtype"]).strip().lower(),
                     "shape": [int(n or 0) for n in feature.get("shape") or []],
                 }
                 for name, feature in info["features"].items()

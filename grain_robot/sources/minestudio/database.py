@@ -32,6 +32,9 @@ def reading(file: Location, snapshot: Snapshot) -> Iterator[Callable[[str], byte
 
             yield get
     except lmdb.Error as error:
+        # py-lmdb has a class for each of LMDB's own errors. The system's, which may pass, get one of these.
+        if type(error) in (lmdb.Error, lmdb.MemoryError, lmdb.LockError, lmdb.DiskError):
+            raise OSError(str(error).rpartition(": ")[2]) from error
         raise ValueError(f"the database is damaged ({error})") from error
 
 

@@ -45,12 +45,14 @@ def find_events(source: EpisodeSource, keep: NameFilter) -> list[Event]:
     return sorted(event for event in found if keep(event.name))
 
 
-def conversion_metadata(roots: Sequence[Location], snapshot: Snapshot, episodes: Sequence[str]) -> list[dict[str, Any]]:
+def conversion_metadata(
+    stores: Sequence[Location], snapshot: Snapshot, episodes: Sequence[str]
+) -> list[dict[str, Any]]:
     """Each episode's events, as a converted dataset keeps them."""
-    if not stores_of(roots):
+    if not stores:
         return [{}] * len(episodes)
     metadata: list[dict[str, Any]] = [{_METADATA_KEY: []} for _ in episodes]
-    for event in read_events(roots, snapshot, episodes, lambda name: True):
+    for event in read_events(stores, snapshot, episodes, lambda name: True):
         metadata[event.episode][_METADATA_KEY].append([event.name, event.store, event.number, event.frame])
     return metadata
 
@@ -60,13 +62,10 @@ def stores_of(roots: Sequence[Location]) -> list[Location]:
 
 
 def read_events(
-    roots: Sequence[Location], snapshot: Snapshot, episodes: Sequence[str], keep: NameFilter
+    stores: Sequence[Location], snapshot: Snapshot, episodes: Sequence[str], keep: NameFilter
 ) -> list[Event]:
     from grain_robot.sources.minestudio import database, pickles
 
-    stores = stores_of(roots)
-    if not stores:
-        raise DatasetError(f"{abridged(roots)} has no event/data.mdb.")
     numbers = {name: number for number, name in enumerate(episodes)}
     events, unusable = [], []
     for store, file in enumerate(stores):

@@ -72,8 +72,9 @@ class MineStudioSource(DecodingSource, events.EventStores):
             if modality not in parts:
                 raise DatasetError(f"{name} has no {modality}/<part>/data.mdb. It has: {abridged(parts)}.")
         self._snapshot = Snapshot()
+        self._event_stores = events.stores_of(roots)
         self._snapshot.add(
-            file.path for each in (*(parts[m] for m in self._wanted), events.stores_of(roots)) for file in each
+            file.path for each in (*(parts[m] for m in self._wanted), self._event_stores) for file in each
         )
         self._identity = self._snapshot.digest()
         entries = {modality: _entries(parts[modality], self._snapshot) for modality in self._wanted}
@@ -229,10 +230,12 @@ class MineStudioSource(DecodingSource, events.EventStores):
 
     @functools.cached_property
     def _event_metadata(self) -> list[dict[str, Any]]:
-        return events.conversion_metadata(self._roots, self._snapshot, self._names)
+        return events.conversion_metadata(self._event_stores, self._snapshot, self._names)
 
     def stored_events(self, keep: events.NameFilter) -> list[events.Event]:
-        return events.read_events(self._roots, self._snapshot, self._names, keep)
+        if not self._event_stores:
+            raise DatasetError(f"{abridged(self._roots)} has no event/data.mdb.")
+        return events.read_events(self._event_stores, self._snapshot, self._names, keep)
 
 
 def open_all_episodes(roots: Sequence[Location], wanted: Sequence[str] | None) -> AllEpisodes:

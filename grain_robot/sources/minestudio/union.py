@@ -50,8 +50,9 @@ class AllEpisodes(EpisodeSource):
         )
         self.source_info = dataclasses.replace(self.source_info, format="MineStudio", videos=first.source_info.videos)
         snapshot = Snapshot()
-        snapshot.add(file.path for file in events.stores_of(roots))
-        self._extras = events.conversion_metadata(roots, snapshot, self._names)
+        stores = events.stores_of(roots)
+        snapshot.add(file.path for file in stores)
+        self._extras = events.conversion_metadata(stores, snapshot, self._names)
         self._chunk_sizes = (
             access.metadata_column(sources["segmentation"], "_chunk_size") if "segmentation" in sources else []
         )

@@ -28,9 +28,10 @@ _INT64 = np.dtype("<i8")
 _RECORDS_A_TASK = 16
 
 
-def open_store(root: Location) -> "StoreSource":
+def open_store(root: Location, listing: Mapping[str, Entry] | None = None) -> "StoreSource":
+    """A worker passes the first opening's listing, so that it does not call a shard damaged that has changed since."""
     source = StoreSource(root, root)
-    files = source._listing = root.entries([*(shard["file"] for shard in source._shards), MANIFEST])
+    files = source._listing = listing or root.entries([*(shard["file"] for shard in source._shards), MANIFEST])
     lost = dict(source.source_info.lost)
     for number, shard in enumerate(source._shards):
         entry = files.get(shard["file"])
@@ -77,7 +78,7 @@ class StoreSource(DecodingSource):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (str(self._root), self._identity, open_store, self._root)
+        return reopen, (str(self._root), self._identity, open_store, self._root, self._listing)
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         column = self._columns[name]

@@ -1,5 +1,6 @@
 """Reads the tables file: memory-mapped, with each block checked, or fetched from a bucket, when first touched."""
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import google_crc32c
 import numpy as np
 
-from grain_robot.errors import describe
+from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.rows import expand
 from grain_robot.sources.store import disk_cache
 from grain_robot.sources.store.manifest import TABLES
@@ -40,7 +41,8 @@ class BlockError(ValueError):
 class Tables:
     def __init__(self, folder: Location, layout: Mapping[str, Any]) -> None:
         self.file = folder / TABLES
-        self._folder, self._size = folder, layout["size"]
+        self._folder, self._layout, self._size = folder, layout, layout["size"]
+        self._replacement: Tables | None = None
         blocks = -(-self._size // BLOCK)
         with documents.parsing(self.file):
             (checksums,) = folder.read_ranges([(TABLES, self._size, 4 * blocks)])
@@ -81,6 +83,24 @@ class Tables:
 
     def take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         """Rows of the table of this shape that begins at `offset`."""
+        return self._from_good_copy(Tables._take, offset, dtype, shape, rows)
+
+    def slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
+        return self._from_good_copy(Tables._slices, starts, stops)
+
+    def _from_good_copy(self, read: Callable[..., T], *given: Any) -> T:
+        """If the open file is spoilt and a copy has been moved into its place, reads go on from the copy."""
+        tables = self._replacement or self
+        try:
+            return read(tables, *given)
+        except BlockError:
+            with contextlib.suppress(DatasetError, OSError, ValueError):
+                if not self._mirror and not os.path.samestat(os.stat(self.file.path), os.fstat(tables._descriptor)):
+                    self._replacement = Tables(self._folder, self._layout)
+                    return read(self._replacement, *given)
+            raise
+
+    def _take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         table = np.ndarray(shape, dtype, self._map, offset)
         size = table[:1].nbytes
 
@@ -105,7 +125,7 @@ class Tables:
         self._marks = bytearray(blocks)
         self._ready = np.frombuffer(self._marks, bool)
 
-    def slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
+    def _slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
         def read() -> list[bytes]:
             loose = self._require(starts, stops)
             spans = zip(starts.tolist(), stops.tolist(), strict=True)
