@@ -1,4 +1,4 @@
-"""Reads the tables file: memory-mapped, with each block checked, or fetched from a bucket, when first touched."""
+"""Reads the tables file. Each block is checked, or fetched from a bucket, when it is first touched."""
 
 import contextlib
 import itertools
@@ -27,6 +27,7 @@ _BLOCK_BITS = 14
 BLOCK = 1 << _BLOCK_BITS
 _MOST_READINGS = 3
 _GROUP = 4
+_MOST_COPIED_BYTES = 16 << 20
 _BLOCKS_A_REQUEST = 256
 
 
@@ -55,7 +56,13 @@ class Tables:
         self._mirror = Mirror(documents.digest([self.file.path, layout]), self._size) if folder.remote else None
         descriptor = self._mirror.descriptor if self._mirror else os.open(self.file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
-        self._map = mmap.mmap(descriptor, self._size, access=mmap.ACCESS_READ)
+        # Cutting a mapped file during a read kills the process, so only one that is too large to copy is mapped.
+        self._is_copy = not self._mirror and self._size <= _MOST_COPIED_BYTES
+        if self._is_copy:
+            self._map = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)
+            os.readv(descriptor, [self._map])
+        else:
+            self._map = mmap.mmap(descriptor, self._size, access=mmap.ACCESS_READ)
         self._descriptor, self._lock = descriptor, threading.Lock()
         if not folder.remote and folder.is_within(cache_folder() / "index"):
             disk_cache.mark_in_use(descriptor, self.file.path)
@@ -68,6 +75,8 @@ class Tables:
 
     def _unchanged(self, read: Callable[[], T]) -> T:
         """`read()`, from blocks that were checked since the file was last written."""
+        if self._is_copy:
+            return read()
         for _ in range(_MOST_READINGS):
             before = self._stamp()
             if before[0] < self._size:  # Touching the lost pages would kill the process.
@@ -89,15 +98,15 @@ class Tables:
         return self._from_good_copy(Tables._slices, starts, stops)
 
     def _from_good_copy(self, read: Callable[..., T], *given: Any) -> T:
-        """If the open file is spoilt and a copy has been moved into its place, reads go on from the copy."""
-        tables = self._replacement or self
+        """If what was opened is spoilt, the file at its path may be good again, and reads go on from that."""
         try:
-            return read(tables, *given)
+            return read(self._replacement or self, *given)
         except BlockError:
             with contextlib.suppress(DatasetError, OSError, ValueError):
-                if not self._mirror and not os.path.samestat(os.stat(self.file.path), os.fstat(tables._descriptor)):
-                    self._replacement = Tables(self._folder, self._layout)
-                    return read(self._replacement, *given)
+                if not self._mirror:
+                    tables = Tables(self._folder, self._layout)
+                    result, self._replacement = read(tables, *given), tables
+                    return result
             raise
 
     def _take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
