@@ -45,5 +45,6 @@ def run(args: argparse.Namespace) -> int:
         if split not in (None, name):
             raise ConfigError(f"--good-episodes numbers the episodes of one whole split, not of {split!r}.")
         file = write_output(args.good_episodes, path, lambda out: out.write_text(json.dumps(report.good[name])))
-        print(f"Wrote the {len(report.good[name])} good episodes of {name!r} to {file}. Set config.episodes to it.")
+        advice = "Set config.episodes to it." if report.good[name] else "Every episode has damage; see its lines above."
+        print(f"Wrote the {len(report.good[name])} good episodes of {name!r} to {file}. {advice}")
     return 1 if damage else 0

@@ -32,7 +32,7 @@ def batchable_field(source: EpisodeSource, name: str, resize: Resize | None = No
 def check_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
     if math.prod(shape) * dtype.itemsize > limits.BATCH_BYTES:
         raise ConfigError(
-            f"An array of {shape} is over the limit of {limits.BATCH_BYTES} bytes. Lower batch_size or the window."
+            f"An array of {shape} is over the limit of {limits.BATCH_BYTES >> 30} GiB. Lower batch_size or the window."
         )
 
 

@@ -241,3 +241,11 @@ def test_real_pusht_equals_zarr(shared):
     assert (len(source), len(source.episode_lengths), source.fields["img"].dtype) == (25_650, 206, np.uint8)
     for name, values in source.episode(205).items():
         np.testing.assert_array_equal(values, zarr.open_array(path / "data" / name, mode="r")[-len(values) :])
+
+
+@pytest.mark.parametrize("setting", ["auto", "fill"])
+def test_float_pictures_are_bytes_even_if_the_first_chunk_is_missing(data, copy, monkeypatch, setting):
+    root = copy(data.pusht)
+    (root / "data/img/0.0.0.0").unlink()
+    monkeypatch.setenv("GRAIN_ROBOT_ZARR_MISSING_CHUNKS", setting)
+    assert_same(gr.open_source(root).episode(2), gr.open_source(data.pusht).episode(2))

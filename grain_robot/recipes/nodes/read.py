@@ -53,9 +53,9 @@ class ReadNode(Node):
             missing = access.info_of(self.datasets[0].source).missing.get(name, {})
             if missing and (used := np.intersect1d(list(missing), self.datasets[0].anchors.episodes).tolist()):
                 raise DatasetError(
-                    f"{missing[used[0]]} Episodes without {name!r}: {abridged(used)}. Fetch the file again, or train "
-                    "without them: `grain-robot validate --good-episodes good.json` writes the list for "
-                    "`config.episodes`."
+                    f"{missing[used[0]]} The episodes numbered {abridged(used)} lack {name!r}. Fetch the file "
+                    "again, or train without them: `grain-robot validate PATH --good-episodes good.json` writes the "
+                    "list for `config.episodes`."
                 )
 
     def __str__(self) -> str:

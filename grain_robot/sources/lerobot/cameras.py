@@ -151,10 +151,14 @@ class Camera:
         has = f"the video has {timeline.frames} frames, up to {timeline.last_second:.3f} s"
         if timestamps is None or (np.isnan(start) and len(timeline.ticks) > 1):
             return f"{has}, and no videos/{self._name}/from_timestamp and timestamp place this episode in it"
+        lacks = timeline.ticks[episode] == _NO_TIME
+        count, advice = int(lacks.sum()), "Fetch the file again, or leave the episode out"
+        if lacks[-count:].all() and count < len(lacks):
+            advice += f", or keep its last steps out of every window, such as with gr.transforms.Trim(end={count})"
         return (
             f"{has}, and none of this episode's is within half a frame of "
             f"{np.nan_to_num(start) + timestamps[step]:.3f} s. "
-            "Keep the step out of every window, such as with gr.transforms.Trim(end=1), or leave the episode out"
+            f"Steps without a frame: {count} of {len(lacks)}. {advice}"
         )
 
     def notes(self, episode: int) -> list[str]:

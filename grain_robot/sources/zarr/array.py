@@ -46,8 +46,8 @@ def fills_missing_chunks() -> bool:
 
 def missing_chunk() -> ValueError:
     return ValueError(
-        "the chunk is missing; finish the download. If its writer left it out because it holds only the fill value, "
-        "such as a black frame, set GRAIN_ROBOT_ZARR_MISSING_CHUNKS=fill"
+        "the chunk is missing; finish the download and open the dataset again. If its writer left it out because it "
+        "holds only the fill value, such as a black frame, set GRAIN_ROBOT_ZARR_MISSING_CHUNKS=fill before opening it"
     )
 
 

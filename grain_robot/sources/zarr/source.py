@@ -23,6 +23,7 @@ from grain_robot.storage.location import Location
 
 _log = logging.getLogger("grain_robot")
 _SMALLEST_IMAGE = 8
+_MOST_BLOCKS_SEARCHED = 1024
 
 
 def _as_bytes(values: np.ndarray) -> np.ndarray | None:
@@ -130,8 +131,10 @@ class ZarrSource(DecodingSource):
         is_image = is_image and (min(shape[:2]) >= _SMALLEST_IMAGE or array.decoder.is_image_file or dtype == np.uint8)
         if is_image and dtype == np.float32 and shape[2] == 3 and array.shape[0]:
             # Push-T keeps 8-bit pictures as floats. As bytes, all of it fits the cache.
+            blocks = range(min(-(-array.shape[0] // array.chunks[0]), _MOST_BLOCKS_SEARCHED))
+            stored = next((block for block in blocks if not array.missing_files(block)), 0)
             try:
-                first = array.block(0, must_exist=not self._fills)
+                first = array.block(stored, must_exist=not self._fills)
             except ChunkError as error:
                 raise DatasetError(f"Cannot read {self._root / error.key}: {describe(error)}.") from error
             dtype = np.dtype(np.uint8) if first.max() > 1 and _as_bytes(first) is not None else dtype
