@@ -67,7 +67,8 @@ def test_a_manifest_saved_again_on_windows_still_reads(data, copy):
     assert_same(gr.open_source(file.parent)[3], gr.open_source(data.store)[3])
 
 
-def test_tables_cut_short_while_open_do_not_kill_the_process(data, copy):
+def test_large_tables_cut_short_while_open_do_not_kill_the_process(data, copy, monkeypatch):
+    monkeypatch.setattr("grain_robot.sources.store.tables._MOST_COPIED_BYTES", 0)
     root = copy(data.store)
     source = gr.open_source(root)
     source[0]
