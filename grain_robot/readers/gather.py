@@ -42,6 +42,17 @@ class _Frames(NamedTuple):
     slots: np.ndarray  # The frame of `rows[i]` goes to `out[slots[i]]`.
 
 
+class _ArraySink(FrameSink):
+    """For one whole array at the stored size, which frames that are decoded already can fill in a single copy."""
+
+    def __init__(self, field: Field, places: list[np.ndarray], out: np.ndarray, frame_of_slot: np.ndarray) -> None:
+        super().__init__(field, places)
+        self._out, self._frame_of_slot = out, frame_of_slot
+
+    def put_all(self, values: np.ndarray, rows: np.ndarray) -> None:
+        values.take(rows[self._frame_of_slot], axis=0, out=self._out, mode="clip")  # "raise" would copy twice.
+
+
 class Gather:
     """The reads of one batch. Frames wait for `finish`, so that several keys can share one decoding of a camera."""
 
@@ -89,7 +100,9 @@ class Gather:
             if resize:
                 for _, out, slots in wanted:
                     resize.clear_borders(field.shape, out, slice(None) if len(slots) == len(out) else slots)
-            sink = FrameSink(field, [places[first] for first in firsts.tolist()], resize)
+            own, out = [places[first] for first in firsts.tolist()], wanted[0].out
+            is_one_array = not resize and len(wanted) == 1 and len(rows) == len(out)
+            sink = _ArraySink(field, own, out, inverse) if is_one_array else FrameSink(field, own, resize)
             access.read_frames(self._source, name, distinct, sink)
             for place, first in enumerate(firsts[inverse].tolist()):
                 if place != first:

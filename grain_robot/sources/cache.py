@@ -174,5 +174,4 @@ class BlockColumn:
         if whole is None:
             self._by_block(rows, put)
         else:
-            indices = np.arange(len(rows))
-            threads.for_each(lambda piece: put(whole, rows[piece], indices[piece]), threads.pieces(len(rows), 64))
+            sink.put_all(whole, rows)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from grain_robot import threads
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field
@@ -23,6 +24,15 @@ class FrameSink:
             self._resize.scale(frame, self._places[i][self._content])
         else:
             self._places[i][...] = frame
+
+    def put_all(self, values: np.ndarray, rows: np.ndarray) -> None:
+        """Puts `values[rows[i]]` as frame `i`, for every frame."""
+
+        def work(piece: slice) -> None:
+            for i, row in enumerate(rows[piece].tolist(), piece.start):
+                self.put(i, values[row])
+
+        threads.for_each(work, threads.pieces(len(rows), 64))
 
     def decode(self, i: int, data: bytes) -> None:
         place = self._places[i][self._content] if self._resize else self._places[i]
