@@ -17,6 +17,7 @@ from grain_robot.sources import access
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.info import SourceInfo
 from grain_robot.sources.rows import block_of, groups, starts_of
+from grain_robot.storage.location import Location
 
 
 class EpisodeSource(abc.ABC):
@@ -128,6 +129,10 @@ class EpisodeSource(abc.ABC):
     def _is_derived(self, name: str) -> bool:
         return False
 
+    def _as_stored(self, field: str, rows: np.ndarray) -> "tuple[DecodingSource, np.ndarray] | None":
+        """The built-in source that this field comes from unchanged, and these rows' numbers there."""
+        return None
+
     def _codec(self, name: str) -> str | None:
         return None
 
@@ -156,6 +161,17 @@ class DecodingSource(EpisodeSource):
     """A built-in format: images go through `read_frames`, all else through `_values`."""
 
     _identity: str  # What a copy of this source in another process must find at the same path.
+    _root: Location
+
+    def _locations(self) -> Sequence[Location]:
+        return [self._root]
+
+    def _as_stored(self, field: str, rows: np.ndarray) -> tuple["DecodingSource", np.ndarray]:
+        return self, rows
+
+    def _frame_stamp(self, field: str) -> str:
+        """Changes whenever the files change that decide a field's pixels."""
+        return self._identity
 
     def _set_info(self, **changes: Any) -> None:
         self.source_info = dataclasses.replace(self.source_info, **changes)

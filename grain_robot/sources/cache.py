@@ -169,6 +169,10 @@ class BlockColumn:
         def put(values: np.ndarray, inside: np.ndarray, where: np.ndarray) -> None:
             for i, row in zip(where.tolist(), inside.tolist(), strict=True):
                 sink.put(i, values[row])
+            if sink.keeper is not None:  # The block will probably be gone from memory before it is needed again.
+                for row, frame in enumerate(values, int(rows[where[0]] - inside[0])):
+                    if sink.keeper.wants(row):
+                        sink.keeper.keep(row, frame)
 
         whole = self._in_place(rows)
         if whole is None:

@@ -1,6 +1,7 @@
 """Where a source puts the frames that it decodes: straight into the batch's array."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -10,18 +11,38 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field
 
 
+class Keeper(Protocol):
+    """Takes frames that were not asked for, but that a source had to decode on its way. Threads may share it."""
+
+    def wants(self, row: int) -> bool: ...
+
+    def keep(self, row: int, frame: np.ndarray) -> None: ...
+
+
 class FrameSink:
     """Takes the `i`-th frame asked for to the image `places[i]`, resizing it on the way. Threads may share it."""
 
+    keeper: Keeper | None = None
+
     def __init__(self, field: Field, places: Sequence[np.ndarray] | np.ndarray, resize: Resize | None = None) -> None:
-        self._field, self._places, self._resize = field, places, resize
+        self._field, self._places, self.resize = field, places, resize
         self._content = resize.content(field.shape) if resize else (slice(None), slice(None))
+
+    def content(self, i: int) -> np.ndarray:
+        """The part of the `i`-th image that its frame fills, without the padding."""
+        return self._places[i][self._content] if self.resize else self._places[i]
+
+    def part(self, numbers: Sequence[int], keeper: Keeper) -> "FrameSink":
+        """A sink for only some of the frames."""
+        sink = FrameSink(self._field, [self._places[i] for i in numbers], self.resize)
+        sink.keeper = keeper
+        return sink
 
     def put(self, i: int, frame: np.ndarray) -> None:
         if frame.shape != self._field.shape:
             raise ValueError(f"the frame is {frame.shape}, not the declared {self._field.shape}")
-        if self._resize:
-            self._resize.scale(frame, self._places[i][self._content])
+        if self.resize:
+            self.resize.scale(frame, self.content(i))
         else:
             self._places[i][...] = frame
 
@@ -35,7 +56,7 @@ class FrameSink:
         threads.for_each(work, threads.pieces(len(rows), 64))
 
     def decode(self, i: int, data: bytes) -> None:
-        place = self._places[i][self._content] if self._resize else self._places[i]
+        place = self.content(i)
         if place.shape == self._field.shape and place.flags.c_contiguous:
             images.decode(data, place)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from grain_robot import arguments
 from grain_robot.errors import ConfigError, DamagedRowError
 from grain_robot.sources import access
-from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.base import DecodingSource, EpisodeSource
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.rows import block_of
 
@@ -109,6 +109,12 @@ class SourceView(EpisodeSource):
 
     def _is_derived(self, name: str) -> bool:
         return self._inner._is_derived(name)
+
+    def _as_stored(self, field: str, rows: np.ndarray) -> tuple[DecodingSource, np.ndarray] | None:
+        if not self._is_unchanged(field) or type(self).read_frames is not SourceView.read_frames:
+            return None
+        with self._inner_rows(field, rows) as inner_rows:
+            return self._inner._as_stored(field, inner_rows)
 
     def _codec(self, name: str) -> str | None:
         return self._inner._codec(name) if self._is_unchanged(name) else None

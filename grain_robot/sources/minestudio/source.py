@@ -214,6 +214,9 @@ class MineStudioSource(DecodingSource, events.EventStores):
     def _codec(self, name: str) -> str | None:
         return "h264 video" if name == "image" else None
 
+    def _locations(self) -> Sequence[Location]:
+        return self._roots
+
     def episode_metadata(self, episode: int) -> dict[str, Any]:
         return {"name": self._names[self._episode_number(episode)]}
 

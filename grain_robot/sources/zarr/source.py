@@ -72,6 +72,9 @@ class ZarrSource(DecodingSource):
     def _content(self, key: str) -> tuple[str, bool]:
         return self._files.stamp(key), self._fills
 
+    def _frame_stamp(self, field: str) -> str:
+        return repr(self._content(self._arrays[field].key))
+
     def _find(self, key: str, depth: int = 0) -> Iterator[tuple[str, Array]]:
         if depth > limits.NESTING:
             raise DatasetError(f"{self._root / key} is nested over the limit of {limits.NESTING} levels.")

@@ -1,0 +1,1 @@
+"""Decoded and resized frames, kept on a local disk for later epochs and for other runs."""
