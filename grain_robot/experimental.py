@@ -1,5 +1,5 @@
 """What may still change between releases."""
 
-from grain_robot.configs._combine import contiguous
+from grain_robot.configs._combine import contiguous, pooled
 
-__all__ = ["contiguous"]
+__all__ = ["contiguous", "pooled"]

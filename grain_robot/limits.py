@@ -8,5 +8,7 @@ LIST_ITEMS = 1 << 24  # In any list that a setting takes.
 WINDOW_STEPS = 1 << 16
 DIMENSIONS = 1 << 20  # What a key is padded or tokenised to.
 EPISODE_STEPS = 1 << 28
+POOLED_RUN = 1 << 10
+POOLED_LANES = 1 << 16
 BATCH_SIZE = 1 << 20
 BATCH_BYTES = 64 << 30

@@ -6,7 +6,7 @@ from typing import Any
 import grain
 from ml_collections import ConfigDict
 
-from grain_robot.configs._settings import RUN_SETTINGS, Preset, make_config, preset_of, register
+from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, preset_of, register
 from grain_robot.recipes.chain import Batches, Chain, chain_in
 from grain_robot.recipes.nodes.reorder import contiguous_in
 
@@ -57,9 +57,34 @@ def contiguous(config: ConfigDict, stride: int = 1) -> ConfigDict:
     Example:
         gr.experimental.contiguous(gr.configs.chunks(path, {"action": range(8)}), stride=8)
     """
+    return _in_order("contiguous", config, stride=stride)
+
+
+def pooled(config: ConfigDict, run: int = 32, lanes: int = 256) -> ConfigDict:
+    """A shuffled order that reads neighbouring anchors together, for video and buckets that are too large to cache.
+
+    Position `p` belongs to lane `p % lanes`. Each lane gives out a run of neighbouring anchors, and then another one
+    from anywhere in the dataset. Every anchor is visited once an epoch, whatever the batch size and the number of
+    hosts. The loader holds up to `run * lanes` samples in memory, and logs their size.
+
+    Args:
+        config: One dataset, or a mixture, of which each dataset then has its own lanes. It is copied, and its seed,
+            batch size and so on become the new config's.
+        run: The number of anchors that are read together.
+        lanes: The number of runs that are given out side by side. Make it a multiple of the batch size: then no batch
+            has two samples of one run and, outside a mixture, no run is read by two hosts.
+
+    Example:
+        gr.experimental.pooled(gr.configs.lerobot(path, image_size=(224, 224)))
+    """
+    return _in_order("pooled", config, run=run, lanes=lanes)
+
+
+def _in_order(name: str, config: ConfigDict, **given: Any) -> ConfigDict:
     preset_of(config)
-    member = make_config(config.preset, dict(config.items()) | RUN_SETTINGS)
-    return make_config("contiguous", {"config": member, "stride": stride} | {key: config[key] for key in RUN_SETTINGS})
+    defaults = RUN_SETTINGS | CACHE_SETTINGS
+    member = make_config(config.preset, dict(config.items()) | defaults)
+    return make_config(name, {"config": member, **given} | {key: config.get(key) for key in defaults})
 
 
 def from_dataset(dataset: grain.MapDataset) -> ConfigDict:
@@ -87,5 +112,5 @@ def settings_of(chain: Chain) -> dict[str, Any]:
     }
 
 
-for _preset in (mix, concat, contiguous, from_dataset):
+for _preset in (mix, concat, contiguous, pooled, from_dataset):
     register(Preset(_preset))

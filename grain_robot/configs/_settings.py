@@ -22,6 +22,8 @@ RUN_SETTINGS = {
     "num_threads": None,
     "num_workers": 0,
 }
+# These may be set for the whole run, or for one dataset of a mixture.
+CACHE_SETTINGS = {"frame_cache": None, "frame_cache_gb": None}
 _DATASET_SETTINGS = {"split": None, "episodes": None, "filters": (), "derived": (), "recipe": None}
 
 
@@ -57,7 +59,7 @@ class Preset:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return {"preset": self.function.__name__, **RUN_SETTINGS, "transforms": ()} | (
+        return {"preset": self.function.__name__, **RUN_SETTINGS, **CACHE_SETTINGS, "transforms": ()} | (
             _DATASET_SETTINGS if self.recipe else {}
         )
 
@@ -88,7 +90,7 @@ def preset_of(config: Any) -> Preset:
     known = {*preset.defaults, *inspect.signature(preset.function).parameters}
     if strays := sorted(set(config) - known):
         raise ConfigError(unknown("setting", strays[0], known))
-    if missing := sorted(known - set(config) - {"recipe"}):  # A config may have been saved before it had `recipe`.
+    if missing := sorted(known - set(config) - {"recipe", *CACHE_SETTINGS}):  # An older saved config lacks these.
         raise ConfigError(f"This config has no {missing[0]!r}. Make it with gr.configs.{config.preset}().")
     return preset
 

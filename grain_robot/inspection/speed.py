@@ -15,10 +15,12 @@ from grain_robot import threads
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.codecs.video import Video
+from grain_robot.core.stage import LAST_POSITION
 from grain_robot.loading.loader import make_loader
 from grain_robot.loading.producer import BatchProducer
 from grain_robot.loading.stream import Stream
 from grain_robot.readers.base import read_together
+from grain_robot.recipes.nodes.ahead import Ahead
 from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.recipes.nodes.transform import ElementNode, TransformNode
 from grain_robot.sources import access
@@ -58,13 +60,14 @@ def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, fl
     """Profiles batches that the timed run has not cached."""
     profile, samples, transfer, began = cProfile.Profile(), 0, 0.0, time.perf_counter()
     jax.device_put(np.zeros(1)).block_until_ready()
+    size = producer.batch_size
+    ahead = Ahead(range(first * size, LAST_POSITION, size), np.arange(size), None)
     while not samples or time.perf_counter() - began < seconds:
-        positions = first * producer.batch_size + samples + np.arange(producer.batch_size)
-        batch = profile.runcall(producer.stream.batch, positions)
+        batch, _ = profile.runcall(producer.stream.in_turn, ahead, samples // size)
         start = time.perf_counter()
         jax.block_until_ready(jax.device_put([value for value in batch.values() if not value.dtype.hasobject]))
         transfer += time.perf_counter() - start
-        samples += len(positions)
+        samples += size
     totals = {entry.code: entry.totaltime for entry in profile.getstats()}
 
     def spent(*functions: Callable[..., Any]) -> float:
@@ -87,7 +90,6 @@ def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, fl
 
 
 def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, cores: int) -> list[str]:
-    sources = [dataset.source for dataset in producer.stream.datasets]
     reads = [node for node in producer.stream.node.every_node() if isinstance(node, ReadNode)]
     fields = [(node.datasets[0].source, name) for node in reads for name in node.fields_read()]
     codecs = {access.codec_of(source, name) for source, name in fields if source.fields[name].kind == "image"}
@@ -95,6 +97,12 @@ def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, core
     advice = []
     if cores < threads.usable_cores():
         advice.append(f"Only {cores} of {threads.usable_cores()} cores are used: raise num_threads, or leave it None.")
+    if share["decode"] + share["resize"] > 0.4 and not producer.stream.has_frame_cache:
+        advice.append("If the frames fit a local disk, decode each one only once: set frame_cache to a folder.")
+    has_video = any(codec and codec.endswith("video") for codec in codecs)
+    is_scattered = (share["decode"] > 0.4 and has_video) or (share["read"] > 0.4 and producer.stream.is_remote)
+    if is_scattered and not producer.stream.is_pooled:
+        advice.append("Read neighbouring frames together: use gr.experimental.pooled(config).")
     if share["decode"] > 0.4 and codecs - {"jpeg"}:
         advice.append("JPEG decodes several times faster: grain-robot convert SRC DST --image-format jpeg")
     if share["resize"] > 0.15:
@@ -105,7 +113,7 @@ def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, core
         )
     if share["transform"] > 0.3 and not producer.workers:
         advice.append(f"Transforms take {share['transform']:.0%}. If they are Python loops, set num_workers={cores}.")
-    if share["read"] > 0.4 and any(access.info_of(source).remote for source in sources):
+    if share["read"] > 0.4 and producer.stream.is_remote:
         advice.append(
             "Requests dominate: raise num_threads or batch_size to have more in flight, or use a nearer bucket."
         )

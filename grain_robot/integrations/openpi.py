@@ -51,6 +51,8 @@ def create_data_loader(
     start_step: int | None = None,
     fast_resize: bool = False,
     num_workers: int = 0,
+    frame_cache: str | os.PathLike[str] | None = None,
+    frame_cache_gb: float | None = None,
 ) -> Any:
     """openpi's data loader for a `TrainConfig`, on any number of processes, resuming exactly.
 
@@ -61,6 +63,9 @@ def create_data_loader(
             latest checkpoint in `config.checkpoint_dir`.
         fast_resize: Resizes while decoding, before openpi's transforms. Pixels then differ slightly from Pillow's.
         num_workers: Processes for the transforms, where threads are not enough.
+        frame_cache: A folder in which decoded frames are kept for later epochs and runs. It changes no batch. With
+            `fast_resize`, they are kept resized, and so take much less room.
+        frame_cache_gb: The cap on that folder. None is half of the free disk.
 
     Example:
         loader = create_data_loader(train_config, sharding=data_sharding, shuffle=True)
@@ -72,6 +77,7 @@ def create_data_loader(
         return own(config, sharding=sharding, shuffle=shuffle, num_batches=num_batches, framework=framework)
     ours = _config(config, data_config, _transforms(data_config, skip_norm_stats), fast_resize)
     ours.update(batch_size=config.batch_size, seed=config.seed, shuffle=shuffle, num_workers=num_workers)
+    ours.update(frame_cache=frame_cache, frame_cache_gb=frame_cache_gb)
 
     if framework == "pytorch":
         distributed = importlib.import_module("torch").distributed

@@ -9,13 +9,15 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.configs._combine import settings_of
-from grain_robot.configs._settings import RUN_SETTINGS, preset_of
+from grain_robot.configs._settings import RUN_SETTINGS, make_config, preset_of
 from grain_robot.episodes.base import Filter
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
+from grain_robot.loading.caches import with_frame_caches
 from grain_robot.recipes.chain import Batches, Chain, chain_in
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.nodes.combine import ConcatNode
+from grain_robot.recipes.nodes.pooled import PoolNode
 from grain_robot.recipes.nodes.reorder import ContiguousNode, EpochsNode
 from grain_robot.recipes.nodes.transform import JoinNode
 from grain_robot.recipes.recipe import Recipe
@@ -31,27 +33,48 @@ def batch_size_of(config: ConfigDict) -> int:
 
 def build_chain(config: ConfigDict) -> Chain:
     """It reads no image and needs no camera's files, so that statistics can use it too."""
+    return with_frame_caches(_chain(config), config)
+
+
+def _chain(config: ConfigDict) -> Chain:
     is_one_dataset = preset_of(config).recipe is not None
     seed, shuffle = arguments.integer("seed", config.seed, None), arguments.flag("shuffle", config.shuffle)
     epochs = None if config.num_epochs is None else arguments.integer("num_epochs", config.num_epochs, 1)
     batch_size = batch_size_of(config)
+    order = _Order(seed, shuffle, epochs)
     chain: Any
     if is_one_dataset:
-        return _of_dataset(config, batch_size, _in_epochs(seed, shuffle, epochs))
+        return _of_dataset(config, batch_size, order)
     if config.preset == "from_dataset":
         return _given(config)
+    if config.preset == "pooled":
+        return _pooled(config, batch_size, order)
     if config.preset == "contiguous":
         chain = _contiguous(config, seed, shuffle, epochs, batch_size)
     elif config.preset == "concat":
-        members = [_member(each, batch_size, lambda chain: chain) for each in _members(config)]
+        members = [_member(each, batch_size, None) for each in _members(config)]
         chain = Chain(ConcatNode([member._node for member in members], seed, shuffle), members).repeat(epochs)
     else:
-        chain = _mixture(config, seed, shuffle)
+        chain = _mixture(config, order)
     return with_transforms(chain, config.transforms)
 
 
-def _in_epochs(seed: int, shuffle: bool, epochs: int | None) -> Callable[[Chain], Any]:
-    return lambda chain: (chain.seed(seed).shuffle() if shuffle else chain.seed(seed)).repeat(epochs)
+@dataclasses.dataclass(frozen=True)
+class _Order:
+    """Puts one dataset's anchors in order, epoch after epoch."""
+
+    seed: int
+    shuffle: bool
+    epochs: int | None
+    pool: tuple[int, int] | None = None  # The run and lanes of a pooled shuffle.
+
+    def __call__(self, chain: Chain) -> Any:
+        if self.pool and chain._node.datasets[0].draws is not None:
+            raise ConfigError("A pooled order visits every anchor, so its config cannot have a sampler.")
+        chain = chain.seed(self.seed)
+        if self.shuffle:
+            chain = Chain(PoolNode(chain._node, *self.pool), [chain]) if self.pool else chain.shuffle()
+        return chain.repeat(self.epochs)
 
 
 def _of_dataset(
@@ -100,13 +123,30 @@ def _given(config: ConfigDict) -> Chain:
     return with_transforms(chain, config.transforms)
 
 
-def _member(config: ConfigDict, batch_size: int, order: Callable[[Chain], Any]) -> Chain:
-    """A chain that was given keeps its own order."""
-    if config.preset != "from_dataset":
-        return _of_dataset(config, batch_size, order)
-    chain = _given(config)
-    require_one_dataset(chain)
-    return chain
+def _member(config: ConfigDict, batch_size: int, order: _Order | None) -> Chain:
+    """A chain that was given keeps its own order. A member of a concatenation has none."""
+    if config.preset == "from_dataset" and not (order and order.pool):
+        chain = _given(config)
+        require_one_dataset(chain)
+        return chain
+    if config.preset == "pooled" and order and not order.pool:
+        chain = _pooled(config, batch_size, order)
+        require_one_dataset(chain)
+        return chain
+    if order and order.pool and preset_of(config).recipe is None:
+        raise ConfigError(f"A {config.preset} config cannot be pooled. Pool one dataset's config, or a mix of those.")
+    return _of_dataset(config, batch_size, order or (lambda chain: chain))
+
+
+def _pooled(config: ConfigDict, batch_size: int, order: _Order) -> Chain:
+    run = arguments.integer("run", config.run, 1, limits.POOLED_RUN)
+    order = dataclasses.replace(order, pool=(run, arguments.integer("lanes", config.lanes, 1, limits.POOLED_LANES)))
+    preset_of(config.config)
+    _check_run_settings(config, [config.config])
+    if config.config.preset != "mix":
+        return with_transforms(_member(config.config, batch_size, order), config.transforms)
+    mixed = make_config("mix", dict(config.config.items()) | {name: config[name] for name in RUN_SETTINGS})
+    return with_transforms(with_transforms(_mixture(mixed, order), mixed.transforms), config.transforms)
 
 
 def _contiguous(config: ConfigDict, seed: int, shuffle: bool, epochs: int | None, batch_size: int) -> Chain:
@@ -121,14 +161,15 @@ def _contiguous(config: ConfigDict, seed: int, shuffle: bool, epochs: int | None
     return Chain(JoinNode(chain._node), [chain])
 
 
-def _mixture(config: ConfigDict, seed: int, shuffle: bool) -> Chain:
+def _mixture(config: ConfigDict, order: _Order) -> Chain:
     power, chains = arguments.number("size_power", config.size_power, -8, 8), []
     for member in _members(config):
         is_shuffled = arguments.flag("shuffle", member.shuffle)
-        if member.preset == "from_dataset" and is_shuffled and not shuffle:
+        if member.preset == "from_dataset" and is_shuffled and not order.shuffle:
             raise ConfigError("The mixture has shuffle=False, but one of its chains shuffles. Take that call out.")
-        chains.append(_member(member, batch_size_of(config), _in_epochs(seed, shuffle and is_shuffled, None)))
-    return mixture(chains, config.weights, config.changes, seed, power)
+        own = dataclasses.replace(order, shuffle=order.shuffle and is_shuffled)
+        chains.append(_member(member, batch_size_of(config), own))
+    return mixture(chains, config.weights, config.changes, order.seed, power)
 
 
 def _members(config: ConfigDict) -> list[ConfigDict]:

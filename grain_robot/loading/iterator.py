@@ -1,5 +1,6 @@
 """The iterator of batches, whose whole state is one position."""
 
+import collections
 import contextlib
 import json
 import sys
@@ -16,9 +17,10 @@ from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DamagedRowError, DatasetError
 from grain_robot.loading import state as states
-from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.prefetch import Prefetch, Prepared
 from grain_robot.loading.recent import RecentBatches
 from grain_robot.loading.stream import Stream
+from grain_robot.sources.frame_cache.cache import HITS, LOOKUPS
 
 _STATE_FILE = "state.json"
 
@@ -34,7 +36,7 @@ class Producer(Protocol):
         """The slots of a global batch that this process reads."""
 
     def prefetch(self, position: int) -> Prefetch:
-        """Builds the batches from a position on, each as a pair: as it was read, and as `finish` gives it."""
+        """Builds the batches from a position on, each as a `Prepared`."""
 
     def finish(self, batch: Flat) -> dict[str, Any]:
         """The batch as the loop gets it."""
@@ -65,15 +67,17 @@ class LoaderIterator(grain.DatasetIterator):
         self._recent = RecentBatches(producer.slots, self._size)
         self._began: float | None = None
         self._waited, self._delivered = 0.0, 0
+        self._counts: collections.Counter[str] = collections.Counter()
 
     def __next__(self) -> dict[str, Any]:
-        read, batch = self._upcoming()
+        read, batch, counts = self._upcoming()
         assert self._prefetch is not None
         self._prefetch.advance()
         start, self._position = self._position, self._end_of(self._position)
         self._recent.add(start, read, batch)
         self._peeked = None
         self._delivered += self._position - start
+        self._counts.update(counts)
         return batch
 
     def _end_of(self, start: int) -> int:
@@ -82,12 +86,12 @@ class LoaderIterator(grain.DatasetIterator):
 
     def peek(self) -> dict[str, Any]:
         """A copy of the batch that `next` will return, without counting it, such as to initialise a model."""
-        read, _ = self._upcoming()
+        read = self._upcoming().read
         if self._peeked is None:
             self._peeked = self._producer.finish({key: value.copy() for key, value in read.items()})
         return self._peeked
 
-    def _upcoming(self) -> tuple[Flat, dict[str, Any]]:
+    def _upcoming(self) -> Prepared:
         began = time.perf_counter()
         self._began = self._began or began
         try:
@@ -102,7 +106,7 @@ class LoaderIterator(grain.DatasetIterator):
         finally:
             self._waited += time.perf_counter() - began
 
-    def _awaited(self) -> tuple[Flat, dict[str, Any]]:
+    def _awaited(self) -> Prepared:
         self.start_prefetch()
         if self._prefetch is None:
             raise StopIteration
@@ -161,13 +165,18 @@ class LoaderIterator(grain.DatasetIterator):
         self._move(arguments.integer("The position to seek", position, 0, LAST_POSITION))
 
     def metrics(self) -> dict[str, float]:
-        """For a logger: global samples a second and waiting since the first batch, and each dataset's epochs."""
+        """For a logger: global samples a second and waiting since the first batch, and each dataset's epochs.
+
+        With a frame cache, `frame_cache_hit_rate` is the share of this host's frames that were found in it.
+        """
         elapsed = time.perf_counter() - self._began if self._began else 0.0
         epochs = self._stream.epochs(self._position)
+        hit_rate = self._counts[HITS] / max(self._counts[LOOKUPS], 1)
         return {
             "samples_per_second": self._delivered / elapsed if elapsed else 0.0,
             "wait_seconds": self._waited,
             "wait_fraction": self._waited / elapsed if elapsed else 0.0,
+            **({"frame_cache_hit_rate": hit_rate} if self._stream.has_frame_cache else {}),
             **{f"epochs/{number}": count for number, count in enumerate(epochs)},
         }
 

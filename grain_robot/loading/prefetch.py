@@ -3,24 +3,31 @@
 import collections
 import concurrent.futures as futures
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from grain_robot import threads
+from grain_robot.core.tree import Flat
+
+
+class Prepared(NamedTuple):
+    read: Flat
+    finished: dict[str, Any]  # as the loop gets it
+    counts: dict[str, int]  # of what happened while it was made
 
 
 class Prefetch:
-    """The results of `make(start)`, in order, with `depth` of them in the making."""
+    """The results of `make(number)`, in order, with `depth` of them in the making."""
 
-    def __init__(self, make: Callable[[int], Any], starts: Iterable[int], size: int, depth: int) -> None:
-        self._make, self._starts, self._pool = make, iter(starts), threads.Pool(size)
+    def __init__(self, make: Callable[[int], Any], numbers: Iterable[int], size: int, depth: int) -> None:
+        self._make, self._numbers, self._pool = make, iter(numbers), threads.Pool(size)
         self._jobs: collections.deque[futures.Future[Any]] = collections.deque()
         for _ in range(depth):
             self._submit()
 
     def _submit(self) -> None:
-        start = next(self._starts, None)
-        if start is not None:
-            self._jobs.append(self._pool.submit(self._make, start))
+        number = next(self._numbers, None)
+        if number is not None:
+            self._jobs.append(self._pool.submit(self._make, number))
 
     def is_done(self) -> bool:
         """Whether the next result, or its error, is there already."""

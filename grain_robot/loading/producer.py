@@ -12,16 +12,17 @@ from grain_robot import arguments, threads
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat, nest
 from grain_robot.errors import abridged
+from grain_robot.loading.memory import check_pooled_memory
 from grain_robot.loading.placement import DevicePlacement, HostPlacement
-from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.prefetch import Prefetch, Prepared
 from grain_robot.loading.stream import Stream
 from grain_robot.loading.workers import WorkerPrefetch, check_shared_memory
 from grain_robot.readers.gather import check_size
+from grain_robot.recipes.nodes.ahead import Ahead
 from grain_robot.recipes.nodes.read import ReadNode
 
 T = TypeVar("T")
 _MOST_BATCHES_AT_ONCE = 4  # Further threads help with these, so memory does not grow with the cores.
-_WAITING_THREADS = 3  # Added for a bucket, where a batch spends much of its time waiting for requests.
 
 
 def thread_count(config: ConfigDict, workers: int = 0) -> int:
@@ -29,6 +30,11 @@ def thread_count(config: ConfigDict, workers: int = 0) -> int:
     if config.num_threads is None:
         return max(1, threads.usable_cores() // max(1, workers))
     return arguments.integer("num_threads", config.num_threads, 1, 4096)
+
+
+def _waiting_threads(slots: int) -> int:
+    """Added for a bucket, where a batch waits for requests much of the time, and a small one nearly always."""
+    return max(3, min(16, 768 // slots))
 
 
 def _with_callers_x64(function: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -53,6 +59,7 @@ class BatchProducer:
         for node in stream.node.every_node():
             for each in node.spec.values() if isinstance(node, ReadNode) else ():
                 check_size((len(self.slots), *each.shape), each.dtype)
+        check_pooled_memory(stream, batch_size, len(self.slots), self.workers)
         if self.workers:
             check_shared_memory(stream.spec, len(self.slots), self.workers)
 
@@ -67,24 +74,24 @@ class BatchProducer:
     def finish(self, batch: Flat) -> dict[str, Any]:
         return nest(self.placement.place(batch))
 
-    def _paired(self, batch: Flat) -> tuple[Flat, dict[str, Any]]:
-        return batch, self.finish(batch)
-
-    def _make(self, start: int) -> tuple[Flat, dict[str, Any]]:
-        return self._paired(self.stream.batch(start + self.slots))
+    def _prepared(self, made: tuple[Flat, dict[str, int]]) -> Prepared:
+        return Prepared(made[0], self.finish(made[0]), made[1])
 
     def batch_at(self, start: int) -> dict[str, Any]:
+        make = _with_callers_x64(lambda positions: self.finish(self.stream.batch(positions)))
         with threads.Pool(self.threads) as pool:
-            return pool.submit(_with_callers_x64(self._make), start).result()[1]
+            return pool.submit(make, start + self.slots).result()
 
     def prefetch(self, position: int) -> Prefetch:
         starts = self.starts(position)
         if self.workers:
-            finish = _with_callers_x64(self._paired)
+            finish = _with_callers_x64(self._prepared)
             return WorkerPrefetch(self.stream, starts, self.slots, self.workers, self.threads, finish)
-        waiting = _WAITING_THREADS if self.stream.is_remote else 0
+        ahead = Ahead(starts, self.slots, self.stream.total)
+        make = _with_callers_x64(lambda number: self._prepared(self.stream.in_turn(ahead, number)))
+        waiting = _waiting_threads(len(self.slots)) if self.stream.is_remote else 0
         depth = min(self.threads, _MOST_BATCHES_AT_ONCE) + 1 + waiting
-        return Prefetch(_with_callers_x64(self._make), starts, self.threads + waiting, depth)
+        return Prefetch(make, range(len(starts)), self.threads + waiting, depth)
 
     def __repr__(self) -> str:
         datasets = abridged(f"{each.name} ({len(each)} samples an epoch)" for each in self.stream.datasets)

@@ -6,9 +6,12 @@ import numpy as np
 
 from grain_robot.core.spec import Spec
 from grain_robot.core.stage import ENDLESS
+from grain_robot.core.tally import Tally
 from grain_robot.core.tree import Flat
+from grain_robot.recipes.nodes.ahead import Ahead
 from grain_robot.recipes.nodes.base import Node
 from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, samples_in_a_pass
+from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.reorder import ReorderNode, SliceNode, contiguous_in
 from grain_robot.sources import access
 
@@ -27,8 +30,23 @@ class Stream:
     def is_remote(self) -> bool:
         return any(access.info_of(dataset.source).remote for dataset in self.datasets)
 
-    def batch(self, positions: np.ndarray) -> Flat:
-        return self.node.take(positions, None if self.total is None else positions < self.total).as_batch()
+    @property
+    def has_frame_cache(self) -> bool:
+        return any(self.node.frame_caches)
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(map(pool_in, self.node.members))
+
+    def batch(self, positions: np.ndarray, **options: Any) -> Flat:
+        """`options` are those of a `Request`."""
+        return self.node.take(positions, None if self.total is None else positions < self.total, **options).as_batch()
+
+    def in_turn(self, ahead: Ahead, number: int) -> tuple[Flat, dict[str, int]]:
+        """One of an iterator's batches, and the counts of what happened while it was made."""
+        tally = Tally()
+        with ahead.making(number) as turn:
+            return self.batch(ahead.starts[number] + ahead.slots, tally=tally, turn=turn), dict(tally.counts)
 
     def shares(self, position: int) -> list[tuple[int, list[float]]]:
         """The datasets' shares from the start, and from each change before a position."""

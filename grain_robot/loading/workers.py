@@ -1,5 +1,6 @@
 """Builds batches in Grain's worker processes. Grain's own state is never used: it is tied to the number of workers."""
 
+import collections
 import multiprocessing
 import os
 import pickle
@@ -16,10 +17,10 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.core.spec import Spec, sample_bytes
-from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, Error
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.loading.stream import Stream
+from grain_robot.recipes.nodes.ahead import Ahead
 
 _SHARED_MEMORY = "/dev/shm"
 _BATCHES_A_WORKER = 4  # in shared memory at once, at most
@@ -51,26 +52,35 @@ def _start_worker(*_: int) -> None:
 
 
 class _Batches(grain.MapDataset):
-    """Runs in the workers. An error is an element, so that it arrives in its batch's turn."""
+    """Runs in the workers, of which Grain gives each every `workers`-th element.
 
-    def __init__(self, stream: Stream, starts: range, slots: np.ndarray, size: int) -> None:
+    An element is a whole batch, or with `shares`, one of the shares of a batch's slots. An error is an element too, so
+    that it arrives in its batch's turn.
+    """
+
+    def __init__(self, stream: Stream, starts: range, shares: list[np.ndarray], workers: int, size: int) -> None:
         super().__init__()
         try:
             self._pickled = cloudpickle.dumps(stream)  # Opened only after _start_worker has run.
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(f"num_workers needs sources and transforms that can be pickled: {error}.") from error
-        self._starts, self._slots, self._size = starts, slots, size
+        self._starts, self._shares, self._workers, self._size = starts, shares, workers, size
         self._opened: tuple[Stream, threads.Pool] | None = None
+        self._aheads: dict[int, Ahead] = {}
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._starts) * len(self._shares)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return self.slice(index)
         try:
             stream, pool = self._opened = self._opened or (pickle.loads(self._pickled), threads.Pool(self._size))
-            return pool.submit(stream.batch, self._starts[index] + self._slots).result()
+            number, worker = divmod(index, self._workers)
+            if worker not in self._aheads:
+                starts = self._starts if len(self._shares) > 1 else self._starts[worker :: self._workers]
+                self._aheads[worker] = Ahead(starts, self._shares[worker % len(self._shares)], stream.total)
+            return pool.submit(stream.in_turn, self._aheads[worker], number).result()
         except Exception as error:
             try:
                 sent = pickle.loads(cloudpickle.dumps(error))
@@ -84,25 +94,30 @@ class WorkerPrefetch(Prefetch):
     """One thread here takes each batch out of shared memory and finishes it, beside the training step."""
 
     def __init__(
-        self, stream: Stream, starts: range, slots: np.ndarray, workers: int, size: int, finish: Callable[[Flat], Any]
+        self, stream: Stream, starts: range, slots: np.ndarray, workers: int, size: int, finish: Callable[[Any], Any]
     ) -> None:
-        self._finish = finish
-        batches = _Batches(stream, starts, slots, size).to_iter_dataset(grain.ReadOptions(0, 0))
-        options = grain.multiprocessing.MultiprocessingOptions(min(workers, len(starts)), per_worker_buffer_size=1)
+        # The workers of a pooled order share each batch as hosts do. Taking turns, every one would read every run.
+        workers = min(workers, len(slots) if stream.is_pooled else len(starts))
+        shares = np.array_split(slots, workers if stream.is_pooled else 1)
+        self._finish, self._share_count = finish, len(shares)
+        batches = _Batches(stream, starts, shares, workers, size).to_iter_dataset(grain.ReadOptions(0, 0))
+        options = grain.multiprocessing.MultiprocessingOptions(workers, per_worker_buffer_size=1)
         self._batches = iter(batches.mp_prefetch(options, worker_init_fn=_start_worker))
-        super().__init__(self._receive, starts, size=1, depth=2)
+        super().__init__(self._receive, range(len(starts)), size=1, depth=2)
 
     def _receive(self, _: int) -> Any:
         try:
-            batch = next(self._batches)
+            shares = [next(self._batches) for _ in range(self._share_count)]
         except (RuntimeError, StopIteration) as error:
             raise Error(
                 f"A worker process died ({error}). The state is intact, and the next call starts new workers. A script "
                 'that sets num_workers needs an `if __name__ == "__main__":` guard.'
             ) from error
-        if isinstance(batch, bytes):
-            raise pickle.loads(batch)
-        return self._finish({key: np.array(value) for key, value in batch.items()})
+        if errors := [share for share in shares if isinstance(share, bytes)]:
+            raise pickle.loads(errors[0])
+        batches, counts = zip(*shares, strict=True)
+        batch = {key: np.concatenate([np.asarray(each[key]) for each in batches]) for key in batches[0]}
+        return self._finish((batch, sum(map(collections.Counter, counts), collections.Counter())))
 
     def close(self, wait: bool = True) -> None:
         def stop() -> None:

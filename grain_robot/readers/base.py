@@ -91,7 +91,7 @@ def bind_reader(reader: Reader, anchors: Anchors, source: EpisodeSource, before:
 
 
 def read_together(readers: Sequence[BoundReader], plan: Plan) -> Flat:
-    gather = Gather(plan.source, plan.blank_images)
+    gather = plan._new_gather()
     batch: Flat = {}
     for each in readers:
         batch |= each.reader._gather(plan, gather, each.spec)

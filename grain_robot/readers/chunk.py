@@ -127,7 +127,7 @@ class Chunk(Reader):
         return self, {self.key: own} | {each.key: mask for each in self._masks}
 
     def read(self, plan: Plan) -> Flat:
-        gather = Gather(plan.source, plan.blank_images)
+        gather = plan._new_gather()
         batch = self._planned(plan, gather)
         gather.finish()
         return batch

@@ -2,8 +2,8 @@
 
 import collections
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from grain_robot.errors import ConfigError
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.frames import FrameSink
+
+FrameReader: TypeAlias = Callable[[EpisodeSource, str, np.ndarray, FrameSink], None]
 
 
 def batchable_field(source: EpisodeSource, name: str, resize: Resize | None = None) -> Field:
@@ -56,8 +58,8 @@ class _ArraySink(FrameSink):
 class Gather:
     """The reads of one batch. Frames wait for `finish`, so that several keys can share one decoding of a camera."""
 
-    def __init__(self, source: EpisodeSource, blank_images: bool) -> None:
-        self._source, self._blank_images = source, blank_images
+    def __init__(self, source: EpisodeSource, blank_images: bool, read_frames: FrameReader) -> None:
+        self._source, self._blank_images, self._read_frames = source, blank_images, read_frames
         self._waiting: dict[tuple[str, Resize | None], list[_Frames]] = collections.defaultdict(list)
 
     def add(
@@ -103,7 +105,7 @@ class Gather:
             own, out = [places[first] for first in firsts.tolist()], wanted[0].out
             is_one_array = not resize and len(wanted) == 1 and len(rows) == len(out)
             sink = _ArraySink(field, own, out, inverse) if is_one_array else FrameSink(field, own, resize)
-            access.read_frames(self._source, name, distinct, sink)
+            self._read_frames(self._source, name, distinct, sink)
             for place, first in enumerate(firsts[inverse].tolist()):
                 if place != first:
                     places[place][...] = places[first]

@@ -9,7 +9,7 @@ from grain_robot import arguments
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.randomness import Keys
 from grain_robot.errors import ConfigError
-from grain_robot.readers.gather import Gather, batchable_field
+from grain_robot.readers.gather import FrameReader, Gather, batchable_field
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 
@@ -40,6 +40,7 @@ class Plan:
     labels: np.ndarray  # What a preset marked each anchor with, such as its event.
     keys: Keys
     blank_images: bool = False  # Images come as zeros, unread: for statistics, and to learn what a function returns.
+    _read_frames: FrameReader = dataclasses.field(default=access.read_frames, repr=False)  # Or a frame cache's.
 
     def __post_init__(self) -> None:
         for name in ("episodes", "steps", "labels"):  # All the readers of a batch share them.
@@ -52,6 +53,9 @@ class Plan:
     @functools.cached_property
     def first_rows(self) -> np.ndarray:
         return _read_only(access.episode_starts(self.source)[self.episodes])
+
+    def _new_gather(self) -> Gather:
+        return Gather(self.source, self.blank_images, self._read_frames)
 
     def read(self, field: str, steps: np.ndarray, image_size: tuple[int, int] | None = None) -> np.ndarray:
         """Reads a field at whole steps `[B]` or `[B, ...]` of each anchor's episode, into a new array.
@@ -68,7 +72,7 @@ class Plan:
         batchable_field(self.source, field, resize)
         by_sample = (-1, *[1] * (steps.ndim - 1))
         inside = np.clip(steps.astype(np.int64), 0, self.lengths.reshape(by_sample) - 1)
-        gather = Gather(self.source, self.blank_images)
+        gather = self._new_gather()
         values = gather.add([field], self.first_rows.reshape(by_sample) + inside, resize=resize)
         gather.finish()
         return values

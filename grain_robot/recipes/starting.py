@@ -15,6 +15,7 @@ from grain_robot.recipes.chain import Chain
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.nodes.anchors import AnchorNode
 from grain_robot.recipes.nodes.combine import CombineNode, MixNode, samples_in_a_pass
+from grain_robot.recipes.nodes.pooled import HoldNode, pool_in
 from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.recipes.nodes.reorder import contiguous_in
 from grain_robot.recipes.recipe import Recipe
@@ -62,7 +63,10 @@ def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Cha
         chain = chain.filter(each)
     chain._node.datasets[0].log()
     chain = order(chain if recipe.sampler is None else chain.sample(recipe.sampler))
-    return with_transforms(Chain(ReadNode(chain._node, recipe.readers), [chain]), recipe.transforms)
+    chain = Chain(ReadNode(chain._node, recipe.readers), [chain])
+    if pool := pool_in(chain._node):
+        chain = Chain(HoldNode(chain._node, pool), [chain])
+    return with_transforms(chain, recipe.transforms)
 
 
 def with_transforms(chain: Any, transforms: Any) -> Chain:

@@ -54,6 +54,11 @@ class OutageError(OSError):
     """A request kept failing for as long as it may be tried."""
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """Whether an error was raised for an `OutageError`, at any remove."""
+    return error is not None and (isinstance(error, OutageError) or is_outage(getattr(error, "cause", error.__cause__)))
+
+
 def retry_seconds() -> float:
     text = os.environ.get("GRAIN_ROBOT_RETRY_SECONDS", "").strip() or str(_DEFAULT_RETRY_SECONDS)
     if not re.fullmatch(r"\d{1,9}(\.\d*)?", text):

@@ -11,9 +11,12 @@ from grain_robot.batch.per_sample import stack_samples
 from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.spec import OWN_KEYS, Spec
 from grain_robot.core.stage import LAST_POSITION
+from grain_robot.core.tally import Tally
 from grain_robot.core.tree import Flat, batch_size_of, sample_at
 from grain_robot.errors import ConfigError, DatasetError, without_stopping
 from grain_robot.recipes.dataset import Dataset
+from grain_robot.recipes.nodes.ahead import Turn
+from grain_robot.sources.frame_cache.cache import FrameCache
 from grain_robot.sources.identity import evenly_spaced
 
 T = TypeVar("T")
@@ -33,6 +36,9 @@ class Request:
     blank_images: bool = False
     # A node of the dataset `dataset` that gets the indices as they are: no node after it shuffles or mixes them.
     target: "Node | None" = None
+    frame_caches: Sequence[FrameCache | None] = ()  # by dataset
+    tally: Tally = dataclasses.field(default_factory=Tally)
+    turn: Turn | None = None  # Set while the indices come in the order of an iterator's batches.
 
 
 @dataclasses.dataclass
@@ -97,6 +103,7 @@ class Node:
         seed: The first seed given in the chain, which serves all of it. None counts as 0.
         later_seed: Another seed, given after that one, which serves the stages from there on.
         is_bare: Its samples are still plain anchors.
+        frame_caches: Each dataset's cache, if the run has any. It serves the readers before and after this node.
         own_members: The chains that this very node joins, if it is a mixture or a concatenation.
     """
 
@@ -108,12 +115,14 @@ class Node:
     later_seed: int | None = None
     is_bare: bool = True
     shuffles: bool = False
+    frame_caches: Sequence[FrameCache | None] = ()
     own_members: Sequence["Node"] = ()
 
     def __init__(self, parent: "Node") -> None:
         self.parent, self.datasets, self.is_bare = parent, parent.datasets, parent.is_bare
         self.length, self.epoch_length = parent.length, parent.epoch_length
         self.seed, self.later_seed = parent.seed, parent.later_seed
+        self.frame_caches = parent.frame_caches
 
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
         """Indices past the length go on into later epochs, as they do in Grain."""
@@ -170,7 +179,8 @@ class Node:
 
     def take(self, indices: np.ndarray, valid: np.ndarray | None = None, **options: Any) -> Samples:
         """Runs the chain that ends at this node. `options` are those of a `Request`."""
-        request = Request(self.seed or 0, np.ones(len(indices), bool) if valid is None else valid, **options)
+        valid = np.ones(len(indices), bool) if valid is None else valid
+        request = Request(self.seed or 0, valid, frame_caches=self.frame_caches, **options)
         return without_stopping(self.evaluate, indices, request)
 
     def take_in_order(self, dataset: int, numbers: np.ndarray, blank_images: bool = True) -> Samples:

@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from grain_robot import threads
 from grain_robot.core.field import computed_field
 from grain_robot.core.randomness import hash_of
-from grain_robot.core.spec import KeySpec, Spec, show
+from grain_robot.core.spec import KeySpec, Spec, sample_bytes, show
 from grain_robot.core.stage import ENDLESS
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, abridged
@@ -20,10 +21,13 @@ from grain_robot.order.mix import Mix
 from grain_robot.order.shuffle import Shuffle
 from grain_robot.readers.base import Reader
 from grain_robot.recipes.nodes.base import Node, Request, Samples, draw_positions
+from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.recipes.nodes.spans import Part, Spans, batches_in_a_span
 from grain_robot.sources.rows import block_of, groups, starts_of
 
 _log = logging.getLogger("grain_robot")
+_FEWEST_MEMBERS_READ_AHEAD = 4
 
 
 class CombineNode(Node, abc.ABC):
@@ -34,6 +38,8 @@ class CombineNode(Node, abc.ABC):
         if seed is None and seeds:
             seed = seeds[0] if len(seeds) == 1 else int(hash_of("seeds", *seeds)) >> 32
         self.seed, self.datasets = seed, tuple(member.datasets[0] for member in members)
+        self.frame_caches = tuple(member.frame_caches[0] if member.frame_caches else None for member in members)
+        self._has_pooled_member = any(map(pool_in, members))  # That one reads ahead by itself.
         self._set_members(members)
 
     def _set_members(self, members: Sequence[Node]) -> None:
@@ -57,15 +63,28 @@ class CombineNode(Node, abc.ABC):
         return self._spec or self.own_members[0].spec
 
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        if request.turn is not None and (count := self._batches_at_once(len(indices))) > 1:
+            spans = request.turn.ahead.held_by(self, functools.partial(Spans, self, count))
+            if (samples := spans.take(request)) is not None:
+                return samples
+        parts = self.parts(indices, request)
+        found: list[Any] = [None] * len(parts)
+        threads.for_each(lambda number: found.__setitem__(number, parts[number].read()), range(len(parts)))
+        return self.joined(parts, found)
+
+    def _batches_at_once(self, slots: int) -> int:
+        if len(self.own_members) < _FEWEST_MEMBERS_READ_AHEAD or self._has_pooled_member:
+            return 1
+        return batches_in_a_span(len(self.own_members), slots, sample_bytes(self.spec.values()))
+
+    def parts(self, indices: np.ndarray, request: Request) -> list[Part]:
         if request.target is None:
             datasets, draws = self._picks(indices, request.seed)
         else:
             datasets, draws = np.full(len(indices), request.dataset), indices
         positions = draw_positions(indices, request)
-        parts, found = list(groups(datasets)), {}
 
-        def read(part: tuple[int, np.ndarray]) -> None:
-            dataset, where = part
+        def read(dataset: int, where: np.ndarray) -> Samples:
             own = dataclasses.replace(
                 request,
                 dataset=dataset,
@@ -74,18 +93,21 @@ class CombineNode(Node, abc.ABC):
                 positions=positions[where],
                 valid=request.valid[where],
             )
-            found[dataset] = self.own_members[dataset].evaluate(draws[where], own)
+            return self.own_members[dataset].evaluate(draws[where], own)
 
-        threads.for_each(read, parts)
-        if len(parts) == 1 and (self._spec is None or found[parts[0][0]].is_dropped):
-            return found[parts[0][0]]
-        labels = np.empty(len(indices), np.int64)
+        return [Part(dataset, where, functools.partial(read, dataset, where)) for dataset, where in groups(datasets)]
+
+    def joined(self, parts: Sequence[Part], found: list[Samples]) -> Samples:
+        """One batch from what its parts gave. It empties `found`, to free each part once it is copied."""
+        if len(parts) == 1 and (self._spec is None or found[0].is_dropped):
+            return found[0]
+        labels = np.empty(sum(len(part.where) for part in parts), np.int64)
         batch: Flat = {}
-        for dataset, where in parts:
-            samples = found.pop(dataset)
+        for dataset, where, _ in parts:
+            samples = found.pop(0)
             labels[where], own = samples.labels, samples.as_batch()
-            batch = batch or self._room_for(own, len(indices))
-            self._copy(own, batch, where, parts[0][0], dataset)
+            batch = batch or self._room_for(own, len(labels))
+            self._copy(own, batch, where, parts[0].dataset, dataset)
         return Samples(batch, labels)
 
     def _room_for(self, part: Flat, size: int) -> Flat:

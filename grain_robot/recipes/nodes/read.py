@@ -23,7 +23,7 @@ class ReadNode(Node):
 
     def __init__(self, before: Node, readers: Sequence[Reader]) -> None:
         super().__init__(before.parent if isinstance(before, ReadNode) else before)
-        self.is_bare = False
+        self.is_bare, self.frame_caches = False, before.frame_caches
         self.readers: list[BoundReader] = list(before.readers) if isinstance(before, ReadNode) else []
         self._added = len(readers)
         dataset, self._spec = self.datasets[0], dict(before.spec)
@@ -37,7 +37,9 @@ class ReadNode(Node):
             return samples
         batch, keys = samples.as_batch(), random_keys(indices, request, self.later_seed)
         episodes, steps = (batch[key].astype(np.int64) for key in ("origin/episode", "origin/step"))
-        plan = Plan(self.datasets[0].source, episodes, steps, samples.labels, keys, request.blank_images)
+        cache = request.frame_caches[request.dataset] if request.frame_caches else None
+        read_frames = access.read_frames if cache is None else functools.partial(cache.read_frames, request.tally)
+        plan = Plan(self.datasets[0].source, episodes, steps, samples.labels, keys, request.blank_images, read_frames)
         return Samples(batch | read_together(self.readers, plan), samples.labels)
 
     @functools.cached_property

@@ -30,6 +30,8 @@ class ReorderNode(Node, abc.ABC):
             request = dataclasses.replace(request, target=None)
         if request.target is not None:
             return self.parent.evaluate(indices, request)
+        if request.turn is not None and self.fingerprint() is not None:
+            request = dataclasses.replace(request, turn=None)
         return self.parent.evaluate(self._parent_indices(indices, request), request)
 
 

@@ -1,0 +1,61 @@
+"""From a config's `frame_cache` settings to the cache of each of its datasets."""
+
+import copy
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
+from grain_robot.errors import ConfigError
+from grain_robot.recipes.chain import Chain
+from grain_robot.sources.frame_cache.cache import FrameCache
+from grain_robot.storage.paths import locate
+
+_log = logging.getLogger("grain_robot")
+
+
+def with_frame_caches(chain: Chain, config: ConfigDict) -> Chain:
+    """A dataset's own settings come first, then its mixture's, and then any cache that a given chain has."""
+    make, node = functools.cache(_cache), copy.copy(chain._node)
+    caches = list(node.frame_caches or [None] * len(node.datasets))
+    settings = list(_settings(config, None, None))
+    if len(settings) < len(caches):  # The config is that of a chain of several datasets.
+        settings *= len(caches)
+    for number, (folder, gigabytes) in enumerate(settings):
+        if folder is not None:
+            caches[number] = make(folder, gigabytes)
+    if any(gigabytes is not None for _, gigabytes in settings) and all(folder is None for folder, _ in settings):
+        _log.warning("frame_cache_gb has no effect, as frame_cache names no folder.")
+    if not any(caches):
+        return chain
+    for cache in dict.fromkeys(filter(None, caches)):
+        cache.prepare([dataset.stored for dataset in node.datasets])
+    node.frame_caches = tuple(caches)
+    return Chain(node, chain.parents, str(chain))
+
+
+def _settings(config: ConfigDict, folder: str | None, gigabytes: float | None) -> Iterator[tuple[Any, Any]]:
+    """The folder and the cap of each dataset in a config."""
+    if config.get("frame_cache") is not None:
+        folder = _folder(config.frame_cache)
+    if config.get("frame_cache_gb") is not None:
+        gigabytes = arguments.number("frame_cache_gb", config.frame_cache_gb, 0, 1e9)
+    members = config.configs if "configs" in config else [config.config] if "config" in config else []
+    for member in members:
+        yield from _settings(member, folder, gigabytes)
+    if not members:
+        yield folder, gigabytes
+
+
+def _folder(given: Any) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given) or "://" in str(given) or locate(given).remote:
+        raise ConfigError(f"frame_cache must be a folder on this machine, or None, not {given!r:.200}.")
+    return locate(given).path
+
+
+def _cache(folder: str, gigabytes: float | None) -> FrameCache:
+    return FrameCache(folder, None if gigabytes is None else int(gigabytes * 1e9))

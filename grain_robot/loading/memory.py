@@ -1,0 +1,33 @@
+"""The memory that a pooled order holds on one host."""
+
+import logging
+import os
+
+from grain_robot.core.spec import sample_bytes
+from grain_robot.errors import ConfigError
+from grain_robot.loading.stream import Stream
+from grain_robot.recipes.nodes.pooled import HoldNode
+
+_log = logging.getLogger("grain_robot")
+
+
+def check_pooled_memory(stream: Stream, batch_size: int, slots: int, workers: int) -> None:
+    """Logs it, and refuses more than the machine has. `slots` is this host's number of samples in a batch."""
+    needed = 0
+    for node in (node for node in stream.node.every_node() if isinstance(node, HoldNode)):
+        run, lanes = node.pool.run, node.pool.lanes
+        # A host or a worker reads only its own lanes if each lane stays in one slot of the batch.
+        is_fixed = len(stream.datasets) == 1 and lanes % batch_size == 0
+        own = lanes * slots // batch_size if is_fixed else lanes * max(workers, 1)
+        needed += own * min(run, -(-node.pool.length // lanes)) * sample_bytes(node.spec.values())
+    if not needed:
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    message = f"The pooled order holds about {needed / 1e6:,.1f} MB of samples in memory on this host."
+    advice = f"The machine has {memory / 1e6:,.0f} MB. To need less, lower run, lanes or image_size."
+    if needed > memory:
+        raise ConfigError(f"{message} {advice}")
+    if needed > memory // 2:
+        _log.warning("%s %s", message, advice)
+    else:
+        _log.info("%s", message)
