@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from grain_robot.storage.location import Entry, Location, Range
+from grain_robot.storage.ranges import coalesced
 from grain_robot.storage.requests import Connection, OutageError, connection_to, wait_for
 
 T = TypeVar("T")
@@ -111,6 +112,16 @@ class Bucket(Location):
         return io.BufferedReader(_Download(self, size), min(size + 1, _STREAM_BYTES))
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
+        """Ranges that lie close together share one request."""
+        requests = list(coalesced(ranges))
+        results: list[bytes | OSError] = [b""] * len(ranges)
+        for (whole, numbers), data in zip(requests, self._read_each([whole for whole, _ in requests]), strict=True):
+            for number in numbers:
+                start, size = ranges[number][1] - whole[1], ranges[number][2]
+                results[number] = data if isinstance(data, OSError) else data[start : start + size]
+        return results
+
+    def _read_each(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
         connection, prefix = self._connection, f"{self._key}/".lstrip("/")
         results: list[bytes | OSError] = [b""] * len(ranges)
         waiting = ((number, *each) for number, each in enumerate(ranges))
