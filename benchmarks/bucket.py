@@ -1,4 +1,4 @@
-"""DROID from an S3 server on loopback, with and without 30 ms added to each request.
+"""DROID from an S3 server on loopback, with and without 30 ms added to each request, and in the pooled order.
 
 The server is SeaweedFS (conda-forge's `seaweedfs`). It and the proxy that adds the delay share our cores.
 """
@@ -69,6 +69,15 @@ def read_epoch(url: str) -> None:
         pass
 
 
+def pooled_epoch(path: Any) -> dict[str, float]:
+    """From opening the dataset to the end of the epoch, so that every run that is read is also given out."""
+    measuring.page_in(path)
+    config, make_loader, began = gr.experimental.pooled(_one_epoch(path)), gr.make_loader, time.perf_counter()
+    config.update(droid.BATCH)
+    samples = sum(int(batch["valid"].sum()) for batch in make_loader(config))
+    return {"rate": samples / (time.perf_counter() - began), "samples": samples}
+
+
 def bytes_used(store: pathlib.Path) -> float:
     """By one epoch: two pictures, a chunk of actions and a state for each sample."""
     source, samples = gr.open_source(store), len(gr.make_dataset(_one_epoch(store)))
@@ -104,6 +113,22 @@ def main() -> None:
             measuring.target("30 ms / no delay", rates["30 ms"] / rates["no delay"], 0.7)
             measuring.target("samples a second at 30 ms", rates["30 ms"], 500)
             measuring.target("bytes fetched / used, from a cold cache", proxy.received / bytes_used(store), at_most=1.3)
+
+            def pooled_from_the_bucket() -> dict[str, float]:
+                shutil.rmtree(f"{folder}/cache")
+                proxy.requests = 0
+                found = measuring.fresh(pooled_epoch, "s3://data/droid")
+                samples_a_request.append(found["samples"] / proxy.requests)
+                return found
+
+            samples_a_request: list[float] = []
+            cases = {
+                "pooled, local": lambda: measuring.fresh(pooled_epoch, store),
+                "pooled, 30 ms": pooled_from_the_bucket,
+            }
+            rates = measuring.in_turn(cases, args.rounds)
+            measuring.target("pooled, 30 ms / local", rates["pooled, 30 ms"] / rates["pooled, local"], 0.8)
+            measuring.target("pooled, samples a request, from a cold cache", min(samples_a_request), 8)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,12 @@ def load(preset: str, path: Any, seconds: float, warm: int = 4, settings: Any = 
     page_in(path)
     config = getattr(gr.configs, preset)(path, **given)
     config.update(settings or {})
+    return timed(config, seconds, warm)
+
+
+def timed(config: Any, seconds: float, warm: int = 4) -> dict[str, float]:
+    import grain_robot as gr
+
     make_loader = gr.make_loader
     began = time.perf_counter()
     with iter(make_loader(config)) as it:
@@ -113,11 +119,11 @@ def target(name: str, value: float, at_least: float | None = None, at_most: floa
     print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g} (target {wanted})", flush=True)
 
 
-def environment(folder: pathlib.Path, *requirements: str) -> str:
+def environment(folder: pathlib.Path, *requirements: str, python: str = sys.executable) -> str:
     """The Python of an environment that holds a baseline."""
 
     def install(_: pathlib.Path) -> None:
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin/pip", "install", "-q", *requirements], check=True)
 
     return str(once(folder, install) / "bin/python")
@@ -126,7 +132,8 @@ def environment(folder: pathlib.Path, *requirements: str) -> str:
 def baseline(python: str, script: str, *args: object) -> dict[str, float]:
     page_in(args[0])
     command = [python, pathlib.Path(__file__).with_name("baselines") / script, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": f"{os.environ['GRAIN_ROBOT_CACHE']}-huggingface"}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | offline)
     if done.returncode:
         raise RuntimeError(done.stderr[-3000:])
     return json.loads(done.stdout.splitlines()[-1])

@@ -32,7 +32,7 @@ class Proxy:
 
     def __init__(self, target):
         self.delay, self.failure_rate = 0.0, 0.0
-        self.received = self.failed = 0
+        self.received = self.failed = self.requests = 0
         self._target, self._random, self._open = target, random.Random(0), set()
 
     def __enter__(self):
@@ -76,6 +76,7 @@ class _Client(asyncio.Protocol):
 
     def data_received(self, data):
         proxy, is_get = self._proxy, data.startswith(b"GET ")
+        proxy.requests += is_get
         if is_get and proxy._random.random() < proxy.failure_rate:
             proxy.failed += 1
             self._transport.write(_BUSY if proxy.failed % 2 else b"")
