@@ -1,134 +1,106 @@
 """Frames of a video, by their times."""
 
 import contextlib
-import io
-from collections.abc import Iterable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import av
 import numpy as np
 
-from grain_robot import limits
+from grain_robot.codecs import decoders, mp4
+from grain_robot.codecs.container import Container, as_value_errors
 
-# Codecs whose frames are stored in the order shown, so that the container's index already lists their times.
-_IN_ORDER = ("av1", "vp9")
-_MOST_REORDERED = 16  # An encoder makes up the decoding times of a video that has no more frames than it holds back.
-
-
-@contextlib.contextmanager
-def _as_value_errors() -> Iterator[None]:
-    try:
-        yield
-    except av.FFmpegError as error:
-        if isinstance(error, OSError):
-            raise
-        raise ValueError(f"the video is damaged ({error.strerror})") from error
+# Is told a frame's time, and gets a function that gives its pixels, or None if they cannot be had.
+Offer: TypeAlias = Callable[[int, Callable[[], np.ndarray | None]], None]
 
 
 class Video:
-    """One open video. One thread uses it at a time. Damage raises ValueError."""
+    """One video. One thread uses it at a time. Damage raises ValueError.
 
-    def __init__(self, file: str | bytes) -> None:
-        with _as_value_errors():
-            # Only plain containers: a playlist under a video's name could make FFmpeg open other files or URLs.
-            options = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
-            source = io.BytesIO(file) if isinstance(file, bytes) else file
-            # Left alone, FFmpeg decodes several frames to learn what the header already says: six times the cost.
-            self._container = av.open(
-                source,
-                options={"skip_frame": "all"},
-                container_options={**options, "probesize": "32"},
-                metadata_errors="ignore",
-            )
-        if not self._container.streams.video or self._container.streams.video[0].codec_context is None:
-            raise ValueError("the file holds no video that can be decoded")
-        self._stream = self._container.streams.video[0]
-        context = self._stream.codec_context
-        context.thread_count = 1
-        context.options = {"err_detect": "explode"}  # Fail on damage; never paint over it.
-        self.size = (context.height, context.width)
-        self.codec = context.codec.canonical_name
-        if not 0 < context.height * context.width * 3 <= limits.STEP_BYTES:
-            raise ValueError(f"the video declares frames of {self.size}; the limit is {limits.STEP_BYTES} bytes")
-        self.tick = float(self._stream.time_base)  # seconds
-        self._converter = av.video.reformatter.VideoReformatter()
+    A file with an index is read packet by packet, into a shared decoder. FFmpeg opens any other file, and also one for
+    which that fails, so that FFmpeg alone decides what is damaged.
+    """
+
+    def __init__(self, file: str | bytes, read: mp4.Read, index: mp4.Index | None) -> None:
+        self._file, self._read, self._index = file, read, index
+        self._container: Container | None = None
+
+    @classmethod
+    def in_memory(cls, data: bytes) -> "Video":
+        def read(offset: int, size: int) -> bytes:
+            return data[offset : offset + size]
+
+        return cls(data, read, mp4.index_of(read, len(data)))
+
+    def container(self) -> Container:
+        self._container = self._container or Container(self._file)
+        return self._container
 
     def close(self) -> None:
-        self._container.close()
+        if self._container:
+            self._container.close()
 
-    def times(self) -> np.ndarray:
-        """Each frame's time in ticks, ascending."""
-        listed = self._listed_times()
-        return self._scanned_times() if listed is None else listed
+    def times(self) -> tuple[np.ndarray, float]:
+        """Each frame's time in ticks, ascending, and the seconds in a tick."""
+        if self._index is None:
+            return self.container().times(), self.container().tick
+        return self._index.times[self._index.order].astype(np.int64), self._index.tick
 
-    def _listed_times(self) -> np.ndarray | None:
-        """The times from the container's index, where that gives them, which saves a pass over the file."""
-        entries = self._stream.index_entries
-        if not 1 < len(entries) == self._stream.frames or entries[0].is_discard or entries[len(entries) - 1].is_discard:
-            return None
-        times = np.array([entries[number].timestamp for number in range(len(entries))], np.int64)
-        if self.codec in _IN_ORDER:
-            return times
-        # Otherwise it lists when frames are decoded. If those times are evenly spaced, so are the times shown.
-        steps = np.diff(times)
-        if len(times) <= _MOST_REORDERED or steps[0] <= 0 or (steps != steps[0]).any():
-            return None
-        shown = times - times[0] + (self._stream.start_time or 0)
-        if shown[0] == times[0]:
-            return shown
-        # Decoding times lag behind, so they say nothing of the gaps between the last few frames.
-        last = self._scanned_times(int(shown[-_MOST_REORDERED]))
-        return shown if np.array_equal(last[-_MOST_REORDERED:], shown[-_MOST_REORDERED:]) else None
+    def frames_at(
+        self, times: Sequence[int], pixel_format: str = "rgb24", offer: Offer | None = None
+    ) -> Iterator[np.ndarray]:
+        """The pictures at ascending times, decoding only from the key frame before each.
 
-    def _scanned_times(self, since: int | None = None) -> np.ndarray:
-        with _as_value_errors():
-            self._container.seek((self._stream.start_time or 0) if since is None else since, stream=self._stream)
-            packets = self._container.demux(self._stream)
-            return np.sort(
-                np.array([each.pts for each in packets if each.pts is not None and not each.is_discard], int)
-            )
-
-    def pixel_format(self) -> str:
-        """That of the first frame, as the header need not say."""
-        with _as_value_errors():
-            frame = next(self._decode_from(self._stream.start_time or 0), None)
-        if frame is None:
-            raise ValueError("the video is damaged")
-        return str(frame.format.name)
-
-    def frames_at(self, times: Iterable[int], pixel_format: str = "rgb24") -> Iterator[np.ndarray]:
-        """The pictures at ascending times, decoding only from the key frame before each."""
-        entries = self._stream.index_entries
-        frames: Iterator[Any] = iter(())
-        reached = None
-        with _as_value_errors():
-            for time in times:
-                key = entries.search_timestamp(time, backward=True) if len(entries) else -1
-                if reached is None or key < 0 or entries[key].timestamp > reached:
-                    frames = self._decode_from(time)
-                frame = next((each for each in frames if each.pts >= time), None)
-                if frame is None or frame.pts != time:
-                    raise ValueError(f"the video has no frame at {time * self.tick:.3f} s; it is cut short or damaged")
-                reached = time
-                yield self._pixels(frame, pixel_format)
-
-    def _decode_from(self, time: int) -> Iterator[Any]:
-        start = self._stream.start_time or 0
-        for target in (time, time - round(1 / self.tick), start):  # Reordered frames can make a seek land late.
-            self._container.seek(max(target, start), stream=self._stream)
-            frames = self._container.decode(self._stream)
-            first = next(frames, None)
-            if first is not None and first.pts <= time:
-                yield first
-                yield from frames
+        `offer` is called for each other intact frame that is decoded on the way. Iterate to the end, as only then can
+        the decoder be used again.
+        """
+        done = 0
+        for decode in (self._from_packets, self._from_container):
+            for frame, size, converter in decode(times[done:]):
+                if done < len(times) and frame.pts == times[done]:
+                    done += 1
+                    yield _pixels(frame, size, converter, pixel_format)
+                elif offer:
+                    offer(frame.pts, functools.partial(_pixels_or_none, frame, size, converter, pixel_format))
+            if done == len(times):
                 return
 
-    def _pixels(self, frame: Any, pixel_format: str) -> np.ndarray:
-        if frame.is_corrupt or (frame.height, frame.width) != self.size:
-            raise ValueError("the video is damaged")
-        if pixel_format != "rgb24" and frame.format.name != pixel_format:  # Converting would change the codes.
+    def _from_packets(self, times: Sequence[int]) -> Iterator[tuple[Any, tuple[int, int], Any]]:
+        """Ends early if anything is amiss."""
+        if self._index is not None:
+            with contextlib.suppress(ValueError, av.FFmpegError):
+                decoder = decoders.take(self._index.format)
+                for frame in decoder.frames(self._index, self._read, times):
+                    yield frame, decoder.format.size, decoder.converter
+                decoders.give_back(decoder)
+
+    def _from_container(self, times: Sequence[int]) -> Iterator[tuple[Any, tuple[int, int], Any]]:
+        container = self.container()
+        return ((frame, container.size, container.converter) for frame in container.frames(times))
+
+
+def _pixels(frame: Any, size: tuple[int, int], converter: Any, pixel_format: str) -> np.ndarray:
+    if frame.is_corrupt or (frame.height, frame.width) != size:
+        raise ValueError("the video is damaged")
+    if pixel_format != "rgb24":
+        if frame.format.name != pixel_format:  # Converting would change the codes.
             raise ValueError(f"the video's pixels are {frame.format.name}, not {pixel_format}")
-        return self._converter.reformat(frame, format=pixel_format, threads=1).to_ndarray()
+        return frame.to_ndarray()
+    try:
+        (plane,) = converter.reformat(frame, format=pixel_format, threads=1).planes
+    except av.FFmpegError:
+        with as_value_errors():
+            raise
+    # PyAV's `to_ndarray` gives the same array, but takes as long as converting a small frame.
+    return np.ndarray((*size, 3), np.uint8, plane, 0, (plane.line_size, 3, 1))
+
+
+def _pixels_or_none(frame: Any, size: tuple[int, int], converter: Any, pixel_format: str) -> np.ndarray | None:
+    try:
+        return _pixels(frame, size, converter, pixel_format)
+    except (ValueError, OSError):
+        return None
 
 
 def write_video(file: str, frames: Iterable[np.ndarray], fps: float) -> None:

@@ -1,4 +1,4 @@
-"""A camera's videos, and a bounded pool of open decoders."""
+"""A camera's videos, and a bounded pool of open files."""
 
 import collections
 import contextlib
@@ -6,17 +6,21 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from grain_robot.codecs.video import Video
+from grain_robot.codecs import mp4
+from grain_robot.codecs.video import Offer, Video
 from grain_robot.sources.cache import memory
 from grain_robot.sources.lerobot.meta import Meta
 from grain_robot.sources.lerobot.timeline import Clip, frame_numbers
 from grain_robot.sources.rows import groups
 from grain_robot.storage.location import Location
-from grain_robot.storage.snapshot import path_of
+from grain_robot.storage.snapshot import path_of, stamp_of
+
+# Is told the steps that show a frame, and gets a function that gives its pixels, or None if they cannot be had.
+StepsOffer: TypeAlias = Callable[[list[int], Callable[[], np.ndarray | None]], None]
 
 _MOST_IDLE = 32
 _NO_TIME = np.iinfo(np.int64).min
@@ -57,7 +61,7 @@ class Camera:
         self._token = object()  # Names this camera in caches, without keeping it alive.
 
     @contextlib.contextmanager
-    def _borrowed(self, file: Location) -> Iterator[Video]:
+    def _borrowed(self, file: Location) -> Iterator[_OpenVideo]:
         snapshot, name = self._meta.snapshot, (os.getpid(), self._token, file.path)
         with _lock:
             entry = next((each for each in reversed(_idle) if each.name == name), None)
@@ -69,29 +73,44 @@ class Camera:
             except OSError:  # The open file is spoilt, but a good copy may have been moved into its place.
                 entry.close()
                 entry = None
-        with contextlib.ExitStack() as on_failure:
-            if entry is None:
-                on_failure.callback(os.close, descriptor := snapshot.open(file.path))
-                with snapshot.unchanged(file.path, descriptor):
-                    entry = _OpenVideo(name, descriptor, Video(path_of(descriptor)))
-                on_failure.pop_all()
-            on_failure.callback(entry.close)
+        entry = entry or self._open(name, file.path)
+        try:
             with snapshot.unchanged(file.path, entry.descriptor):
-                yield entry.video
-            on_failure.pop_all()
+                yield entry
+        except BaseException:
+            entry.close()
+            raise
         with _lock:
             _idle.append(entry)
             oldest = _idle.popleft() if len(_idle) > _MOST_IDLE else None
         if oldest:
             oldest.close()
 
+    def _open(self, name: tuple[object, ...], path: str) -> _OpenVideo:
+        snapshot = self._meta.snapshot
+        descriptor = snapshot.open(path)
+
+        def read(offset: int, size: int) -> bytes:
+            return os.pread(descriptor, size, offset)
+
+        def make_index() -> mp4.Index | None:
+            with snapshot.unchanged(path, descriptor):
+                return mp4.index_of(read, snapshot.size(path) or 0)
+
+        try:
+            index = memory.get((self._token, path), make_index)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return _OpenVideo(name, descriptor, Video(path_of(descriptor), read, index))
+
     def describe(self, file: int) -> tuple[tuple[int, int], str]:
-        with self._borrowed(self.files[file]) as video:
-            return video.size, video.codec
+        with self._borrowed(self.files[file]) as entry:
+            return entry.video.container().size, entry.video.container().codec
 
     def stored_pixel_format(self, file: int) -> str:
-        with self._borrowed(self.files[file]) as video:
-            return video.pixel_format()
+        with self._borrowed(self.files[file]) as entry:
+            return entry.video.container().pixel_format()
 
     def missing_files(self) -> dict[int, str]:
         """The episodes whose video was not there at opening."""
@@ -106,8 +125,8 @@ class Camera:
         return memory.get((self._token, file), functools.partial(self._make_timeline, file))
 
     def _make_timeline(self, file: int) -> _Timeline:
-        with self._borrowed(self.files[file]) as video:
-            ticks, tick = video.times(), video.tick
+        with self._borrowed(self.files[file]) as entry:
+            ticks, tick = entry.video.times()
         episodes = self._episodes_in[file]
         clips = [
             Clip(
@@ -127,24 +146,33 @@ class Camera:
         value = self._meta.episodes[episode].get(f"videos/{self._name}/{side}_timestamp")
         return np.nan if value is None else float(value)
 
-    def frames(self, episode: int, steps: np.ndarray, use: Callable[[int, np.ndarray], None]) -> None:
-        """Calls `use(i, frame)` for each `steps[i]`. A NoFrameError has the `i` that it concerns."""
+    def frames(
+        self, episode: int, steps: np.ndarray, use: Callable[[int, np.ndarray], None], offer: StepsOffer | None = None
+    ) -> None:
+        """Calls `use(i, frame)` for each `steps[i]`. A NoFrameError has the `i` that it concerns.
+
+        `offer` is called for the episode's other frames that are decoded on the way.
+        """
         file = int(self.file_of_episode[episode])
         timeline = self._timeline(file)
-        ticks = timeline.ticks[episode][steps]
-        if (ticks == _NO_TIME).any():
-            index = int(np.argmax(ticks == _NO_TIME))
+        wanted: dict[int, list[int]] = {}  # Most calls are for a frame or two, which NumPy would group more slowly.
+        for index, tick in enumerate(timeline.ticks[episode][steps].tolist()):
+            wanted.setdefault(tick, []).append(index)
+        if _NO_TIME in wanted:
+            index = wanted[_NO_TIME][0]
             raise NoFrameError(self._why_no_frame(episode, int(steps[index]), timeline), index)
-        wanted = list(groups(ticks))
-        with self._borrowed(self.files[file]) as video:
-            frames = video.frames_at([tick for tick, _ in wanted], self._pixel_format)
-            for _, same in wanted:
+        ticks = sorted(wanted)
+        with self._borrowed(self.files[file]) as entry:
+            by_time = _by_time(offer, timeline.ticks[episode], entry.descriptor) if offer else None
+            frames = entry.video.frames_at(ticks, self._pixel_format, by_time)
+            for tick in ticks:
                 try:
                     frame = next(frames)
                 except ValueError as error:
-                    raise NoFrameError(str(error), int(same[0])) from error
-                for index in same.tolist():
+                    raise NoFrameError(str(error), wanted[tick][0]) from error
+                for index in wanted[tick]:
                     use(index, frame)
+            next(frames, None)
 
     def _why_no_frame(self, episode: int, step: int, timeline: _Timeline) -> str:
         start, (timestamps,) = self._seconds(episode, "from"), self._timestamps(np.array([episode]))
@@ -178,6 +206,18 @@ class Camera:
             if surplus
             else []
         )
+
+
+def _by_time(offer: StepsOffer, ticks: np.ndarray, descriptor: int) -> Offer:
+    stamp = stamp_of(descriptor)
+
+    def offer_time(time: int, pixels: Callable[[], np.ndarray | None]) -> None:
+        steps = np.flatnonzero(ticks == time).tolist()
+        # A change to the file fails the read only at its end, when an offered frame can no longer be taken back.
+        if steps and stamp_of(descriptor) == stamp:
+            offer(steps, pixels)
+
+    return offer_time
 
 
 class NoFrameError(ValueError):

@@ -167,12 +167,24 @@ class LeRobotSource(DecodingSource):
         episode, where, steps = task
         camera, codes = self._schema.cameras[name], self._schema.depth_codes.get(name)
         file, places = camera.files[camera.file_of_episode[episode]], where.tolist()
+        keeper = getattr(sink, "keeper", None)
+
+        def values(frame: np.ndarray) -> np.ndarray:
+            return frame if codes is None else codes.take(frame, mode="clip")[..., None]
 
         def use(index: int, frame: np.ndarray) -> None:
-            sink.put(places[index], frame if codes is None else codes.take(frame, mode="clip")[..., None])
+            sink.put(places[index], values(frame))
+
+        def offer(shown_at: list[int], pixels: Callable[[], np.ndarray | None]) -> None:
+            if keeper is None or episode in self._tables.miscounted:  # Such an episode is refused below.
+                return
+            kept = [row for step in shown_at if keeper.wants(row := int(self._starts[episode]) + step)]
+            if kept and (frame := pixels()) is not None and frame.shape[:2] == self._fields[name].shape[:2]:
+                for row in kept:
+                    keeper.keep(row, values(frame))
 
         try:
-            camera.frames(episode, steps, use)
+            camera.frames(episode, steps, use, None if keeper is None else offer)
         except (OSError, *MALFORMED) as error:
             self._episode_timestamps(np.array([episode]))  # If its rows are at fault, this says so.
             row = rows[places[error.index if isinstance(error, NoFrameError) else 0]]

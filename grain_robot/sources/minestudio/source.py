@@ -1,13 +1,15 @@
 """The source over one or more roots, their modalities joined by episode name."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grain_robot import arguments, threads
+from grain_robot.codecs.container import Container
 from grain_robot.codecs.video import Video
 from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import MALFORMED, ConfigError, DatasetError, abridged, unknown
@@ -158,7 +160,7 @@ class MineStudioSource(DecodingSource, events.EventStores):
             return fields
         if modality == "image":
             with documents.parsing(self._entry(modality, 0)[0].file):
-                video = Video(self._bytes(modality, 0))
+                video = Container(self._bytes(modality, 0))
                 video.close()
                 return {modality: Field((*video.size, 3), np.uint8, "image")}
         # The converter keeps whatever keys it is given, so each part may have others.
@@ -191,25 +193,38 @@ class MineStudioSource(DecodingSource, events.EventStores):
     def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         def work(chunk: tuple[int, np.ndarray]) -> None:
             first, where = chunk
-            wanted = list(groups(rows[where] - first))
             try:
-                video = Video(self._bytes(field, first))
-                try:
-                    times = video.times()
-                    if wanted[-1][0] >= len(times):
-                        raise ValueError(f"the chunk's video has only {len(times)} frames")
-                    frames = video.frames_at([int(times[number]) for number, _ in wanted])
-                    for (_, same), frame in zip(wanted, frames, strict=True):
-                        for i in where[same].tolist():
-                            sink.put(i, frame)
-                finally:
-                    video.close()
+                with contextlib.closing(Video.in_memory(self._bytes(field, first))) as video:
+                    self._chunk_frames(video, first, rows[where] - first, where, sink)
             except (OSError, ValueError) as error:
                 raise access.damaged_row(
                     self, self._entry(field, first)[0].file, error, field, rows[where[0]]
                 ) from error
 
         threads.for_each(work, self._chunks(field, rows))
+
+    def _chunk_frames(self, video: Video, first: int, numbers: np.ndarray, where: np.ndarray, sink: FrameSink) -> None:
+        """Puts frame `numbers[i]` of the chunk that begins at the row `first` as the sink's frame `where[i]`."""
+        times, keeper = video.times()[0], getattr(sink, "keeper", None)
+        if numbers.max() >= len(times):
+            raise ValueError(f"the chunk's video has only {len(times)} frames")
+        places: dict[int, list[int]] = {}
+        for number, i in sorted(zip(numbers.tolist(), where.tolist(), strict=True)):
+            places.setdefault(number, []).append(i)
+        offer = None if keeper is None else functools.partial(self._offer, keeper, first, times)
+        frames = video.frames_at(times[list(places)].tolist(), offer=offer)
+        for same, frame in zip(places.values(), frames, strict=True):
+            for i in same:
+                sink.put(i, frame)
+
+    def _offer(
+        self, keeper: Any, first: int, times: np.ndarray, time: int, pixels: Callable[[], np.ndarray | None]
+    ) -> None:
+        entry, step = self._entry("image", first)
+        # A video may have more frames than its chunk has rows, and the rows after it are another chunk's.
+        for row in (first + np.flatnonzero(times[: min(entry.chunk_size, entry.frames - step)] == time)).tolist():
+            if keeper.wants(row) and (frame := pixels()) is not None and frame.shape == self._fields["image"].shape:
+                keeper.keep(row, frame)
 
     def _codec(self, name: str) -> str | None:
         return "h264 video" if name == "image" else None

@@ -1,0 +1,132 @@
+"""A video read through FFmpeg's own demuxer, which takes any file but is slow to open."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import av
+import numpy as np
+
+from grain_robot import limits
+
+# Codecs whose frames are stored in the order shown, so that the container's index already lists their times.
+_IN_ORDER = ("av1", "vp9")
+_MOST_REORDERED = 16  # An encoder makes up the decoding times of a video that has no more frames than it holds back.
+
+
+@contextlib.contextmanager
+def as_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):
+            raise
+        raise ValueError(f"the video is damaged ({error.strerror})") from error
+
+
+class Container:
+    """One open video. One thread uses it at a time. Damage raises ValueError."""
+
+    def __init__(self, file: str | bytes) -> None:
+        with as_value_errors():
+            # Only plain containers: a playlist under a video's name could make FFmpeg open other files or URLs.
+            options = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+            source = io.BytesIO(file) if isinstance(file, bytes) else file
+            # Left alone, FFmpeg decodes several frames to learn what the header already says: six times the cost.
+            self._container = av.open(
+                source,
+                options={"skip_frame": "all"},
+                container_options={**options, "probesize": "32"},
+                metadata_errors="ignore",
+            )
+        if not self._container.streams.video or self._container.streams.video[0].codec_context is None:
+            raise ValueError("the file holds no video that can be decoded")
+        self._stream = self._container.streams.video[0]
+        context = self._stream.codec_context
+        context.thread_count = 1
+        context.options = {"err_detect": "explode"}  # Fail on damage; never paint over it.
+        self.size = (context.height, context.width)
+        self.codec = context.codec.canonical_name
+        if not 0 < context.height * context.width * 3 <= limits.STEP_BYTES:
+            raise ValueError(f"the video declares frames of {self.size}; the limit is {limits.STEP_BYTES} bytes")
+        self.tick = float(self._stream.time_base)  # seconds
+        self.converter = av.video.reformatter.VideoReformatter()
+
+    def close(self) -> None:
+        self._container.close()
+
+    def times(self) -> np.ndarray:
+        """Each frame's time in ticks, ascending."""
+        listed = self._listed_times()
+        return self._scanned_times() if listed is None else listed
+
+    def _listed_times(self) -> np.ndarray | None:
+        """The times from the container's index, where that gives them, which saves a pass over the file."""
+        entries = self._stream.index_entries
+        if not 1 < len(entries) == self._stream.frames or entries[0].is_discard or entries[len(entries) - 1].is_discard:
+            return None
+        times = np.array([entries[number].timestamp for number in range(len(entries))], np.int64)
+        if self.codec in _IN_ORDER:
+            return times
+        # Otherwise it lists when frames are decoded. If those times are evenly spaced, so are the times shown.
+        steps = np.diff(times)
+        if len(times) <= _MOST_REORDERED or steps[0] <= 0 or (steps != steps[0]).any():
+            return None
+        shown = times - times[0] + (self._stream.start_time or 0)
+        if shown[0] == times[0]:
+            return shown
+        # Decoding times lag behind, so they say nothing of the gaps between the last few frames.
+        last = self._scanned_times(int(shown[-_MOST_REORDERED]))
+        return shown if np.array_equal(last[-_MOST_REORDERED:], shown[-_MOST_REORDERED:]) else None
+
+    def _scanned_times(self, since: int | None = None) -> np.ndarray:
+        with as_value_errors():
+            self._container.seek((self._stream.start_time or 0) if since is None else since, stream=self._stream)
+            packets = self._container.demux(self._stream)
+            return np.sort(
+                np.array([each.pts for each in packets if each.pts is not None and not each.is_discard], int)
+            )
+
+    def pixel_format(self) -> str:
+        """That of the first frame, as the header need not say."""
+        with as_value_errors():
+            frame = next(self._decode_from(self._stream.start_time or 0), None)
+        if frame is None:
+            raise ValueError("the video is damaged")
+        return str(frame.format.name)
+
+    def frames(self, times: Iterable[int]) -> Iterator[Any]:
+        """The frames at ascending times, among the others that are decoded from the key frame before each."""
+        entries = self._stream.index_entries
+        frames: Iterator[Any] = iter(())
+        reached, is_sound = None, False
+        with as_value_errors():
+            for time in times:
+                key = entries.search_timestamp(time, backward=True) if len(entries) else -1
+                if reached is None or key < 0 or entries[key].timestamp > reached:
+                    frames, is_sound = self._decode_from(time), False
+                for frame in frames:
+                    if frame.pts >= time:
+                        break
+                    # Frames before the key frame, and those after a damaged one, may be wrong without saying so.
+                    is_sound = (is_sound or frame.key_frame) and not frame.is_corrupt
+                    if is_sound:
+                        yield frame
+                else:
+                    frame = None
+                if frame is None or frame.pts != time:
+                    raise ValueError(f"the video has no frame at {time * self.tick:.3f} s; it is cut short or damaged")
+                reached, is_sound = time, True
+                yield frame
+
+    def _decode_from(self, time: int) -> Iterator[Any]:
+        start = self._stream.start_time or 0
+        for target in (time, time - round(1 / self.tick), start):  # Reordered frames can make a seek land late.
+            self._container.seek(max(target, start), stream=self._stream)
+            frames = self._container.decode(self._stream)
+            first = next(frames, None)
+            if first is not None and first.pts <= time:
+                yield first
+                yield from frames
+                return

@@ -1,0 +1,128 @@
+"""Video decoders that serve every file of their format, so that a new file costs no new decoder."""
+
+import bisect
+import collections
+import itertools
+import math
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import av
+
+from grain_robot.codecs.mp4 import Format, Index, Read
+
+_MOST_IDLE = 32
+_MOST_AT_ONCE, _PIXELS_AT_ONCE = 16, 1 << 20
+# Where the configuration gives the size of a unit's length, and the first bytes of the units that are parameter sets.
+_UNITS = {
+    "h264": (4, frozenset(byte for byte in range(256) if byte & 31 in (7, 8))),
+    "hevc": (21, frozenset(byte for byte in range(256) if byte >> 1 & 63 in (32, 33, 34))),
+}
+# FFmpeg imitates the bugs of x264 before build 151, from the moment that a packet names such a build.
+_OLD_X264 = re.compile(rb"x264 - core 0*(\d\d?|1[0-4]\d|150)\b")
+_H264_MESSAGE = 6
+
+
+class Decoder:
+    """One thread uses it at a time. It raises ValueError or one of FFmpeg's errors for what it cannot decode."""
+
+    def __init__(self, of: Format) -> None:
+        self.format, self.converter = of, av.video.reformatter.VideoReformatter()
+        self.is_reusable = True
+        self._context = context = av.CodecContext.create(of.decoder, "r")
+        context.extradata, context.thread_count = of.extradata or None, 1
+        context.height, context.width = of.size
+        context.color_primaries, context.color_trc, context.colorspace, context.color_range = of.colours
+        context.options = {"err_detect": "explode"}  # Fail on damage; never paint over it.
+        context.open()
+        self._colours = context.color_primaries, context.color_trc, context.colorspace, context.color_range
+
+    def frames(self, index: Index, read: Read, times: Sequence[int]) -> Iterator[Any]:
+        """The frames at ascending times, among the others that have to be decoded for them."""
+        for first, last in _runs(index, times):
+            # Frames shown before the key frame may refer to packets before it, which were not decoded.
+            since = index.times.item(first)
+            for frame in self._run(index, read, slice(first, last + 1)):
+                if frame.pts is None or frame.is_corrupt or (frame.height, frame.width) != self.format.size:
+                    raise ValueError("the video is damaged")
+                if frame.pts >= since:
+                    yield frame
+
+    def _run(self, index: Index, read: Read, packets: slice) -> Iterator[Any]:
+        context = self._context
+        # A stream that names no colours would otherwise get those of the last one that did.
+        context.color_primaries, context.color_trc, context.colorspace, context.color_range = self._colours
+        context.reorder_depth = index.delay
+        places = index.offsets[packets].tolist(), index.sizes[packets].tolist(), index.times[packets].tolist()
+        waiting = zip(*places, strict=True)
+        # Decoding pushes the interpreter out of the processor's caches, so the two take turns a few frames at a time.
+        at_once = min(_MOST_AT_ONCE, 1 + _PIXELS_AT_ONCE // math.prod(self.format.size))
+        while some := [self._packet(read, *place) for place in itertools.islice(waiting, at_once)]:
+            yield from [frame for packet in some for frame in context.decode(packet)]
+        yield from context.decode(None)
+        context.flush_buffers()
+
+    def _packet(self, read: Read, offset: int, size: int, time: int) -> Any:
+        data, packet = read(offset, size), av.Packet(size)
+        packet.update(data)  # A packet made from the bytes would lack the padding that decoders read into.
+        packet.pts = time
+        self.is_reusable = self.is_reusable and not _leaves_traces(data, self.format)
+        return packet
+
+
+def _runs(index: Index, times: Sequence[int]) -> list[list[int]]:
+    """The first and last packet of each stretch to decode. No packet is in two."""
+    runs: list[list[int]] = []
+    time_of = index.times.item
+    for time in times:
+        packet = index.order.item(bisect.bisect_right(index.order, time, key=time_of) - 1)
+        if not runs or packet > runs[-1][1] + 1:
+            key = index.keys.item(bisect.bisect_right(index.keys, time, key=time_of) - 1)
+            if not runs or key > runs[-1][1] + 1:
+                runs.append([key, packet])
+        runs[-1][1] = max(runs[-1][1], packet)
+    return runs
+
+
+def _leaves_traces(packet: bytes, of: Format) -> bool:
+    """Whether a packet tells the decoder something that outlasts a flush, and could change another file's pixels."""
+    if of.decoder not in _UNITS:
+        return False  # The AV1 decoder forgets its sequence header.
+    place, parameter_sets = _UNITS[of.decoder]
+    if len(of.extradata) <= place or of.extradata[0] != 1:
+        return True  # The units have no lengths to find them by.
+    width, start = (of.extradata[place] & 3) + 1, 0
+    while start + width < len(packet):
+        size = int.from_bytes(packet[start : start + width], "big")
+        start += width
+        if size < 2 or start + size > len(packet):
+            return True
+        # Many encoders repeat the configuration's own parameter sets before each key frame, which changes nothing.
+        if packet[start] in parameter_sets and packet[start - 2 : start + size] not in of.extradata:
+            return True
+        if packet[start] == _H264_MESSAGE and _OLD_X264.search(packet, start, start + size):
+            return True
+        start += size
+    return False
+
+
+_lock = threading.Lock()
+_idle: collections.deque[Decoder] = collections.deque(maxlen=_MOST_IDLE)
+
+
+def take(of: Format) -> Decoder:
+    with _lock:
+        for place, decoder in enumerate(_idle):
+            if decoder.format == of:
+                del _idle[place]
+                return decoder
+    return Decoder(of)
+
+
+def give_back(decoder: Decoder) -> None:
+    """Call this only for a decoder whose `frames` ran to the end without an error."""
+    if decoder.is_reusable:
+        with _lock:
+            _idle.appendleft(decoder)
