@@ -15,13 +15,17 @@ from grain_robot.storage.snapshot import path_of
 pa = import_extra("pyarrow", "lerobot")
 pq = import_extra("pyarrow.parquet", "lerobot")
 
+_IMAGES_AT_ONCE = 128
+
 
 @contextlib.contextmanager
 def opened(file: Location | int) -> Iterator[Any]:
     """Opens a file by its location, or by a descriptor."""
-    path = path_of(file) if isinstance(file, int) else file.path
     try:
-        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as parquet:
+        with (
+            pa.OSFile(path_of(file) if isinstance(file, int) else file.path) as stream,  # A path opens more slowly.
+            pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True) as parquet,
+        ):
             yield parquet
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # Arrow also calls wrong bytes an OSError, without a number.
@@ -29,11 +33,29 @@ def opened(file: Location | int) -> Iterator[Any]:
         raise ValueError(f"the parquet file is cut short or damaged ({error})") from error
 
 
-def column(parquet: Any, name: str, row_group: int | None = None) -> Any:
-    if name not in parquet.schema_arrow.names:
-        raise ValueError(f"it has no column {name!r}")
-    groups = range(parquet.num_row_groups) if row_group is None else [row_group]
-    return parquet.read_row_groups(groups, [name], use_threads=False).column(name)
+def _require(parquet: Any, names: list[str]) -> None:
+    if absent := set(names).difference(parquet.schema_arrow.names):
+        raise ValueError(f"it has no column {min(absent)!r}")
+
+
+def columns(parquet: Any, names: list[str]) -> Any:
+    _require(parquet, names)
+    return parquet.read_row_groups(range(parquet.num_row_groups), names, use_threads=False)
+
+
+def column(parquet: Any, name: str) -> Any:
+    return columns(parquet, [name]).column(name)
+
+
+def image_files(parquet: Any, name: str, row_group: int) -> list[bytes | None]:
+    """Each row's image file, or None. Arrow gets a few rows at a time, so that it never holds all the images."""
+    _require(parquet, [name])
+    cells, is_struct = [], holds_images(parquet, name)
+    for batch in parquet.iter_batches(_IMAGES_AT_ONCE, [row_group], [name], use_threads=False):
+        values = batch.column(name)
+        cells += (values.flatten()[values.type.get_field_index("bytes")] if is_struct else values).to_pylist()
+    found = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in cells)
+    return [each if isinstance(each, bytes) else None for each in found]
 
 
 def holds_images(parquet: Any, name: str) -> bool:
@@ -52,7 +74,8 @@ def holds_messages(parquet: Any, name: str) -> bool:
 
 def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:
     """The innermost values of nested lists, and the shape of one row."""
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     shape: tuple[int, ...] = ()
     while True:
         if isinstance(values, pa.ExtensionArray):
@@ -60,8 +83,8 @@ def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:
         elif isinstance(values, pa.DictionaryArray):
             values = values.dictionary_decode()
         elif isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-            sizes = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
-            if values.null_count or len(sizes) > 1:
+            sizes = values.value_lengths().to_numpy(zero_copy_only=False)
+            if values.null_count or (sizes != sizes[:1]).any():
                 raise ValueError("its rows differ in length")
             values, shape = values.flatten(), (*shape, int(sizes[0]) if len(sizes) else 0)
         else:

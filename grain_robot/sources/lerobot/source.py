@@ -13,12 +13,13 @@ from grain_robot.core.field import empty_rows, objects
 from grain_robot.errors import MALFORMED, DamagedRowError
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
-from grain_robot.sources.cache import BlockColumn, memory
+from grain_robot.sources.cache import BlockColumn
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.lerobot import depth, language, parquet
 from grain_robot.sources.lerobot.cameras import NoFrameError
 from grain_robot.sources.lerobot.meta import Meta
 from grain_robot.sources.lerobot.schema import INTEGER, TEXT, Schema, image_bytes
+from grain_robot.sources.lerobot.stills import Stills
 from grain_robot.sources.lerobot.tables import Tables
 from grain_robot.sources.reopening import reopen
 from grain_robot.sources.rows import block_of, expand, groups, starts_of
@@ -31,7 +32,8 @@ _log = logging.getLogger("grain_robot")
 class LeRobotSource(DecodingSource):
     def __init__(self, root: Location, is_quiet: bool = False) -> None:
         self._root, self._meta = root, Meta(root)
-        self._tables, self._schema, self._token = Tables(self._meta), Schema(self._meta), object()
+        self._tables, self._schema = Tables(self._meta), Schema(self._meta)
+        self._stills = Stills(self._tables)
         lost, schema = self._tables.lost_episodes(), self._schema
         schema.add_columns(self._tables)
         super().__init__({}, self._meta.lengths, self._meta.fps, str(root))
@@ -101,18 +103,19 @@ class LeRobotSource(DecodingSource):
         count = int(self._block_rows[block + 1] - self._block_rows[block])
         out = empty_rows(self._fields[name], count)
         for file, where, places in self._located(block, np.arange(count), name, row):
-            with self._reading(self._tables.files[file], name, row), self._tables.opened(file) as table:
-                out[where] = self._file_column(table, name)[places]
+            with self._reading(self._tables.files[file], name, row):
+                out[where] = self._file_column(file, name)[places]
         return out
 
-    def _file_column(self, table: Any, name: str) -> np.ndarray:
+    def _file_column(self, file: int, name: str) -> np.ndarray:
         if name not in self._schema.messages:
-            return parquet.to_numpy(parquet.column(table, name), self._fields[name])
+            return self._tables.values(file, name, self._fields[name])
         column, style = self._schema.messages[name]
-        cells = parquet.column(table, column).to_pylist()
-        if style is None:
-            return language.as_json(cells)
-        return language.in_force(cells, parquet.column(table, "timestamp").to_numpy(), style)
+        with self._tables.opened(file) as table:
+            cells = parquet.column(table, column).to_pylist()
+            if style is None:
+                return language.as_json(cells)
+            return language.in_force(cells, parquet.column(table, "timestamp").to_numpy(), style)
 
     def _column(self, name: str, rows: np.ndarray) -> np.ndarray:
         values = self._columns[name].read(rows)
@@ -199,30 +202,25 @@ class LeRobotSource(DecodingSource):
         return found
 
     def _each_image(self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None]) -> None:
-        """Parquet gives no less than a row group, so each is read once for all the rows in it, and cached."""
-
-        def group_starts(file: int) -> np.ndarray:
-            with self._tables.opened(file) as table:
-                return starts_of([table.metadata.row_group(i).num_rows for i in range(table.num_row_groups)])
-
-        def load(file: int, group: int) -> list[Any]:
-            with self._tables.opened(file) as table:
-                return parquet.column(table, name, group).to_pylist()
-
         def work(task: tuple[int, int, np.ndarray, np.ndarray]) -> None:
             file, group, where, places = task
             with self._reading(self._tables.files[file], name, rows[where[0]]):
-                cells = memory.get((self._token, name, file, group), lambda: load(file, group))
-            for i, place in zip(where.tolist(), places.tolist(), strict=True):
-                with self._reading(self._tables.files[file], name, rows[i]):
-                    use(i, image_bytes(cells[place]))
+                cell_at = self._stills.group(name, file, group)
+
+            def use_piece(piece: slice) -> None:
+                for i, place in zip(where[piece].tolist(), places[piece].tolist(), strict=True):
+                    with self._reading(self._tables.files[file], name, rows[i]):
+                        use(i, image_bytes(cell_at(place)))
+
+            # One large row group may hold a whole batch, which idle threads should still be able to share.
+            threads.for_each(use_piece, threads.pieces(len(where), 16))
 
         tasks = []
         for block, in_block in groups(block_of(self._block_rows, rows)):
             row = rows[in_block[0]]
             for file, where, places in self._located(block, rows[in_block] - self._block_rows[block], name, row):
                 with self._reading(self._tables.files[file], name, row):
-                    starts = memory.get((self._token, file, "groups"), functools.partial(group_starts, file))
+                    starts = self._stills.group_starts(file)
                 found = groups(block_of(starts, places))
                 tasks += [(file, group, in_block[where[i]], places[i] - starts[group]) for group, i in found]
         self._refuse_miscounted(name, rows)

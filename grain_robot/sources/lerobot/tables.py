@@ -15,7 +15,17 @@ from grain_robot.sources.lerobot.meta import Meta
 from grain_robot.sources.rows import block_of, expand, groups, starts_of
 
 _NOWHERE = -1
+_MOST_ROWS_READ_AHEAD = 1 << 13  # In a longer file, opening costs little beside reading a column.
 _LONGEST_UNCHECKED = 1 << 16  # A longer episode is looked for at opening, before memory is set aside for it.
+
+
+class _Request(NamedTuple):
+    name: str
+    field: Field
+    is_for_search: bool = False  # The search for an episode's rows takes its own copy of a column.
+
+
+_EPISODE_INDEX = _Request("episode_index", Field((), np.int64), is_for_search=True)
 
 
 class _Runs(NamedTuple):
@@ -40,6 +50,7 @@ class Tables:
         self.block_episodes = np.flatnonzero(np.concatenate([[True], named[1:] != named[:-1], [True]]))
         self.named_files = numbers[self.block_episodes[:-1]]
         self.miscounted: dict[int, str] = {}  # by episode, once its block has been looked at
+        self._was_read: dict[_Request, np.ndarray] = {}  # by file
 
     def exists(self, file: int) -> bool:
         return self._meta.snapshot.size(self.files[file].path) is not None
@@ -48,6 +59,38 @@ class Tables:
     def opened(self, file: int) -> Iterator[Any]:
         with self._meta.snapshot.opened(self.files[file].path) as descriptor, parquet.opened(descriptor) as table:
             yield table
+
+    def values(self, file: int, name: str, field: Field) -> np.ndarray:
+        """A whole column of a file."""
+        return self._values(file, _Request(name, field))
+
+    def _values(self, file: int, request: _Request) -> np.ndarray:
+        """Opening a short file costs more than its columns. So those that other files were asked for are read along."""
+        if request not in self._was_read:
+            self._was_read.setdefault(request, np.zeros(len(self.files), bool))
+        key = self._token, "ahead", file
+        ahead = memory.get(key, functools.partial(self._read_ahead, file, request))
+        values = ahead.pop(request, None)
+        if not ahead:
+            memory.forget(key)
+        if values is None:
+            values = self._read(file, request, [])[request]
+        return values
+
+    def _read_ahead(self, file: int, request: _Request) -> dict[_Request, np.ndarray]:
+        others = [each for each, was_read in self._was_read.copy().items() if not was_read[file] and each != request]
+        try:
+            return self._read(file, request, others)
+        except MALFORMED:  # Each column is then read alone, so that only the one at fault fails.
+            return {}
+
+    def _read(self, file: int, request: _Request, others: list[_Request]) -> dict[_Request, np.ndarray]:
+        with self.opened(file) as table:
+            requests = [request, *others] if table.metadata.num_rows <= _MOST_ROWS_READ_AHEAD else [request]
+            for each in requests:
+                self._was_read[each][file] = True
+            columns = parquet.columns(table, list({each.name for each in requests}))
+            return {each: parquet.to_numpy(columns.column(each.name), each.field) for each in requests}
 
     def lost_episodes(self) -> dict[int, str]:
         """Those that are known at opening to have no rows. One of them that claims to be very long gets no steps."""
@@ -73,11 +116,13 @@ class Tables:
         """A file's rows, sorted by their `episode_index`, and those indices. `only` is its one episode's, if known."""
         if not self.exists(file):
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        with self.opened(file) as table:
-            if "episode_index" not in table.schema_arrow.names and only is not None:
+        try:
+            stored = self._values(file, _EPISODE_INDEX)
+        except ValueError:
+            with self.opened(file) as table:
+                if only is None or _EPISODE_INDEX.name in table.schema_arrow.names:
+                    raise
                 stored = np.full(table.metadata.num_rows, only)
-            else:
-                stored = parquet.to_numpy(parquet.column(table, "episode_index"), Field((), np.int64))
         order = np.argsort(stored, kind="stable")
         return order, stored[order]
 
@@ -127,6 +172,9 @@ class Tables:
         The rows of a miscounted episode are left out. Rows of a file that no episode record covers are passed over.
         """
         runs = memory.get((self._token, block), functools.partial(self._find, block))
+        if len(runs.files) == 1 and runs.files[0] != _NOWHERE and len(rows):  # Nearly always.
+            yield int(runs.files[0]), np.arange(len(rows)), rows + (runs.places[0] - runs.starts[0])
+            return
         numbers = block_of(runs.starts, rows)
         for file, where in groups(runs.files[numbers]):
             if file != _NOWHERE:
