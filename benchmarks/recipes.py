@@ -78,8 +78,8 @@ def main() -> None:
     if args.pusht:
         cases["Push-T"] = ours("chunks", args.pusht, 64, warm=101, windows={"img": [-1, 0], "action": range(16)})
     rates = measuring.in_turn(cases, args.rounds)
-    for name in ("UMI", "MineStudio"):
-        measuring.target(f"{name} / codec limit", rates[name] / rates[f"{name} codec limit"], 0.8)
+    for name, share in (("UMI", 0.8), ("MineStudio", 0.85)):
+        measuring.target(f"{name} / codec limit", rates[name] / rates[f"{name} codec limit"], share)
     measuring.target("UMI as JPEG / UMI", rates["UMI as JPEG"] / rates["UMI"], 5)
     if args.pusht:
         measuring.target("Push-T samples a second", rates["Push-T"], 2000)
