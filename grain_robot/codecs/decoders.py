@@ -31,6 +31,7 @@ class Decoder:
     def __init__(self, of: Format) -> None:
         self.format, self.converter = of, av.video.reformatter.VideoReformatter()
         self.is_reusable = True
+        self._at_once = min(_MOST_AT_ONCE, 1 + _PIXELS_AT_ONCE // math.prod(of.size))
         self._context = context = av.CodecContext.create(of.decoder, "r")
         context.extradata, context.thread_count = of.extradata or None, 1
         context.height, context.width = of.size
@@ -58,8 +59,7 @@ class Decoder:
         places = index.offsets[packets].tolist(), index.sizes[packets].tolist(), index.times[packets].tolist()
         waiting = zip(*places, strict=True)
         # Decoding pushes the interpreter out of the processor's caches, so the two take turns a few frames at a time.
-        at_once = min(_MOST_AT_ONCE, 1 + _PIXELS_AT_ONCE // math.prod(self.format.size))
-        while some := [self._packet(read, *place) for place in itertools.islice(waiting, at_once)]:
+        while some := [self._packet(read, *place) for place in itertools.islice(waiting, self._at_once)]:
             yield from [frame for packet in some for frame in context.decode(packet)]
         yield from context.decode(None)
         context.flush_buffers()

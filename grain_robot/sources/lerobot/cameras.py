@@ -62,7 +62,7 @@ class Camera:
 
     @contextlib.contextmanager
     def _borrowed(self, file: Location) -> Iterator[_OpenVideo]:
-        snapshot, name = self._meta.snapshot, (os.getpid(), self._token, file.path)
+        snapshot, name = self._meta.snapshot, (file.path, self._token, os.getpid())
         with _lock:
             entry = next((each for each in reversed(_idle) if each.name == name), None)
             if entry:
@@ -87,22 +87,18 @@ class Camera:
             oldest.close()
 
     def _open(self, name: tuple[object, ...], path: str) -> _OpenVideo:
-        snapshot = self._meta.snapshot
-        descriptor = snapshot.open(path)
-
-        def read(offset: int, size: int) -> bytes:
-            return os.pread(descriptor, size, offset)
-
-        def make_index() -> mp4.Index | None:
-            with snapshot.unchanged(path, descriptor):
-                return mp4.index_of(read, snapshot.size(path) or 0)
-
+        descriptor = self._meta.snapshot.open(path)
+        read = functools.partial(_read, descriptor)
         try:
-            index = memory.get((self._token, path), make_index)
+            index = memory.get((self._token, path), lambda: self._make_index(path, descriptor))
         except BaseException:
             os.close(descriptor)
             raise
         return _OpenVideo(name, descriptor, Video(path_of(descriptor), read, index))
+
+    def _make_index(self, path: str, descriptor: int) -> mp4.Index | None:
+        with self._meta.snapshot.unchanged(path, descriptor):
+            return mp4.index_of(functools.partial(_read, descriptor), self._meta.snapshot.size(path) or 0)
 
     def describe(self, file: int) -> tuple[tuple[int, int], str]:
         with self._borrowed(self.files[file]) as entry:
@@ -147,32 +143,33 @@ class Camera:
         return np.nan if value is None else float(value)
 
     def frames(
-        self, episode: int, steps: np.ndarray, use: Callable[[int, np.ndarray], None], offer: StepsOffer | None = None
+        self, episode: int, steps: dict[int, int], use: Callable[[int, np.ndarray], None], offer: StepsOffer | None
     ) -> None:
-        """Calls `use(i, frame)` for each `steps[i]`. A NoFrameError has the `i` that it concerns.
+        """Calls `use(place, frame)` for each `steps[place]`. A NoFrameError has the place that it concerns.
 
         `offer` is called for the episode's other frames that are decoded on the way.
         """
-        file = int(self.file_of_episode[episode])
+        file = self.file_of_episode.item(episode)
         timeline = self._timeline(file)
-        wanted: dict[int, list[int]] = {}  # Most calls are for a frame or two, which NumPy would group more slowly.
-        for index, tick in enumerate(timeline.ticks[episode][steps].tolist()):
-            wanted.setdefault(tick, []).append(index)
-        if _NO_TIME in wanted:
-            index = wanted[_NO_TIME][0]
-            raise NoFrameError(self._why_no_frame(episode, int(steps[index]), timeline), index)
-        ticks = sorted(wanted)
+        ticks = timeline.ticks[episode]
+        places_at: dict[int, list[int]] = {}
+        for place, step in steps.items():
+            places_at.setdefault(ticks.item(step), []).append(place)
+        if _NO_TIME in places_at:
+            place = places_at[_NO_TIME][0]
+            raise NoFrameError(self._why_no_frame(episode, steps[place], timeline), place)
+        wanted = sorted(places_at)
         with self._borrowed(self.files[file]) as entry:
-            by_time = _by_time(offer, timeline.ticks[episode], entry.descriptor) if offer else None
-            frames = entry.video.frames_at(ticks, self._pixel_format, by_time)
-            for tick in ticks:
+            by_time = _by_time(offer, ticks, entry.descriptor) if offer else None
+            frames = entry.video.frames_at(wanted, self._pixel_format, by_time)
+            for tick in wanted:
                 try:
                     frame = next(frames)
                 except ValueError as error:
-                    raise NoFrameError(str(error), wanted[tick][0]) from error
-                for index in wanted[tick]:
-                    use(index, frame)
-            next(frames, None)
+                    raise NoFrameError(str(error), places_at[tick][0]) from error
+                for place in places_at[tick]:
+                    use(place, frame)
+            next(frames, None)  # This frees the decoder for other files.
 
     def _why_no_frame(self, episode: int, step: int, timeline: _Timeline) -> str:
         start, (timestamps,) = self._seconds(episode, "from"), self._timestamps(np.array([episode]))
@@ -208,6 +205,10 @@ class Camera:
         )
 
 
+def _read(descriptor: int, offset: int, size: int) -> bytes:
+    return os.pread(descriptor, size, offset)
+
+
 def _by_time(offer: StepsOffer, ticks: np.ndarray, descriptor: int) -> Offer:
     stamp = stamp_of(descriptor)
 
@@ -221,6 +222,6 @@ def _by_time(offer: StepsOffer, ticks: np.ndarray, descriptor: int) -> Offer:
 
 
 class NoFrameError(ValueError):
-    def __init__(self, reason: str, index: int) -> None:
+    def __init__(self, reason: str, place: int) -> None:
         super().__init__(reason)
-        self.index = index
+        self.place = place

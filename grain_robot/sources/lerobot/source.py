@@ -1,5 +1,6 @@
 """The source over a LeRobot dataset's parquet tables and videos."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -157,42 +158,52 @@ class LeRobotSource(DecodingSource):
 
     def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         if field in self._schema.cameras:
-            threads.for_each(functools.partial(self._video_frames, field, rows, sink), self.by_episode(rows))
+            self._video_frames(field, rows, sink)
         elif self._codec(field) == "tiff":
             details = depth.details_of(self._meta.features.get(field, {}))
             self._each_image(field, rows, lambda i, data: sink.put(i, depth.decode_tiff(data, details)))
         else:
             self._each_image(field, rows, sink.decode)
 
-    def _video_frames(
-        self, name: str, rows: np.ndarray, sink: FrameSink, task: tuple[int, np.ndarray, np.ndarray]
+    def _video_frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
+        camera, keeper = self._schema.cameras[name], getattr(sink, "keeper", None)
+        # In a shuffled batch nearly every row has an episode of its own, and NumPy is slow for so small a group.
+        episodes = block_of(self._starts, rows)
+        steps, places_in = (rows - self._starts[episodes]).tolist(), collections.defaultdict(list)
+        for place, episode in enumerate(episodes.tolist()):
+            places_in[episode].append(place)
+
+        def use(place: int, frame: np.ndarray) -> None:
+            sink.put(place, self._frame_values(name, frame))
+
+        def work(episode: int) -> None:
+            places = places_in[episode]
+            offer = None if keeper is None else functools.partial(self._offer, keeper, name, episode)
+            try:
+                camera.frames(episode, {place: steps[place] for place in places}, use, offer)
+            except (OSError, *MALFORMED) as error:
+                self._episode_timestamps(np.array([episode]))  # If its rows are at fault, this says so.
+                file = camera.files[camera.file_of_episode[episode]]
+                row = rows[error.place if isinstance(error, NoFrameError) else places[0]]
+                raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
+            if episode in self._tables.miscounted:
+                self._refuse_miscounted(name, rows[places])
+
+        threads.for_each(work, sorted(places_in))
+
+    def _frame_values(self, name: str, frame: np.ndarray) -> np.ndarray:
+        codes = self._schema.depth_codes.get(name)
+        return frame if codes is None else codes.take(frame, mode="clip")[..., None]
+
+    def _offer(
+        self, keeper: Any, name: str, episode: int, steps: list[int], pixels: Callable[[], np.ndarray | None]
     ) -> None:
-        episode, where, steps = task
-        camera, codes = self._schema.cameras[name], self._schema.depth_codes.get(name)
-        file, places = camera.files[camera.file_of_episode[episode]], where.tolist()
-        keeper = getattr(sink, "keeper", None)
-
-        def values(frame: np.ndarray) -> np.ndarray:
-            return frame if codes is None else codes.take(frame, mode="clip")[..., None]
-
-        def use(index: int, frame: np.ndarray) -> None:
-            sink.put(places[index], values(frame))
-
-        def offer(shown_at: list[int], pixels: Callable[[], np.ndarray | None]) -> None:
-            if keeper is None or episode in self._tables.miscounted:  # Such an episode is refused below.
-                return
-            kept = [row for step in shown_at if keeper.wants(row := int(self._starts[episode]) + step)]
-            if kept and (frame := pixels()) is not None and frame.shape[:2] == self._fields[name].shape[:2]:
-                for row in kept:
-                    keeper.keep(row, values(frame))
-
-        try:
-            camera.frames(episode, steps, use, None if keeper is None else offer)
-        except (OSError, *MALFORMED) as error:
-            self._episode_timestamps(np.array([episode]))  # If its rows are at fault, this says so.
-            row = rows[places[error.index if isinstance(error, NoFrameError) else 0]]
-            raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
-        self._refuse_miscounted(name, rows[where])
+        if episode in self._tables.miscounted:  # The read is about to be refused.
+            return
+        rows = [row for step in steps if keeper.wants(row := int(self._starts[episode]) + step)]
+        if rows and (frame := pixels()) is not None and frame.shape[:2] == self._fields[name].shape[:2]:
+            for row in rows:
+                keeper.keep(row, self._frame_values(name, frame))
 
     def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
         if field in self._schema.cameras or self._codec(field) == "tiff":
