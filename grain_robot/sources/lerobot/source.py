@@ -15,7 +15,7 @@ from grain_robot.errors import MALFORMED, DamagedRowError
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import BlockColumn
-from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.frames import FrameSink, Keeper
 from grain_robot.sources.lerobot import depth, language, parquet
 from grain_robot.sources.lerobot.cameras import NoFrameError
 from grain_robot.sources.lerobot.meta import Meta
@@ -166,7 +166,7 @@ class LeRobotSource(DecodingSource):
             self._each_image(field, rows, sink.decode)
 
     def _video_frames(self, name: str, rows: np.ndarray, sink: FrameSink) -> None:
-        camera, keeper = self._schema.cameras[name], getattr(sink, "keeper", None)
+        camera, keeper = self._schema.cameras[name], sink.keeper
         # In a shuffled batch nearly every row has an episode of its own, and NumPy is slow for so small a group.
         episodes = block_of(self._starts, rows)
         steps, places_in = (rows - self._starts[episodes]).tolist(), collections.defaultdict(list)
@@ -196,7 +196,7 @@ class LeRobotSource(DecodingSource):
         return frame if codes is None else codes.take(frame, mode="clip")[..., None]
 
     def _offer(
-        self, keeper: Any, name: str, episode: int, steps: list[int], pixels: Callable[[], np.ndarray | None]
+        self, keeper: Keeper, name: str, episode: int, steps: list[int], pixels: Callable[[], np.ndarray | None]
     ) -> None:
         if episode in self._tables.miscounted:  # The read is about to be refused.
             return

@@ -16,7 +16,7 @@ from grain_robot.errors import MALFORMED, ConfigError, DatasetError, abridged, u
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
 from grain_robot.sources.cache import memory
-from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.frames import FrameSink, Keeper
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.minestudio import database, decoders, events, modalities, pickles
 from grain_robot.sources.minestudio.union import AllEpisodes
@@ -205,7 +205,7 @@ class MineStudioSource(DecodingSource, events.EventStores):
 
     def _chunk_frames(self, video: Video, first: int, numbers: np.ndarray, where: np.ndarray, sink: FrameSink) -> None:
         """Puts frame `numbers[i]` of the chunk that begins at the row `first` as the sink's frame `where[i]`."""
-        times, keeper = video.times()[0], getattr(sink, "keeper", None)
+        times, keeper = video.times()[0], sink.keeper
         if numbers.max() >= len(times):
             raise ValueError(f"the chunk's video has only {len(times)} frames")
         places: dict[int, list[int]] = {}
@@ -218,7 +218,7 @@ class MineStudioSource(DecodingSource, events.EventStores):
                 sink.put(i, frame)
 
     def _offer(
-        self, keeper: Any, first: int, times: np.ndarray, time: int, pixels: Callable[[], np.ndarray | None]
+        self, keeper: Keeper, first: int, times: np.ndarray, time: int, pixels: Callable[[], np.ndarray | None]
     ) -> None:
         entry, step = self._entry("image", first)
         # A video may have more frames than its chunk has rows, and the rows after it are another chunk's.
