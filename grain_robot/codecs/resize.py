@@ -2,11 +2,17 @@
 
 import dataclasses
 import functools
-import math
-from typing import Literal
+from typing import Any, Literal
 
 import cv2
 import numpy as np
+
+from grain_robot.codecs import heap
+
+try:
+    import cykooz_resizer as simd
+except ModuleNotFoundError:  # It has no wheels for Linux on ARM.
+    simd = None
 
 cv2.setNumThreads(0)  # We run one image on each core; a pool underneath would only fight ours.
 
@@ -53,36 +59,42 @@ class Resize:
         if image.shape[2] == 1 and image.dtype != np.uint8:
             method = cv2.INTER_NEAREST_EXACT  # A blend of two depths is a surface that is not there.
         elif self.mode != "stretch" and (image.shape[0] > out.shape[0] or image.shape[1] > out.shape[1]):
-            across, down = _prefilter(image.shape[1], out.shape[1]), _prefilter(image.shape[0], out.shape[0])
-            image = cv2.sepFilter2D(image, -1, across, down, borderType=cv2.BORDER_REFLECT)
+            (_shrink if simd else _shrink_with_pillow)(image, out)
+            return
         if out.flags.c_contiguous:
             cv2.resize(image, out.shape[1::-1], dst=out, interpolation=method)
         else:
             out[...] = cv2.resize(image, out.shape[1::-1], interpolation=method).reshape(out.shape)
 
 
-@functools.lru_cache(256)
-def _prefilter(before: int, after: int) -> np.ndarray:
-    """The short blur that, followed by bilinear sampling, comes closest to Pillow's antialiased bilinear filter.
+def _shrink(image: np.ndarray, out: np.ndarray) -> None:
+    """Pillow's antialiased bilinear filter, which openpi trains and serves with, in a fraction of Pillow's time."""
+    (rows, columns, channels), (height, width) = image.shape, out.shape[:2]
+    pixel, options = _settings(image.dtype, channels)
+    heap.keep_freed(4 * image.nbytes)  # The library takes only bytes, and copies them.
+    # Pillow shrinks the width, rounds, and then shrinks the height. The library takes the other order, which is faster,
+    # but at or just over a whole ratio it is no closer to Pillow than a plain blur and sampling would be.
+    passes = [rows, height] if min(rows % height, columns % width) <= 2 else [height]
+    # The library's Python wrappers around these classes cost a measurable share of a small image's time.
+    picture = simd.rust_lib.Image(columns, rows, pixel, image.tobytes())
+    for new_rows in passes:
+        source, picture = picture, simd.rust_lib.Image(width, new_rows, pixel, None)
+        simd.rust_lib.RustResizer().resize(source, picture, options)
+    out[...] = np.ndarray(out.shape, image.dtype, picture.buffer())
 
-    That filter is what openpi trains and serves with, and it costs four times as much. The blur is fitted by least
-    squares over the phases at which this change of size samples the image.
-    """
-    scale = before / after
-    if scale <= 1:
-        return np.ones(1, np.float32)
-    radius = max(1, math.ceil(scale - 1))
-    phases = (((np.arange(min(after, 256)) + 0.5) * scale - 0.5) % 1)[:, None]
-    distance = np.arange(-radius - 1, radius + 3) - phases  # [phases, pixels]
 
-    def triangle(x: np.ndarray) -> np.ndarray:
-        return np.maximum(1 - np.abs(x), 0)
+@functools.cache
+def _settings(dtype: np.dtype, channels: int) -> tuple[int, Any]:
+    """The library's code for this kind of pixel, and its options."""
+    name = {"uint8": "U8", "uint16": "U16", "float32": "F32"}[dtype.name] + (f"x{channels}" if channels > 1 else "")
+    options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear), use_alpha=False)
+    return simd.PixelType[name].value, options.rust_options
 
-    wanted = triangle(distance / scale)
-    wanted /= wanted.sum(1, keepdims=True)
-    # Each unknown moves weight from the centre to a pair of taps, so the blur is symmetric and sums to one.
-    plain = triangle(distance)
-    moves = [triangle(distance - tap) + triangle(distance + tap) - 2 * plain for tap in range(1, radius + 1)]
-    side = np.linalg.lstsq(np.stack(moves, -1).reshape(-1, radius), (wanted - plain).ravel(), rcond=None)[0]
-    side = np.round(side * 256) / 256  # OpenCV then filters in exact fixed point, the same on every processor.
-    return np.concatenate([side[::-1], [1 - 2 * side.sum()], side]).astype(np.float32)
+
+def _shrink_with_pillow(image: np.ndarray, out: np.ndarray) -> None:
+    from PIL import Image
+
+    # Pillow has colour modes only for bytes, and with four channels it would weigh the colours by the last one.
+    is_rgb = image.dtype == np.uint8 and image.shape[2] == 3
+    for channel in [slice(None)] if is_rgb else range(image.shape[2]):
+        out[..., channel] = Image.fromarray(image[..., channel]).resize(out.shape[1::-1], Image.Resampling.BILINEAR)

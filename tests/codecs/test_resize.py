@@ -1,11 +1,21 @@
+import subprocess
+import sys
+
+import cv2
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import grain_robot as gr
 from benchmarks.photos import photo_frames
-from grain_robot.codecs.resize import fitted_size
-from tests.support import difference
+from grain_robot.codecs import resize
+from grain_robot.codecs.resize import Resize, fitted_size
+from tests.support import ROOT, difference
+
+needs_simd = pytest.mark.skipif(resize.simd is None, reason="cykooz.resizer has no wheels for this platform")
+SIZES = st.tuples(st.integers(1, 200), st.integers(1, 200))
 
 
 def resized(image, size):
@@ -26,8 +36,68 @@ def test_it_stays_close_to_pillow_and_pads_with_black(size):
         Image.fromarray(image).resize((width, height), Image.BILINEAR), ((224 - width) // 2, (224 - height) // 2)
     )
     found = resized(image, (224, 224))
-    assert difference(found, np.asarray(expected)).mean() < 0.5
+    assert difference(found, np.asarray(expected)).mean() < 0.2
     assert (found.any(axis=-1) == np.asarray(expected).any(axis=-1)).all()
+
+
+def noise(size, channels=3, dtype="u1"):
+    return (np.random.default_rng(0).random((*size, channels)) * (256 if dtype == "u1" else 65536)).astype(dtype)
+
+
+def scaled(image, size, mode="fit"):
+    out = np.empty(Resize(size, mode).output_shape(image.shape), image.dtype)
+    Resize(size, mode).scale(image, out)
+    return out
+
+
+@pytest.mark.parametrize("has_simd", [pytest.param(True, marks=needs_simd), False])
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "u1"), (3, "u1"), (4, "u1"), (3, "u2"), (4, "u2"), (3, "f4")])
+@given(size=SIZES, share=st.floats(0.01, 0.99))
+def test_each_channel_shrinks_as_in_pillow(has_simd, channels, dtype, size, share):
+    image = noise(size, channels, dtype)[::-1]  # It need not be contiguous.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resize, "simd", resize.simd if has_simd else None)
+        found = scaled(image, (max(1, int(max(size) * share)),) * 2)
+    planes = [Image.fromarray(plane).resize(found.shape[1::-1], Image.BILINEAR) for plane in image.transpose(2, 0, 1)]
+    error = difference(found, np.dstack(planes))
+    assert error.max() <= 2  # Each of the two passes can round the other way.
+    assert min(found.shape[:2]) < 32 or error.mean() < 0.3
+
+
+@pytest.mark.parametrize("side", [127, 64, 32])
+def test_whole_ratios_round_as_in_pillow(side):
+    image = noise((128, 128))
+    expected = Image.fromarray(image).resize((side, side), Image.BILINEAR)
+    assert difference(scaled(image, (side, side)), np.asarray(expected)).mean() < 0.05
+
+
+@needs_simd
+@given(size=SIZES, target=SIZES, channels=st.sampled_from([1, 3, 4]))
+def test_pixels_depend_on_no_instruction_set(size, target, channels):
+    image, simd = noise(size, channels), resize.simd
+    expected = scaled(image, target)
+    for level in {"none", "sse4_1" if simd.Resizer().cpu_extensions.name == "avx2" else "none"}:
+        resizer = simd.rust_lib.RustResizer()
+        resizer.set_cpu_extensions(simd.CpuExtensions[level].value)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(simd.rust_lib, "RustResizer", lambda resizer=resizer: resizer)
+            np.testing.assert_array_equal(scaled(image, target), expected)
+
+
+def test_shrinking_starts_no_threads():
+    script = """
+import numpy as np, psutil
+from grain_robot.codecs.resize import Resize
+before = psutil.Process().num_threads()
+Resize((224, 224)).scale(np.zeros((2160, 3840, 3), "u1"), np.empty((126, 224, 3), "u1"))
+assert psutil.Process().num_threads() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+@given(size=SIZES, target=SIZES)
+def test_stretch_is_opencvs_plain_bilinear(size, target):
+    np.testing.assert_array_equal(scaled(noise(size), target, "stretch"), cv2.resize(noise(size), target[::-1]))
 
 
 def test_fine_stripes_become_grey():
