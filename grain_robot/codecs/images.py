@@ -7,6 +7,7 @@ import numpy as np
 import simplejpeg
 
 from grain_robot import limits
+from grain_robot.codecs import png
 
 _JPEG_QUALITY = 95
 _SIGNATURES = {
@@ -69,6 +70,8 @@ def decode_any_size(data: bytes, channels: int, dtype: np.dtype) -> np.ndarray:
 def _decode_png(data: bytes, out: np.ndarray) -> None:
     if declared_size(data) != out.shape[:2]:
         raise ValueError(f"the image is {declared_size(data)}, not the declared {out.shape[:2]}")
+    if png.decode_plain(data, out):
+        return
     pixels = np.atleast_3d(imagecodecs.png_decode(data))
     if out.dtype == np.float32 and pixels.shape[2] == 4:  # A pixel's four bytes are one float.
         pixels = pixels.view("<f4")
