@@ -1,13 +1,16 @@
 """RLDS from a bucket: what its index remembers, and the room that indexes take."""
 
+import gc
 import itertools
 
 import numpy as np
+import psutil
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import grain_robot as gr
 from grain_robot.sample_data.rlds import encode_example, write_rlds
+from grain_robot.sources.store import disk_cache, mapping
 from tests.servers import Reply
 from tests.support import assert_same_source, edit_json
 
@@ -111,3 +114,15 @@ def test_the_cap_evicts_the_index_that_was_opened_longest_ago_and_is_not_in_use(
     assert indexes() == {first, fourth}
     assert (in_use.episode(0)["state"] == 0).all()
     assert (gr.open_source(tmp_path / "1").episode(0)["state"] == 1).all()
+
+
+def test_sources_in_a_bucket_need_no_open_file_and_keep_their_tables_cached(data, fake, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_MOST_DESCRIPTORS", 0)
+    sources = [gr.open_source(fake.upload(data.store, f"robots/{number}")) for number in range(3)]
+    assert_same_source(sources[-1], gr.open_source(data.store))
+    files = list(tmp_path.glob("cache/tables/*"))
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+    assert [disk_cache.evict(file) for file in files] == [False] * 3
+    del sources
+    gc.collect()
+    assert [disk_cache.evict(file) for file in files] == [True] * 3

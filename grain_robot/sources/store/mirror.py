@@ -6,6 +6,7 @@ import threading
 
 from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.store import disk_cache
+from grain_robot.sources.store.mapping import WatchedFile, map_file
 from grain_robot.storage.paths import cache_folder
 
 _GRANT = 16 << 20  # Bytes written between two looks at the folder.
@@ -21,13 +22,23 @@ class Mirror:
         self._room = self._refused = 0
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self.descriptor = os.open(self._folder / key, os.O_RDWR | os.O_CREAT, 0o644)
-            disk_cache.mark_in_use(self.descriptor, str(self._folder / key))
-            os.ftruncate(self.descriptor, size)
+            path = str(self._folder / key)
+            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "rb", buffering=0) as file:
+                disk_cache.mark_in_use(file.fileno(), path)
+                os.ftruncate(file.fileno(), size)
+                self.map, self.file = map_file(file.fileno(), size), WatchedFile(path, file.fileno())
         except OSError as error:
             raise DatasetError(
                 f"Cannot use the cache folder {self._folder}: {describe(error)}. Set GRAIN_ROBOT_CACHE to another."
             ) from error
+
+    def read(self, offset: int, size: int) -> bytes:
+        """What the file holds there, if anything. Reading a hole through the map could fill it, and use up the disk."""
+        try:
+            with self.file.opened(os.O_RDONLY) as descriptor:
+                return os.pread(descriptor, size, offset)
+        except OSError:
+            return b""
 
     def keep(self, offset: int, data: bytes) -> bool:
         """Writes a block, if the cap and the disk have room for it."""
@@ -40,6 +51,7 @@ class Mirror:
                 return False
             self._room -= len(data)
         try:
-            return os.pwrite(self.descriptor, data, offset) == len(data)
+            with self.file.opened(os.O_WRONLY) as descriptor:
+                return os.pwrite(descriptor, data, offset) == len(data)
         except OSError:
             return False

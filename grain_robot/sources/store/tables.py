@@ -3,9 +3,6 @@
 import contextlib
 import itertools
 import mmap
-import os
-import threading
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -16,6 +13,7 @@ from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.rows import expand
 from grain_robot.sources.store import disk_cache
 from grain_robot.sources.store.manifest import TABLES
+from grain_robot.sources.store.mapping import WatchedFile, map_file
 from grain_robot.sources.store.mirror import Mirror
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -23,9 +21,7 @@ from grain_robot.storage.paths import cache_folder
 from grain_robot.storage.snapshot import FileChangedError
 
 T = TypeVar("T")
-_BLOCK_BITS = 14
-BLOCK = 1 << _BLOCK_BITS
-_MOST_READINGS = 3
+BLOCK = 16 << 10
 _GROUP = 4
 _MOST_COPIED_BYTES = 16 << 20
 _BLOCKS_A_REQUEST = 256
@@ -52,43 +48,26 @@ class Tables:
             if google_crc32c.value(checksums) != layout["checksums_crc"]:
                 raise ValueError("the file is cut short or damaged")
         self._checksums = np.frombuffer(checksums, "<u4")
-        self._forget_checks(blocks)
+        self._marks = bytearray(blocks)  # One for each block that has been checked.
+        self._ready = np.frombuffer(self._marks, bool)
         self._mirror = Mirror(documents.digest([self.file.path, layout]), self._size) if folder.remote else None
-        descriptor = self._mirror.descriptor if self._mirror else os.open(self.file.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
         # Cutting a mapped file during a read kills the process, so only one that is too large to copy is mapped.
         self._is_copy = not self._mirror and self._size <= _MOST_COPIED_BYTES
-        if self._is_copy:
-            self._map = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)
-            os.readv(descriptor, [self._map])
-        else:
-            self._map = mmap.mmap(descriptor, self._size, access=mmap.ACCESS_READ)
-        self._descriptor, self._lock = descriptor, threading.Lock()
-        if not folder.remote and folder.is_within(cache_folder() / "index"):
-            disk_cache.mark_in_use(descriptor, self.file.path)
-        self._opened = self._checked_at = self._stamp()
+        self._map, self._watched = (self._mirror.map, self._mirror.file) if self._mirror else self._open_local()
 
-    def _stamp(self) -> tuple[int, int]:
-        """Changes when the file is written. A copy of a bucket's tables is written all the time, but only by us."""
-        stat = os.fstat(self._descriptor)
-        return stat.st_size, 0 if self._mirror else stat.st_ctime_ns
-
-    def _unchanged(self, read: Callable[[], T]) -> T:
-        """`read()`, from blocks that were checked since the file was last written."""
-        if self._is_copy:
-            return read()
-        for _ in range(_MOST_READINGS):
-            before = self._stamp()
-            if before[0] < self._size:  # Touching the lost pages would kill the process.
-                raise BlockError(FileChangedError("it was cut short, so "), 0)
-            if before != self._checked_at:
-                with self._lock:
-                    self._forget_checks(len(self._marks))
-                    self._checked_at = before
-            result = read()
-            if self._mirror or self._stamp() == before:
-                return result
-        raise BlockError(FileChangedError(), 0)
+    def _open_local(self) -> tuple[mmap.mmap, WatchedFile]:
+        with open(self.file.path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            watched = WatchedFile(self.file.path, descriptor, may_keep_open=not self._is_copy)
+            if self._folder.is_within(cache_folder() / "index"):
+                disk_cache.mark_in_use(descriptor, self.file.path)
+                with contextlib.suppress(OSError):  # Some mounts cannot map files.
+                    self._lock_keeper = map_file(descriptor, 1)
+            if not self._is_copy:
+                return map_file(descriptor, self._size), watched
+            copy = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)
+            file.readinto(copy)
+            return copy, watched
 
     def take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         """Rows of the table of this shape that begins at `offset`."""
@@ -98,49 +77,52 @@ class Tables:
         return self._from_good_copy(Tables._slices, starts, stops)
 
     def _from_good_copy(self, read: Callable[..., T], *given: Any) -> T:
-        """If what was opened is spoilt, the file at its path may be good again, and reads go on from that."""
+        """If what was opened is spoilt or has been written, the file at its path may be good, and reads go on there."""
         try:
-            return read(self._replacement or self, *given)
+            return (self._replacement or self)._while_unchanged(read, *given)
         except BlockError:
             with contextlib.suppress(DatasetError, OSError, ValueError):
                 if not self._mirror:
                     tables = Tables(self._folder, self._layout)
-                    result, self._replacement = read(tables, *given), tables
+                    result, self._replacement = tables._while_unchanged(read, *given), tables
                     return result
             raise
 
+    def _while_unchanged(self, read: Callable[..., T], *given: Any) -> T:
+        """A map shows every write to its file, so the checks of its blocks hold only until the first one."""
+        if self._is_copy:
+            return read(self, *given)
+        try:
+            if self._mirror:  # It is written all the time, but only by us.
+                self._watched.require_size(self._size)
+                return read(self, *given)
+            self._watched.require_unwritten(self._size)
+            result = read(self, *given)
+            self._watched.require_unwritten(self._size)
+            return result
+        except OSError as error:
+            raise BlockError(error, 0) from error
+
     def _take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         table = np.ndarray(shape, dtype, self._map, offset)
+        if self._is_ready(offset, offset + table.nbytes):  # As it soon is, in a run that shuffles.
+            return table.take(rows, axis=0)
         size = table[:1].nbytes
-
-        def read() -> np.ndarray:
-            if self._is_ready(offset, offset + table.nbytes):  # As it soon is, in a run that shuffles.
-                return table.take(rows, axis=0)
-            starts = offset + rows * size
-            loose = self._require(starts, starts + size)
-            if not loose:
-                return table.take(rows, axis=0)
-            data = bytearray().join(self._patched(start, start + size, loose) for start in starts.tolist())
-            return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
-
-        return self._unchanged(read)
+        starts = offset + rows * size
+        loose = self._require(starts, starts + size)
+        if not loose:
+            return table.take(rows, axis=0)
+        data = bytearray().join(self._patched(start, start + size, loose) for start in starts.tolist())
+        return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
 
     def _is_ready(self, start: int, stop: int) -> bool:
         """Whether every block of a byte range has been checked. The search stops at the first that has not."""
         return self._marks.find(0, start // BLOCK, -(-stop // BLOCK)) < 0
 
-    def _forget_checks(self, blocks: int) -> None:
-        """Makes new marks, so that a check that began before a change of the file marks nothing in them."""
-        self._marks = bytearray(blocks)
-        self._ready = np.frombuffer(self._marks, bool)
-
     def _slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
-        def read() -> list[bytes]:
-            loose = self._require(starts, stops)
-            spans = zip(starts.tolist(), stops.tolist(), strict=True)
-            return [self._patched(start, stop, loose) if loose else self._map[start:stop] for start, stop in spans]
-
-        return self._unchanged(read)
+        loose = self._require(starts, stops)
+        spans = zip(starts.tolist(), stops.tolist(), strict=True)
+        return [self._patched(start, stop, loose) if loose else self._map[start:stop] for start, stop in spans]
 
     def _patched(self, start: int, stop: int, loose: dict[int, bytes]) -> bytes:
         edges = [start, *range((start // BLOCK + 1) * BLOCK, stop, BLOCK), stop]
@@ -151,7 +133,7 @@ class Tables:
 
     def _require(self, starts: np.ndarray, stops: np.ndarray) -> dict[int, bytes]:
         """Makes these byte ranges safe to read from the map, but for the blocks returned: the cache had no room."""
-        first, last = starts >> _BLOCK_BITS, np.maximum(stops - 1, starts) >> _BLOCK_BITS
+        first, last = starts // BLOCK, np.maximum(stops - 1, starts) // BLOCK
         if not len(first) or ((last - first).max() <= 1 and self._ready[first].all() and self._ready[last].all()):
             return {}
         blocks = expand(first, last - first + 1)
@@ -176,14 +158,17 @@ class Tables:
             (checksums,) = self._folder.read_ranges([(TABLES, self._size, self._checksums.nbytes)])
             is_same = checksums == self._checksums.tobytes()
         else:
-            is_same = self._stamp() == self._opened
+            is_same = False
+            with contextlib.suppress(OSError):
+                self._watched.require_unwritten(self._size)
+                is_same = True
         return ValueError(reason) if is_same else FileChangedError(f"{reason}, and ")
 
     def _check(self, blocks: np.ndarray) -> None:
         """Marks the blocks that match their checksums. That is also how a mirror knows which ones it holds."""
-        if self._mirror:  # Not through the map: reading a hole there could fill it, and so use up the disk.
+        if self._mirror:
             for block in np.unique(blocks).tolist():
-                if self._is_intact(block, os.pread(self._mirror.descriptor, BLOCK, block * BLOCK)):
+                if self._is_intact(block, self._mirror.read(block * BLOCK, BLOCK)):
                     self._ready[block] = True
             return
         # The kernel reads and maps the blocks around one anyway, so they are checked now, at little cost.

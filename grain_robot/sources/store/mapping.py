@@ -1,0 +1,74 @@
+"""Mapping and watching files without a descriptor for each, so that thousands of sources can be open at once."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from grain_robot.storage.snapshot import FileChangedError
+
+_MOST_DESCRIPTORS = 32
+_MAP_FIXED = 0x10  # The same on Linux and macOS. Python's mmap module does not name it.
+_ARGUMENTS = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_libc_mmap = ctypes.CFUNCTYPE(ctypes.c_void_p, *_ARGUMENTS, use_errno=True)(("mmap", ctypes.CDLL(None)))
+_holders: weakref.WeakSet["WatchedFile"] = weakref.WeakSet()
+
+
+def map_file(descriptor: int, size: int) -> mmap.mmap:
+    """A read-only map that outlives the descriptor. On Linux, it also keeps the descriptor's `flock` in force.
+
+    Python's own map of a file holds a duplicate descriptor. So Python maps blank memory, which it will unmap as usual,
+    and the file is mapped over that.
+    """
+    region = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address = np.frombuffer(region, np.uint8).ctypes.data
+    if _libc_mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return region
+
+
+class WatchedFile:
+    """Reaches the very file that was opened, or raises FileChangedError.
+
+    The first few keep a descriptor, which follows a file that is moved or deleted. The others go by the path.
+    """
+
+    def __init__(self, path: str, descriptor: int, may_keep_open: bool = True) -> None:
+        self._first = os.fstat(descriptor)
+        self._target: str | int = path
+        if may_keep_open and len(_holders) < _MOST_DESCRIPTORS:
+            self._target = os.dup(descriptor)
+            weakref.finalize(self, os.close, self._target)
+            _holders.add(self)
+
+    def require_size(self, size: int) -> os.stat_result:
+        """The file's status, if it is at least this long. Touching mapped pages past its end would kill the process."""
+        try:
+            now = os.stat(self._target)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise FileChangedError("it is missing now, so ") from error
+        if not os.path.samestat(now, self._first):
+            raise FileChangedError
+        if now.st_size < size:
+            raise FileChangedError("it was cut short, so ")
+        return now
+
+    def require_unwritten(self, size: int) -> None:
+        now, first = self.require_size(size), self._first
+        # A writer can set the modification time back, but not the change time. Deleting a file also moves that one.
+        if now.st_mtime_ns != first.st_mtime_ns or (now.st_nlink and now.st_ctime_ns != first.st_ctime_ns):
+            raise FileChangedError
+
+    @contextlib.contextmanager
+    def opened(self, flags: int) -> Iterator[int]:
+        descriptor = os.dup(self._target) if isinstance(self._target, int) else os.open(self._target, flags)
+        try:
+            if not os.path.samestat(os.fstat(descriptor), self._first):
+                raise FileChangedError
+            yield descriptor
+        finally:
+            os.close(descriptor)
