@@ -160,23 +160,24 @@ class StoreSource(DecodingSource):
         # A bucket hides its latency only if all requests are out at once. A disk is read while the bytes are hot.
         fetched = self._fetch(ranges, rows) if self._root.remote else None
 
-        def checked(i: int, data: bytes | Exception) -> bytes:
+        def checked(i: int, data: bytes | Exception) -> bytes | Exception:
             if isinstance(data, Exception):
-                raise data
+                return data
             record = records.without_headers(data, ranges[i][1]) if self._blocked else data
             if google_crc32c.value(record) != crcs[i]:
-                raise ValueError("the file is cut short" if len(data) < ranges[i][2] else "checksum mismatch")
+                return ValueError("the file is cut short" if len(data) < ranges[i][2] else "checksum mismatch")
             return record
 
         def work(piece: slice) -> None:
             found = self._fetch(ranges[piece], rows[piece]) if fetched is None else fetched[piece]
-            for i, data in enumerate(found, piece.start):
+            # All are checked before any is used, because a decoder pushes this code and the bytes out of the cache.
+            for i, record in [(i, checked(i, data)) for i, data in enumerate(found, piece.start)]:
                 try:
-                    try:
-                        record = checked(i, data)
-                    except ValueError:  # The bytes may have been changed on their way here.
+                    if isinstance(record, ValueError):  # The bytes may have been changed on their way here.
                         self._forget(rows[i])
                         record = checked(i, self._fetch(ranges[i : i + 1], rows[i : i + 1])[0])
+                    if isinstance(record, Exception):
+                        raise record
                     use(i, record)
                 except (OSError, ValueError) as error:
                     self._forget(rows[i])
