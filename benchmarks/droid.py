@@ -84,9 +84,9 @@ def main() -> None:
     rates = measuring.in_turn(cases, args.rounds)
     for form in ("in place", "converted"):
         measuring.target(f"{form} / openpi", rates[form] / rates["openpi's pipeline"], 1.5)
-        measuring.target(f"{form} / codec limit", rates[form] / rates["codec limit"], 0.8)
-    measuring.target("224 / openpi", rates["in place, 224"] / rates["openpi's pipeline, 224"], 4)
-    measuring.target("converted at 224 / openpi", rates["converted at 224"] / rates["openpi's pipeline, 224"], 10)
+        measuring.target(f"{form} / codec limit", rates[form] / rates["codec limit"], 0.85)
+    measuring.target("224 / openpi", rates["in place, 224"] / rates["openpi's pipeline, 224"], 4.5)
+    measuring.target("converted at 224 / openpi", rates["converted at 224"] / rates["openpi's pipeline, 224"], 12)
     trace = measuring.fresh(memory_trace, rlds, 2000)
     print("Resident MB in each tenth of 2,000 batches:", [round(each) for each in trace])
     measuring.target("resident MB", max(trace), at_most=1000)
