@@ -28,7 +28,7 @@ PUBLIC = {
     ".checkpoint": "restore_args save_args",
     ".configs": "chunks concat custom diffusion_policy droid from_dataset lerobot minestudio minestudio_events mix "
     "rewind umi umi_steps",
-    ".integrations.openpi": "compute_norm_stats create_data_loader",
+    ".integrations.openpi": "compute_norm_stats create_data_loader save_state",
     ".recipes": "Anchors Chunk Computed Filter KeySpec Mask Plan Reader Recipe Sampler anchors future_step mix",
     ".sources": "DamagedRowError EpisodeSource Field SourceInfo SourceView register_modality",
     ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast "

@@ -1,43 +1,26 @@
-"""A drop-in for `openpi.training.data_loader.create_data_loader`."""
+"""Drop-ins for openpi's `create_data_loader` and `save_state`, and for its script that computes statistics."""
 
-import contextlib
 import importlib
-import itertools
 import logging
 import os
-from collections.abc import Iterator
+import types
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from grain_robot import arguments, configs
-from grain_robot.batch.per_sample import PerSample
+from grain_robot import arguments
 from grain_robot.batch.stats import Stats
-from grain_robot.core.tree import flatten, sample_at
-from grain_robot.errors import ConfigError, DatasetError
-from grain_robot.integrations._openpi_samples import Pipeline, without_needless_work
-from grain_robot.loading.build import build_chain
-from grain_robot.loading.loader import Loader, make_loader
-from grain_robot.sources import access
-from grain_robot.sources.identity import evenly_spaced
-from grain_robot.sources.opening import open_source
+from grain_robot.errors import ConfigError
+from grain_robot.integrations._openpi_attach import attach, resize_while_decoding
+from grain_robot.integrations._openpi_configs import Edit, chosen_config, openpi_module
+from grain_robot.integrations._openpi_loader import DataLoader, resume_point
+from grain_robot.loading.loader import make_loader
 from grain_robot.statistics.compute import compute_stats
-from grain_robot.storage.paths import locate
 
-__all__ = ["compute_norm_stats", "create_data_loader"]
+__all__ = ["compute_norm_stats", "create_data_loader", "save_state"]
 
 _log = logging.getLogger("grain_robot")
-_PROBES = 8
-
-
-def _openpi(module: str) -> Any:
-    try:
-        return importlib.import_module(f"openpi.{module}")
-    except ImportError as error:
-        raise ConfigError(
-            f"This needs openpi, which cannot be imported ({error}). Install both in one environment."
-        ) from error
 
 
 def create_data_loader(
@@ -53,31 +36,51 @@ def create_data_loader(
     num_workers: int = 0,
     frame_cache: str | os.PathLike[str] | None = None,
     frame_cache_gb: float | None = None,
+    data: ConfigDict | None = None,
+    edit: Edit | None = None,
 ) -> Any:
     """openpi's data loader for a `TrainConfig`, on any number of processes, resuming exactly.
 
-    The first six arguments are openpi's own.
+    The first six arguments are openpi's own. The result also has `iterator`, for `metrics()` and the like, and
+    `write_state(checkpoint, next_step)`, for a trainer that does not use `save_state`.
 
     Args:
-        start_step: The training step whose batch comes first. None is 0, or with `config.resume`, the step after the
-            latest checkpoint in `config.checkpoint_dir`.
-        fast_resize: Resizes while decoding, before openpi's transforms. Pixels then differ slightly from Pillow's.
+        start_step: The training step whose batch comes first, unchecked. None is 0, or with `config.resume`, where the
+            latest checkpoint in `config.checkpoint_dir` left off. If that has a loader state, it is checked and used.
+        fast_resize: Resizes while decoding, before any transform. Pixels then differ slightly from Pillow's.
         num_workers: Processes for the transforms, where threads are not enough.
         frame_cache: A folder in which decoded frames are kept for later epochs and runs. It changes no batch. With
             `fast_resize`, they are kept resized, and so take much less room.
         frame_cache_gb: The cap on that folder. None is half of the free disk.
+        data: Any config from `gr.configs`, to read in place of the dataset that `config.data` names. It must give the
+            keys that openpi's transforms take. It is copied, and the copy gets the run's batch size, seed and shuffle.
+        edit: Gets the config that is about to be read, and changes it or returns another, such as a mixture. openpi's
+            transforms are added afterwards, after any that the config has.
 
     Example:
-        loader = create_data_loader(train_config, sharding=data_sharding, shuffle=True)
+        def edit(ours):
+            ours.filters = [gr.transforms.Trim(end=10)]
+
+        loader = create_data_loader(train_config, sharding=data_sharding, shuffle=True, edit=edit)
     """
     framework = arguments.choice("framework", framework, ("jax", "pytorch"))
+    num_batches = None if num_batches is None else arguments.integer("num_batches", num_batches)
     data_config = config.data.create(config.assets_dirs, config.model)
-    if data_config.rlds_data_dir is None and data_config.repo_id == "fake":  # openpi's debug configs read no data.
-        own = _openpi("training.data_loader").create_data_loader
+    is_fake = data_config.rlds_data_dir is None and data_config.repo_id == "fake"  # As openpi's debug configs are.
+    if is_fake and data is None:
+        if edit is not None:
+            _log.warning("repo_id is 'fake', so no dataset is read and `edit` is not called.")
+        own = openpi_module("training.data_loader").create_data_loader
         return own(config, sharding=sharding, shuffle=shuffle, num_batches=num_batches, framework=framework)
-    ours = _config(config, data_config, _transforms(data_config, skip_norm_stats), fast_resize)
-    ours.update(batch_size=config.batch_size, seed=config.seed, shuffle=shuffle, num_workers=num_workers)
-    ours.update(frame_cache=frame_cache, frame_cache_gb=frame_cache_gb)
+
+    transforms = _transforms(data_config, skip_norm_stats or (is_fake and data_config.norm_stats is None))
+    # Where these are not given, those of `data` stay.
+    speed = {"num_workers": num_workers or None, "frame_cache": frame_cache, "frame_cache_gb": frame_cache_gb}
+    settings = _run_settings(config) | {name: value for name, value in speed.items() if value is not None}
+    ours = chosen_config(config, data_config, data, edit, settings | {"shuffle": shuffle})
+    if fast_resize:
+        resize_while_decoding(ours, transforms)
+    attach(ours, transforms, data_config)
 
     if framework == "pytorch":
         distributed = importlib.import_module("torch").distributed
@@ -88,16 +91,15 @@ def create_data_loader(
             jax.sharding.Mesh(jax.devices(), ("B",)), jax.sharding.PartitionSpec("B")
         )
         loader = make_loader(ours, sharding or everywhere)
-    start = _resumed_step(config, framework) if start_step is None else arguments.integer("start_step", start_step)
-    _log.info("The first batch is that of step %d.", start)
-    return _DataLoader(data_config, loader, start, num_batches, framework)
+    if start_step is None:
+        start, checkpoint = resume_point(config, framework)
+    else:
+        start, checkpoint = arguments.integer("start_step", start_step), None
+    return DataLoader(data_config, loader, start, checkpoint, num_batches, framework)
 
 
-def _config(config: Any, data_config: Any, transforms: list[Any], fast_resize: bool = False) -> ConfigDict:
-    members = [_lerobot(config, data_config)] if data_config.rlds_data_dir is None else _droids(config, data_config)
-    for member in members:
-        _attach(member, transforms, data_config, fast_resize)
-    return members[0] if len(members) == 1 else configs.mix(members, [each.weight for each in data_config.datasets])
+def _run_settings(config: Any) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in ("batch_size", "seed") if hasattr(config, name)}
 
 
 def _transforms(data_config: Any, skip_norm_stats: bool) -> list[Any]:
@@ -106,7 +108,7 @@ def _transforms(data_config: Any, skip_norm_stats: bool) -> list[Any]:
             "Normalization stats not found. Write them with grain_robot.integrations.openpi.compute_norm_stats(config)."
         )
     stats = {} if skip_norm_stats else data_config.norm_stats
-    normalize = _openpi("transforms").Normalize(stats, use_quantiles=data_config.use_quantile_norm)
+    normalize = openpi_module("transforms").Normalize(stats, use_quantiles=data_config.use_quantile_norm)
     groups = data_config.repack_transforms, data_config.data_transforms
     return [*(each for group in groups for each in group.inputs), normalize, *data_config.model_transforms.inputs]
 
@@ -115,105 +117,47 @@ class _MissingStatsError(ConfigError, ValueError):
     """openpi's own loader raises ValueError."""
 
 
-def _droids(config: Any, data_config: Any) -> list[ConfigDict]:
-    space = "joint_position" if data_config.action_space is None else data_config.action_space.name
-    members = []
-    for dataset in data_config.datasets:
-        ranges = dataset.filter_dict_path
-        if ranges is not None and "://" in str(ranges):
-            ranges = _openpi("shared.download").maybe_download(ranges)  # openpi's own cache, and its credentials.
-        path = locate(data_config.rlds_data_dir) / dataset.name / dataset.version
-        members.append(configs.droid(path.path, ranges, space, config.model.action_horizon))
-    if not members:
-        raise ConfigError("The data config lists no RLDS datasets.")
-    return members
+def save_state(checkpoint_manager: Any, state: Any, data_loader: Any, step: int) -> None:
+    """openpi's `checkpoints.save_state`, which also saves where the loader stood after the batch of `step`.
+
+    The loader's state is one more file among the checkpoint's assets, so it is committed with the rest, and openpi
+    restores and serves the checkpoint as before. The loop may have fetched batches ahead.
+
+    Example:
+        save_state(checkpoint_manager, train_state, data_loader, step)
+    """
+    save = openpi_module("training.checkpoints").save_state
+    if not isinstance(data_loader, DataLoader):  # openpi's own, as for its debug configs.
+        save(checkpoint_manager, state, data_loader, step)
+        return
+    write_state = data_loader._state_writer(arguments.integer("step", step) + 1)
+
+    def save_items(step: int, items: dict[str, Any]) -> Any:
+        def write_assets(folder: Any) -> None:
+            items["assets"](folder)
+            write_state(folder)
+
+        return checkpoint_manager.save(step, items | {"assets": write_assets})
+
+    # openpi builds the items and hands them straight to the manager, so this is the one place to add to them.
+    save(types.SimpleNamespace(save=save_items), state, data_loader, step)
 
 
-def _lerobot(config: Any, data_config: Any) -> ConfigDict:
-    if data_config.repo_id is None:
-        raise ConfigError("The data config has neither repo_id nor rlds_data_dir.")
-    hub = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    home = os.environ.get("HF_LEROBOT_HOME") or os.path.join(hub, "lerobot")
-    root = os.path.expanduser(os.path.join(home, os.path.expanduser(data_config.repo_id)))
-    if not os.path.isdir(root):
-        raise DatasetError(
-            f"{root} does not exist, and nothing is downloaded for you. Fetch it with `hf download "
-            f"{data_config.repo_id} --repo-type dataset --local-dir {root}`, or set repo_id to an absolute path."
-        )
-    source = open_source(root, "all")
-    seconds = [step / (source.fps or 1) for step in range(config.model.action_horizon)]
-    fields = list(access.usual_fields(source))
-    repacks = data_config.repack_transforms.inputs
-    if repacks and getattr(repacks[0], "structure", None) is not None:  # A repack drops all that it does not name.
-        named = set(jax.tree.leaves(repacks[0].structure)) | ({"task"} if data_config.prompt_from_task else set())
-        given = {"prompt"} if data_config.prompt_from_task else set()
-        fields = sorted(named - given - {f"{key}_is_pad" for key in data_config.action_sequence_keys})
-    return configs.lerobot(source, dict.fromkeys(data_config.action_sequence_keys, seconds), fields=fields)
-
-
-def _attach(config: ConfigDict, transforms: list[Any], data_config: Any, fast_resize: bool) -> None:
-    """Makes openpi's transforms the config's, and stops it reading the cameras that they do not use."""
-    resizes = [each for each in transforms if type(each).__name__ == "ResizeImages"]
-    if fast_resize and resizes:
-        config.image_size = resizes[0].height, resizes[0].width
-    node = build_chain(config)._node
-    samples = [flatten(sample_at(node.example(), 0))]
-    for number in evenly_spaced(len(node.datasets[0]), _PROBES)[:, None]:
-        with contextlib.suppress(DatasetError):
-            samples.append(flatten(sample_at(node.take_in_order(0, number).batch, 0)))
-    cameras = [key for key, each in node.spec.items() if each.field.kind == "image" and each.dtype == "uint8"]
-    is_lerobot = config.preset == "lerobot"
-    pipeline = without_needless_work(Pipeline(transforms, cameras, is_lerobot, data_config.prompt_from_task), samples)
-    if pipeline.unread:
-        _log.warning("%s changes no output of the transforms, so it is not read.", ", ".join(pipeline.unread))
-    if is_lerobot:
-        config.fields = [name for name in config.fields if name not in pipeline.unread]
-    else:
-        config.cameras = [name for name in config.cameras if f"observation/{name}" not in pipeline.unread]
-    config.transforms = (PerSample(pipeline),)
-
-
-def _resumed_step(config: Any, framework: str) -> int:
-    if not getattr(config, "resume", False) or not config.checkpoint_dir.exists():
-        return 0
-    if framework == "pytorch":  # Its checkpoints are named for the steps taken; JAX's, for the last step taken.
-        return max((int(each.name) for each in config.checkpoint_dir.iterdir() if each.name.isdigit()), default=0)
-    return (
-        max(importlib.import_module("orbax.checkpoint").utils.checkpoint_steps(config.checkpoint_dir), default=-1) + 1
-    )
-
-
-def compute_norm_stats(config: Any) -> dict[str, Stats]:
+def compute_norm_stats(config: Any, *, data: ConfigDict | None = None, edit: Edit | None = None) -> dict[str, Stats]:
     """The statistics of `state` and `actions` that openpi's script computes, with no image read and exact quantiles.
+
+    Args:
+        data, edit: Those that `create_data_loader` will get.
 
     Example:
         gr.save_stats(compute_norm_stats(train_config), train_config.assets_dirs / train_config.data.repo_id)
     """
     data_config = config.data.create(config.assets_dirs, config.model)
     transforms = [*data_config.repack_transforms.inputs, *data_config.data_transforms.inputs, _state_and_actions]
-    return compute_stats(_config(config, data_config, transforms), ["state", "actions"])
+    ours = chosen_config(config, data_config, data, edit, _run_settings(config))
+    attach(ours, transforms, data_config)
+    return compute_stats(ours, ["state", "actions"])
 
 
 def _state_and_actions(data: dict[str, Any]) -> dict[str, Any]:
     return {"state": data["state"], "actions": data["actions"]}
-
-
-class _DataLoader:
-    """openpi's `DataLoader` protocol."""
-
-    def __init__(self, data_config: Any, loader: Loader, start: int, num_batches: int | None, framework: str) -> None:
-        self._data_config, self._loader, self._start = data_config, loader, start
-        self._num_batches, self._framework = num_batches, framework
-
-    def data_config(self) -> Any:
-        return self._data_config
-
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        observation = _openpi("models.model").Observation
-        with iter(self._loader) as it:
-            it.seek(self._start)
-            for batch in itertools.islice(it, self._num_batches):
-                if self._framework == "pytorch":
-                    as_tensor = importlib.import_module("torch").as_tensor
-                    batch = jax.tree.map(lambda x: x if x.dtype.hasobject else as_tensor(x), batch)  # noqa: B023
-                yield observation.from_dict(batch), batch["actions"]

@@ -26,9 +26,13 @@ def test_only_what_changes_no_result_is_saved(transform, floats):
 
 
 def test_droid_text_is_bytes_as_in_openpi():
-    assert Pipeline([], [], is_lerobot=False, prompt_from_task=False)({"prompt": "é", "origin": {"step": 1}}) == {
-        "prompt": "é".encode()
-    }
+    pipeline = Pipeline([], [], is_lerobot=False, prompt_from_task=False, text_as_bytes=True)
+    assert pipeline({"prompt": "é", "origin": {"step": 1}}) == {"prompt": "é".encode()}
+
+
+def test_only_the_loaders_own_keys_are_withheld():
+    pipeline = Pipeline([], [], is_lerobot=False, prompt_from_task=False)
+    assert pipeline({"valid": True, "validity": 3, "masks": {"actions": True}}) == {"validity": 3}
 
 
 @pytest.mark.skipif(importlib.util.find_spec("openpi") is not None, reason="openpi is installed")

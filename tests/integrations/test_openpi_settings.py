@@ -7,15 +7,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import grain_robot as gr
-from grain_robot.integrations.openpi import _resumed_step, compute_norm_stats, create_data_loader
-
-
-def training_config(transform, **settings):
-    groups = {"repack_transforms": SimpleNamespace(inputs=[]), "data_transforms": SimpleNamespace(inputs=[transform])}
-    defaults = {"rlds_data_dir": None, "repo_id": None, "prompt_from_task": False, "norm_stats": None}
-    data_config = SimpleNamespace(**groups | defaults | settings)
-    factory = SimpleNamespace(create=lambda *_: data_config)
-    return SimpleNamespace(data=factory, assets_dirs=None, model=SimpleNamespace(action_horizon=3))
+from grain_robot.integrations._openpi_loader import resume_point
+from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader
+from tests.integrations.stand_ins import training_config
 
 
 def assert_same_stats(found, config, state, actions):
@@ -57,10 +51,16 @@ def test_missing_statistics_are_a_value_error_as_in_openpi():
 @pytest.mark.parametrize(("framework", "first"), [("jax", 8), ("pytorch", 7)])
 def test_the_first_step_follows_the_latest_checkpoint(tmp_path, framework, first):
     config = SimpleNamespace(resume=True, checkpoint_dir=tmp_path / "run")
-    assert _resumed_step(config, framework) == 0
+    assert resume_point(config, framework) == (0, None)
     with ocp.CheckpointManager(config.checkpoint_dir) as manager:
         for step in (2, 7):
             manager.save(step, args=ocp.args.JsonSave({}))
-    assert _resumed_step(config, framework) == first
+    assert resume_point(config, framework) == (first, tmp_path / "run/7")
     config.resume = False
-    assert _resumed_step(config, framework) == 0
+    assert resume_point(config, framework) == (0, None)
+
+
+def test_a_run_whose_only_checkpoint_is_of_step_0_starts_anew_as_in_openpi(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(0, args=ocp.args.JsonSave({}))
+    assert resume_point(SimpleNamespace(resume=True, checkpoint_dir=tmp_path), "jax") == (0, None)
