@@ -2,22 +2,26 @@
 
 import dataclasses
 import itertools
+import threading
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import grain_robot as gr
 from grain_robot.core.tree import flatten, sample_at
-from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader
+from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader, save_state
 from tests.support import assert_same, having
 from tests.writers.lerobot import STILL, VIDEO
 
 training = pytest.importorskip("openpi.training.config", reason="openpi is not installed")
+import optax  # noqa: E402
+from flax import nnx  # noqa: E402
 from openpi import transforms  # noqa: E402
 from openpi.models import model, pi0_config  # noqa: E402
-from openpi.shared import normalize  # noqa: E402
-from openpi.training import droid_rlds_dataset  # noqa: E402
+from openpi.shared import array_typing, normalize  # noqa: E402
+from openpi.training import checkpoints, droid_rlds_dataset, utils  # noqa: E402
 
 
 class Bytes:
@@ -66,8 +70,6 @@ def with_stats(config):
 
 
 def test_batches_equal_its_own_transforms_on_the_same_rows(case):
-    import jax
-
     config, raw = case
     with pytest.raises(ValueError, match="stats not found"):
         create_data_loader(config)
@@ -106,3 +108,98 @@ def test_it_resumes_after_the_latest_checkpoint(case, framework, first):
         manager.save(2, args=ocp.args.JsonSave({}))
     resumed = create_data_loader(dataclasses.replace(config, resume=True), shuffle=True, framework=framework)
     np.testing.assert_allclose(next(iter(resumed))[1], expected[first], rtol=1e-6)
+
+
+def leaves(batch):
+    return dict(enumerate(jax.tree.leaves(batch)))
+
+
+def batches_of(config, count, **options):
+    return list(create_data_loader(config, shuffle=True, num_batches=count, **options))
+
+
+def test_the_frame_cache_and_workers_change_no_batch(case, tmp_path):
+    config = with_stats(case[0])
+    expected = leaves(batches_of(config, 2))
+    assert_same(leaves(batches_of(config, 2, frame_cache=tmp_path / "frames", num_workers=1)), expected)
+    loader = create_data_loader(config, shuffle=True, num_batches=2, frame_cache=tmp_path / "frames")
+    assert_same(leaves(list(loader)), expected)
+    assert loader.iterator.metrics()["frame_cache_hit_rate"] == 1
+
+
+def test_data_gives_the_batches_of_the_dataset_that_it_stands_for(case):
+    config, raw = with_stats(case[0]), case[1]
+    assert_same(leaves(batches_of(config, 2, data=raw)), leaves(batches_of(config, 2)))
+    assert raw.transforms == ()
+
+
+@pytest.mark.parametrize("case", ["lerobot"], indirect=True)
+def test_an_edit_mixes_in_a_dataset_of_another_format(case, data):
+    names = {"observation/wrist_image_left": STILL, "observation/exterior_image_1_left": VIDEO}
+    readers = [gr.recipes.Chunk(key, field) for field, key in names.items()]
+    readers += [
+        gr.recipes.Chunk("observation.state", "pair"),
+        gr.recipes.Chunk("action", "pair", window=range(5)),
+        gr.recipes.Chunk("task", "language_instruction"),
+    ]
+    pair = gr.transforms.Derive("pair", ["observation/joint_position"], lambda joints: joints[:, :2] * 0 - 1)
+    other = gr.configs.custom(data.droid, gr.recipes.Recipe(derived=[pair], readers=readers))
+
+    def edit(ours):
+        ours.filters = [gr.transforms.Trim(start=2)]
+        return gr.experimental.pooled(gr.configs.mix([ours, other], [1, 1]), run=2, lanes=4)
+
+    batches = batches_of(case[0], 4, edit=edit, skip_norm_stats=True, fast_resize=True)
+    steps = np.concatenate([observation.state[:, 1] for observation, _ in batches])
+    assert len(steps) == 16 and (steps == -1).any() and steps[steps != -1].min() >= 2
+    assert batches[0][0].images["base_0_rgb"].shape == (4, 224, 224, 3)
+    assert compute_norm_stats(case[0], edit=edit)["state"].min.tolist() == [-1, -1]
+
+
+def train_state(step):
+    graph, params = nnx.split(nnx.Linear(2, 2, rngs=nnx.Rngs(step)))
+    optimizer = optax.sgd(0.1)
+    with array_typing.disable_typechecking():
+        return utils.TrainState(jax.numpy.asarray(step), params, graph, optimizer.init(params), optimizer, None)
+
+
+def manager_of(config):
+    return checkpoints.initialize_checkpoint_dir(config.checkpoint_dir, keep_period=None, overwrite=False, resume=True)
+
+
+def test_the_state_is_saved_in_its_checkpoint_and_checked_on_resume(case, monkeypatch):
+    config = with_stats(case[0])
+    expected = np.concatenate([actions for _, actions in batches_of(config, 5)])
+    may_write, save_stats = threading.Event(), normalize.save
+    monkeypatch.setattr(normalize, "save", lambda *args: may_write.wait(60) and save_stats(*args))
+
+    (manager, _), loader = manager_of(config), create_data_loader(config, shuffle=True)
+    batches = iter(loader)
+    list(itertools.islice(batches, 4))  # Those of steps 0 to 2, and one ahead.
+    save_state(manager, train_state(3), loader, 2)
+    next(batches)  # The loop goes on while the checkpoint is being written.
+    assert not (config.checkpoint_dir / "2").exists()
+    may_write.set()
+    manager.close()
+
+    config = dataclasses.replace(config, resume=True, batch_size=8)
+    (manager, is_resuming), loader = manager_of(config), create_data_loader(config, shuffle=True)
+    np.testing.assert_array_equal(next(iter(loader))[1], expected[12:])
+    assert is_resuming and checkpoints.restore_state(manager, train_state(0), loader).step == 3
+    manager.close()
+    # These two are what openpi serves a policy from.
+    assert checkpoints.load_norm_stats(config.checkpoint_dir / "2/assets", loader.data_config().asset_id)
+    params = model.restore_params(config.checkpoint_dir / "2/params")
+    np.testing.assert_array_equal(params["kernel"], train_state(3).params["kernel"].value)
+    with pytest.raises(gr.StateError, match="seed was 42 and is 1"):
+        create_data_loader(dataclasses.replace(config, seed=1), shuffle=True)
+
+
+def test_the_pytorch_trainer_resumes_from_a_written_state(case):
+    config = with_stats(case[0])
+    loader = create_data_loader(config, shuffle=True, framework="pytorch", num_batches=4)
+    expected = np.concatenate([actions for _, actions in loader])
+    loader.write_state(config.checkpoint_dir / "tmp_3", 3)
+    (config.checkpoint_dir / "tmp_3").rename(config.checkpoint_dir / "3")
+    config = dataclasses.replace(config, resume=True, batch_size=2)
+    np.testing.assert_array_equal(batches_of(config, 1, framework="pytorch")[0][1], expected[12:14])
