@@ -1,16 +1,28 @@
-"""Counts of what happened while one batch was made, which travel with it to the iterator's metrics."""
+"""What happened while one batch was made, which travels with it to the iterator's log and metrics."""
 
-import collections
-import threading
+from typing import NamedTuple
+
+from grain_robot.errors import DatasetError
+
+
+class Damage(NamedTuple):
+    """One damaged sample that was masked or drawn again."""
+
+    position: int
+    dataset: int
+    error: DatasetError
+
+
+class Lookup(NamedTuple):
+    """Some frames that were looked for in a frame cache."""
+
+    frames: int
+    hits: int
 
 
 class Tally:
-    """The threads that work on a batch share one."""
+    """The threads that work on a batch share one, and only append to it."""
 
     def __init__(self) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
-        self._lock = threading.Lock()
-
-    def add(self, name: str, count: int = 1) -> None:
-        with self._lock:
-            self.counts[name] += count
+        self.lookups: list[Lookup] = []
+        self.damage: list[Damage] = []

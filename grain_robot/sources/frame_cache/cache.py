@@ -9,17 +9,16 @@ import numpy as np
 import grain_robot
 from grain_robot import codecs, threads
 from grain_robot.codecs.resize import Resize
-from grain_robot.core.tally import Tally
+from grain_robot.core.tally import Lookup, Tally
 from grain_robot.errors import ConfigError
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource, EpisodeSource
 from grain_robot.sources.frame_cache.folder import Folder
-from grain_robot.sources.frame_cache.table import Table
+from grain_robot.sources.frame_cache.table import Slots, Table
 from grain_robot.sources.frames import FrameSink
 from grain_robot.storage import documents
 from grain_robot.storage.local import Local
 
-HITS, LOOKUPS = "frame cache hits", "frame cache lookups"
 _FRAMES_A_TASK = 32
 # A table that has not been used for long may be this very run's, until the run has read from all of its datasets.
 _LOOKUPS_BEFORE_EVICTING = 4096
@@ -50,52 +49,51 @@ class FrameCache:
             data = [stored._frame_stamp(field), field, str(stored.fields[field]), repr(sink.resize)]
             name = documents.digest([*data, grain_robot.__version__, codecs.versions(), platform.machine()])
             frame = sink.content(0)
-            self._tables[key] = Table(self._folder, name, len(stored), frame.shape, frame.dtype, self._may_evict)
+            self._tables[key] = Table(self._folder, name, len(stored), frame.shape, frame.dtype)
         return self._tables[key]
-
-    def _may_evict(self) -> bool:
-        return self._lookups >= _LOOKUPS_BEFORE_EVICTING
 
     def read_frames(self, tally: Tally, source: EpisodeSource, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         """`access.read_frames`, for distinct rows."""
-        tally.add(LOOKUPS, len(rows))
         stored = source._as_stored(field, rows)
         if stored is None:
             message = "frame_cache does not hold %r of %s: it cannot tell when frames that your own code makes change."
             self._folder.warn_once(message, field, access.name_of(source))
+            tally.lookups.append(Lookup(len(rows), 0))
             access.read_frames(source, field, rows, sink)
             return
         table, stored_rows = self._table(stored[0], field, sink), stored[1].tolist()
-        table.mark_in_use()
         self._lookups += len(rows)
-        is_found = np.zeros(len(rows), bool)
+        with table.opened(may_evict=self._lookups >= _LOOKUPS_BEFORE_EVICTING) as slots:
+            missing = _load(slots, stored_rows, sink)
+            tally.lookups.append(Lookup(len(rows), len(rows) - len(missing)))
+            if missing:
+                keeper = _Keeper(table, slots, sink.resize, stored_rows)
+                access.read_frames(source, field, rows[missing], sink.part(missing, keeper))
+                # Only a source that has returned has checked that its files are unchanged, so nothing counts before.
+                threads.for_each(lambda i: slots.keep(stored_rows[i], sink.content(i)), missing)
+                keeper.confirm()
 
-        def load(piece: slice) -> None:
-            is_found[piece] = [
-                table.load(row, sink.content(i)) for i, row in enumerate(stored_rows[piece], piece.start)
-            ]
 
-        threads.for_each(load, threads.pieces(len(rows), _FRAMES_A_TASK))
-        missing = np.flatnonzero(~is_found).tolist()
-        tally.add(HITS, len(rows) - len(missing))
-        if not missing:
-            return
-        keeper = _Keeper(table, sink.resize, stored_rows)
-        access.read_frames(source, field, rows[missing], sink.part(missing, keeper))
-        # Nothing counts as kept before the source has returned: only then has it checked that its files are unchanged.
-        threads.for_each(lambda i: table.keep(stored_rows[i], sink.content(i)), missing)
-        keeper.confirm()
+def _load(slots: Slots, rows: list[int], sink: FrameSink) -> list[int]:
+    """Returns the places of the rows that are not there."""
+    missing: list[int] = []
+
+    def load(piece: slice) -> None:
+        missing.extend([i for i, row in enumerate(rows[piece], piece.start) if not slots.load(row, sink.content(i))])
+
+    threads.for_each(load, threads.pieces(len(rows), _FRAMES_A_TASK))
+    return sorted(missing)
 
 
 class _Keeper:
     """Takes the frames that a source decodes on its way to those that were asked for."""
 
-    def __init__(self, table: Table, resize: Resize | None, asked: list[int]) -> None:
-        self._table, self._resize = table, resize
+    def __init__(self, table: Table, slots: Slots, resize: Resize | None, asked: list[int]) -> None:
+        self._table, self._slots, self._resize = table, slots, resize
         self._headers: dict[int, bytes | None] = dict.fromkeys(asked)
 
     def wants(self, row: int) -> bool:
-        return row not in self._headers and self._table.is_vacant(row)
+        return row not in self._headers and self._slots.is_vacant(row)
 
     def keep(self, row: int, frame: np.ndarray) -> None:
         pixels = np.empty(self._table.shape, self._table.dtype)
@@ -103,9 +101,9 @@ class _Keeper:
             self._resize.scale(frame, pixels)
         else:
             pixels[...] = frame
-        self._headers[row] = self._table.keep_unconfirmed(row, pixels)
+        self._headers[row] = self._slots.keep_unconfirmed(row, pixels)
 
     def confirm(self) -> None:
         for row, header in self._headers.items():
             if header is not None:
-                self._table.confirm(row, header)
+                self._slots.confirm(row, header)

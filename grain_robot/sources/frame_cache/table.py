@@ -1,14 +1,16 @@
-"""The cached frames of one field at one size. Each row has a fixed slot, so that no index is needed.
+"""The cached frames of one field at one size, in one sparse file.
 
-A slot is a header and the pixels. The header has a checksum of the table's name, the row and the pixels. So a slot that
-was never written, was written in part, or was damaged later, is simply a miss, and writers need no lock.
+Rows are grouped into segments. The file starts with the offset of each segment that has been given room, and each row
+has a fixed slot in its segment. A slot is a header and the pixels, and the header has a checksum of the table's name,
+the row and the pixels. So a slot that was never written, was written in part, or was damaged later, is simply a miss,
+and only the making of room needs a lock.
 """
 
 import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import google_crc32c
 import numpy as np
@@ -17,98 +19,147 @@ from grain_robot.sources.frame_cache.folder import Folder
 
 _MARK = b"GRFC"  # Tells a header from the zeros of an unwritten slot.
 _HEADER_BYTES = len(_MARK) + 4
+_ENTRY_BYTES = 16  # A segment's offset, and the same with every bit flipped, which shows damage.
 _SEGMENT_BYTES = 64 << 20
 _FEWEST_SEGMENTS = 256  # So that a cap far below the size of a small dataset is used too.
 _SECONDS_BETWEEN_MARKS = 60
 
 
 class Table:
-    """No method raises when the disk fails: a frame is then not found, or not kept."""
-
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        rows: int,
-        shape: tuple[int, ...],
-        dtype: np.dtype,
-        may_evict: Callable[[], bool],
-    ) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._folder, self._name, self._rows, self._may_evict = folder, name, rows, may_evict
-        self._path = str(folder.path / name)
-        self._slot_bytes = _HEADER_BYTES + math.prod(shape) * dtype.itemsize
-        self._segment_rows = max(1, min(max(rows // _FEWEST_SEGMENTS, 8), _SEGMENT_BYTES // self._slot_bytes))
-        self._marked_at = -math.inf
-
-    def _header(self, row: int, pixels: np.ndarray) -> bytes:
-        start = google_crc32c.value(f"{self._name} {row}".encode())
-        return _MARK + google_crc32c.extend(start, pixels).to_bytes(4, "little")
+    def __init__(self, folder: Folder, name: str, rows: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.folder, self.rows, self.shape, self.dtype = folder, rows, shape, dtype
+        self.salt = google_crc32c.value(name.encode())
+        self.slot_bytes = _HEADER_BYTES + math.prod(shape) * dtype.itemsize
+        self.segment_rows = max(1, min(max(rows // _FEWEST_SEGMENTS, 8), _SEGMENT_BYTES // self.slot_bytes))
+        self.segments = -(-rows // self.segment_rows)
+        self._path, self._marked_at = folder.path / name, -math.inf
 
     @contextlib.contextmanager
-    def _slot(self, row: int, mode: int) -> Iterator[tuple[int, int]]:
-        """The open segment of a row, and the offset of its slot."""
-        segment, place = divmod(row, self._segment_rows)
-        descriptor = os.open(f"{self._path}/{segment}", mode)
+    def opened(self, may_evict: bool) -> Iterator["Slots"]:
+        """The file is opened anew for each read, so that it may be deleted at any time."""
+        descriptor = self._open()
         try:
-            yield descriptor, place * self._slot_bytes
+            if time.monotonic() > self._marked_at + _SECONDS_BETWEEN_MARKS:
+                self._marked_at = time.monotonic()
+                with contextlib.suppress(OSError):
+                    os.utime(self._path)  # A table that is in use is not evicted.
+            yield Slots(self, descriptor, may_evict)
         finally:
-            os.close(descriptor)
+            if descriptor >= 0:
+                os.close(descriptor)
 
-    def mark_in_use(self) -> None:
-        if time.monotonic() > self._marked_at + _SECONDS_BETWEEN_MARKS:
-            self._marked_at = time.monotonic()
-            with contextlib.suppress(OSError):
-                os.utime(self._path)
+    def _open(self) -> int:
+        """-1 if it cannot be opened at all, with which every read and write fails."""
+        try:
+            try:
+                return os.open(self._path, os.O_RDWR)
+            except FileNotFoundError:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            self.folder.write_failed(error)
+        with contextlib.suppress(OSError):
+            return os.open(self._path, os.O_RDONLY)
+        return -1
+
+
+class Slots:
+    """An open table, which threads may share. If the disk fails, frames are only not found, or not kept."""
+
+    def __init__(self, table: Table, descriptor: int, may_evict: bool) -> None:
+        self._table, self._folder, self._descriptor, self._may_evict = table, table.folder, descriptor, may_evict
+        self._offsets = np.zeros(table.segments, np.int64)
+        with contextlib.suppress(OSError):
+            self._offsets = self._stored_offsets()
+
+    def _stored_offsets(self) -> np.ndarray:
+        """Each segment's offset, or 0 if it has no room."""
+        size = _ENTRY_BYTES * self._table.segments
+        offsets, checks = np.frombuffer(os.pread(self._descriptor, size, 0).ljust(size, b"\0"), "<i8").reshape(-1, 2).T
+        return np.where(
+            (offsets == ~checks) & (offsets >= size) & (offsets < os.fstat(self._descriptor).st_size), offsets, 0
+        )
+
+    def _offset(self, row: int) -> int:
+        segment, place = divmod(row, self._table.segment_rows)
+        start = self._offsets.item(segment)
+        return start and start + place * self._table.slot_bytes
+
+    def _header(self, row: int, pixels: np.ndarray) -> bytes:
+        return _MARK + google_crc32c.extend((self._table.salt + row) % 2**32, pixels).to_bytes(4, "little")
 
     def load(self, row: int, out: np.ndarray) -> bool:
         """Fills `out` with a row's frame, if that is there and intact. If not, `out` may hold anything."""
-        header, pixels = bytearray(_HEADER_BYTES), out if out.flags.c_contiguous else np.empty_like(out)
+        offset, header = self._offset(row), bytearray(_HEADER_BYTES)
+        pixels = out if out.flags.c_contiguous else np.empty_like(out)
         try:
-            with self._slot(row, os.O_RDONLY) as (descriptor, offset):
-                count = os.preadv(descriptor, [header, pixels.data], offset)
+            if not offset or os.preadv(self._descriptor, [header, pixels.data], offset) < self._table.slot_bytes:
+                return False
         except OSError:
             return False
-        if count < self._slot_bytes or not header.startswith(_MARK) or header != self._header(row, pixels):
+        if not header.startswith(_MARK) or header != self._header(row, pixels):
             return False
         if pixels is not out:
             out[...] = pixels
         return True
 
     def is_vacant(self, row: int) -> bool:
-        """Whether a row has not been kept, and there is room for it."""
-        try:
-            with self._slot(row, os.O_RDONLY) as (descriptor, offset):
-                return self._folder.is_writable and os.pread(descriptor, len(_MARK), offset) != _MARK
-        except OSError:
+        """Whether a row has not been kept, and there may be room for it."""
+        if not (offset := self._offset(row)):
             return self._folder.may_have_room
+        try:
+            return self._folder.is_writable and os.pread(self._descriptor, len(_MARK), offset) != _MARK
+        except OSError:
+            return False
 
     def keep(self, row: int, pixels: np.ndarray) -> None:
-        pixels = np.ascontiguousarray(pixels)
-        self._write(row, 0, [self._header(row, pixels), pixels.data])
+        if self._has_room(row):
+            pixels = np.ascontiguousarray(pixels)
+            self._write(self._offset(row), [self._header(row, pixels), pixels.data])
 
     def keep_unconfirmed(self, row: int, pixels: np.ndarray) -> bytes | None:
         """Writes a frame that does not count until `confirm` gets the header that this returns."""
-        return self._header(row, pixels) if self._write(row, _HEADER_BYTES, [pixels.data]) else None
+        if not self._has_room(row):
+            return None
+        self._write(self._offset(row) + _HEADER_BYTES, [pixels.data])
+        return self._header(row, pixels)
 
     def confirm(self, row: int, header: bytes) -> None:
-        self._write(row, 0, [header])
+        self._write(self._offset(row), [header])
 
-    def _write(self, row: int, start: int, parts: Sequence[bytes | memoryview]) -> bool:
+    def _write(self, offset: int, parts: Sequence[bytes | memoryview]) -> None:
         try:
-            if not self._folder.is_writable or not self._has_segment(row // self._segment_rows):
-                return False
-            with self._slot(row, os.O_WRONLY) as (descriptor, offset):
-                os.pwritev(descriptor, parts, offset + start)
-        except FileNotFoundError:  # The cache is being deleted. The next write makes it anew.
-            return False
+            os.pwritev(self._descriptor, parts, offset)
         except OSError as error:
             self._folder.write_failed(error)
-            return False
-        return True
 
-    def _has_segment(self, segment: int) -> bool:
-        file, rows = f"{self._path}/{segment}", min(self._segment_rows, self._rows - segment * self._segment_rows)
-        return os.path.exists(file) or (
-            self._folder.may_have_room and self._folder.add_segment(file, rows * self._slot_bytes, self._may_evict())
-        )
+    def _has_room(self, row: int) -> bool:
+        if not self._offset(row) and self._folder.may_have_room:
+            try:
+                with self._folder.locked():
+                    self._make_room(row // self._table.segment_rows)
+            except FileNotFoundError:
+                pass  # The cache is being deleted. The next read makes it anew.
+            except OSError as error:
+                self._folder.write_failed(error)
+        return self._folder.is_writable and bool(self._offset(row))
+
+    def _make_room(self, segment: int) -> None:
+        table, offsets, size = self._table, self._stored_offsets(), os.fstat(self._descriptor).st_size
+        if not offsets[segment]:
+            ends = (
+                offsets
+                + np.minimum(table.segment_rows, table.rows - table.segment_rows * np.arange(len(offsets)))
+                * table.slot_bytes
+            )
+            # A file that was cut short may end inside a segment, or still list some that were cut off.
+            start = max(size, _ENTRY_BYTES * table.segments, int(ends[offsets > 0].max(initial=0)))
+            stop = start + int(ends[segment])
+            if not self._folder.has_room(stop - size, self._may_evict):
+                return
+            offsets[segment] = start
+            entries = np.stack([offsets, ~offsets], axis=1).astype("<i8")
+            # The list goes first: after a kill between the two, the new offset is past the end, and so does not count.
+            os.pwrite(self._descriptor, entries.tobytes(), 0)
+            os.ftruncate(self._descriptor, stop)
+        self._offsets[segment] = offsets[segment]

@@ -30,7 +30,7 @@ def video(data, size=(20, 20)):
 
 
 def size_of(path):
-    return sum(file.stat().st_size for file in path.glob("*/*/*"))
+    return sum(file.stat().st_size for file in path.glob("frames-v1/*"))
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -111,7 +111,8 @@ def test_frames_of_a_file_that_changes_during_the_read_are_not_kept(tmp_path, mo
     with monkeypatch.context() as patch, pytest.raises(gr.DatasetError, match="changed"):
         patch.setattr(gr.sources.frames.FrameSink, "put", lambda *given: (put(*given), os.utime(file, (5, 5))))
         chain[8]
-    assert all(b"GRFC" not in each.read_bytes() for each in tmp_path.glob("cache/*/*/*"))
+    (table,) = tmp_path.glob("cache/frames-v1/*")
+    assert any(table.read_bytes()) and b"GRFC" not in table.read_bytes()  # Frames on the way were written, unconfirmed.
 
 
 @pytest.mark.parametrize("format_", ["lerobot", "minestudio", "zarr"])
@@ -150,7 +151,9 @@ def test_the_default_cap_is_half_of_the_free_disk(data, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
 
     def of_a_small_disk(_):
-        return usage._replace(free=1_000_000 - sum(512 * file.stat().st_blocks for file in tmp_path.glob("*/*/*")))
+        return usage._replace(
+            free=1_000_000 - sum(512 * file.stat().st_blocks for file in tmp_path.glob("frames-v1/*"))
+        )
 
     monkeypatch.setattr(shutil, "disk_usage", of_a_small_disk)
     run(video(data, None), frame_cache=tmp_path, num_threads=1)
@@ -163,7 +166,7 @@ def test_only_frames_that_have_lain_idle_make_room_for_others(data, tmp_path, mo
     (tmp_path / "notes.txt").write_text("mine")
     run(video(data, (20, 20)), **settings)
     assert [run(video(data, (20, 21)), **settings)[2] < 0.5 for _ in range(2)] == [True, True]
-    for table in tmp_path.glob("*/*"):
+    for table in tmp_path.glob("frames-v1/*"):
         os.utime(table, (0, time.time() - 7200))
     assert [run(video(data, (20, 21)), **settings)[2] == 1 for _ in range(2)] == [False, True]
     assert size_of(tmp_path) <= 60_000 and (tmp_path / "notes.txt").exists()
@@ -183,7 +186,8 @@ def test_it_may_be_deleted_in_the_middle_of_a_run(data, tmp_path):
 
 def test_a_process_that_hangs_with_the_lock_stops_no_other(data, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.05)
-    with folder.Folder(str(tmp_path), None)._locked():
+    (other := folder.Folder(str(tmp_path), None)).make()
+    with other.locked():
         assert_same(take(having(video(data), frame_cache=tmp_path), 9), take(video(data), 9))
     assert caplog.text.count("holding its lock") == 1 and not size_of(tmp_path)
 

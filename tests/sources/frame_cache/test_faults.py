@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -35,26 +36,28 @@ def config_of(root, seed, **settings):
 
 
 def damage(cache, rng):
-    for file in rng.sample(files := sorted(filter(os.path.isfile, cache.rglob("*"))), min(len(files), 12)):
+    files = sorted(cache.glob("*/*"))
+    for file in rng.choices(files, k=12) if files else ():
         with contextlib.suppress(FileNotFoundError), file.open("r+b", buffering=0) as stream:
             size, kind = os.fstat(stream.fileno()).st_size, rng.random()
-            at, other = rng.randrange(size + 1), rng.choice(files)
-            if kind < 0.7:
+            at = rng.randrange(min(size, 500) + 1 if kind < 0.1 else size + 1)  # The list of segments is at the start.
+            if kind < 0.9:
                 byte = os.pread(stream.fileno(), 1, at) or b"\0"
                 os.pwrite(stream.fileno(), bytes([byte[0] ^ 1 << rng.randrange(8)]), at)
-            elif kind < 0.8:
+            elif kind < 0.92:
                 stream.truncate(at)
-            elif kind < 0.9:
-                stream.write(other.read_bytes())  # Intact frames, in the wrong place.
-            else:
-                file.unlink()
+            else:  # Intact frames, in another row's slot.
+                data = stream.read()
+                if len(marks := [found.start() for found in re.finditer(b"GRFC", data)]) > 1:
+                    start, target = rng.sample(marks, 2)
+                    os.pwrite(stream.fileno(), data[start : start + 5000], target)
 
 
 def test_killed_fillers_flipped_bytes_and_failed_writes_change_no_batch(tmp_path):
     root, cache, rng = lerobot.write_lerobot(tmp_path / "set", [60, 45, 70, 50]), tmp_path / "cache", random.Random(0)
     with contextlib.ExitStack() as stack:
         fillers = []
-        for seed, limit in enumerate([1 << 40, 1 << 40, 10_000]):
+        for seed, limit in enumerate([1 << 40, 1 << 40, 100_000]):
             command = [sys.executable, "-c", FILLER, root, cache, str(seed), str(limit)]
             fillers.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE)))
             stack.callback(fillers[-1].kill)
@@ -63,7 +66,7 @@ def test_killed_fillers_flipped_bytes_and_failed_writes_change_no_batch(tmp_path
         plain = stack.enter_context(iter(gr.make_loader(config_of(root, 9))))
         for step in range(60):
             if step % 15 == 14 and fillers:
-                shutil.rmtree(rng.choice(sorted(cache.glob("*/*/"))), ignore_errors=True)  # So that they are writing.
+                shutil.rmtree(cache, ignore_errors=True)  # So that they are writing.
                 time.sleep(rng.uniform(0, 0.05))
                 assert fillers[-1].poll() is None, "a filler got a wrong batch, or an error"
                 fillers.pop().kill()
