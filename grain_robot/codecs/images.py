@@ -18,6 +18,8 @@ _SIGNATURES = {
     b"\x00\x00\x00\x0cjP": "jpeg2k",
     b"\xff\x4f\xff\x51": "jpeg2k",
 }
+# imagecodecs loses a reference to None with each damaged PNG, and Python 3.11 aborts once None has none left.
+_spare_references: list[None] = []
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
 
@@ -72,7 +74,11 @@ def _decode_png(data: bytes, out: np.ndarray) -> None:
         raise ValueError(f"the image is {declared_size(data)}, not the declared {out.shape[:2]}")
     if png.decode_plain(data, out):
         return
-    pixels = np.atleast_3d(imagecodecs.png_decode(data))
+    try:
+        pixels = np.atleast_3d(imagecodecs.png_decode(data))
+    except RuntimeError:
+        _spare_references.append(None)
+        raise
     if out.dtype == np.float32 and pixels.shape[2] == 4:  # A pixel's four bytes are one float.
         pixels = pixels.view("<f4")
     if pixels.dtype != out.dtype or pixels.shape[2] > out.shape[2] + 1:

@@ -1,6 +1,7 @@
 """The faster way through a PNG gives libpng's pixels, and leaves libpng to report all damage."""
 
 import struct
+import sys
 import zlib
 
 import imagecodecs
@@ -60,3 +61,12 @@ def test_a_wrong_checksum_is_an_error():
     for data in (file_of(STREAM[:-1] + b"!"), file_of(STREAM)[:-13] + b"!" + file_of(STREAM)[-12:]):
         with pytest.raises(ValueError, match="png image is damaged"):
             images.decode(data, np.zeros(SHAPE, np.uint8))
+
+
+def test_damaged_files_do_not_use_up_the_references_to_none():
+    out = np.zeros((8, 8, 3), np.uint8)
+    data, before = images.encode(out, "png")[:-20], sys.getrefcount(None)
+    for _ in range(1000):
+        with pytest.raises(ValueError):
+            images.decode(data, out)
+    assert sys.getrefcount(None) > before - 500
