@@ -18,7 +18,16 @@ class Error(Exception):
 
 
 class DatasetError(Error):
-    """Stored data is missing, damaged or not understood."""
+    """Stored data is missing, damaged or not understood.
+
+    Its attributes `file`, `episode` and `step` say where. Each is None if it is not known, or does not apply.
+    """
+
+    def __init__(
+        self, *args: object, file: str | None = None, episode: int | None = None, step: int | None = None
+    ) -> None:
+        super().__init__(*args)
+        self.file, self.episode, self.step = file, episode, step
 
 
 class ConfigError(Error):
@@ -36,6 +45,9 @@ class DamagedRowError(DatasetError):
     bytes are wrong, and False if the disk or the network failed, so that the same read may succeed later.
     """
 
+    file: str
+    episode: int
+    step: int
     advice = ""  # What a loader adds to the message.
 
     def __init__(

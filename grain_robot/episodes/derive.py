@@ -14,18 +14,20 @@ from grain_robot.sources.derived import DerivedSource, Formula
 
 class Derivation(abc.ABC):
     @abc.abstractmethod
+    def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
+        """The source with more fields. `is_needed` marks the episodes that samples come from and that can be read."""
+
+
+class _ByFormula(Derivation):
+    @abc.abstractmethod
     def _formula(self) -> Formula: ...
 
-
-def derive(source: EpisodeSource, derivations: Sequence[Derivation], example: int) -> EpisodeSource:
-    """The source with these fields added, in order. The episode `example` shows their shapes and types."""
-    for each in derivations:
-        source = DerivedSource(source, each._formula(), example)
-    return source
+    def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
+        return DerivedSource(source, self._formula(), int(np.argmax(is_needed)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Derive(Derivation):
+class Derive(_ByFormula):
     """Adds or replaces the field `name` with `function(*inputs)` of each episode's arrays `[T, ...]`.
 
     A result `[T, H, W, 1, 3 or 4]` is an image, and so is resized by `image_size`, if it is uint8 or uint16, or floats
@@ -52,7 +54,7 @@ class Derive(Derivation):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gripper(Derivation):
+class _Gripper(_ByFormula):
     field: str
     column: int = -1
 
@@ -102,7 +104,7 @@ class GripperFromCommands(_Gripper):
 
 
 @dataclasses.dataclass(frozen=True)
-class ActionsFromStates(Derivation):
+class ActionsFromStates(_ByFormula):
     """Replaces an action's first dimensions by the next change of state, as Octo does for Bridge.
 
     The last step has no next state and repeats the action before it; `Trim(end=1)` takes no sample there.

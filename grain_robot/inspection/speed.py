@@ -92,7 +92,9 @@ def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, fl
 def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, cores: int) -> list[str]:
     reads = [node for node in producer.stream.node.every_node() if isinstance(node, ReadNode)]
     fields = [(node.datasets[0].source, name) for node in reads for name in node.fields_read()]
-    codecs = {access.codec_of(source, name) for source, name in fields if source.fields[name].kind == "image"}
+    codecs = {
+        access.codec_of(source, name) for source, name in fields if access.declared_field(source, name).kind == "image"
+    }
     share = {name: value / sum(stages.values()) for name, value in stages.items()}
     advice = []
     if cores < threads.usable_cores():

@@ -17,6 +17,7 @@ from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, descr
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.info import SourceInfo
 from grain_robot.sources.rows import block_of
+from grain_robot.sources.side_fields import SideField
 
 if TYPE_CHECKING:
     from grain_robot.sources.base import EpisodeSource
@@ -51,9 +52,23 @@ def declared_field(source: "EpisodeSource", name: str) -> Field:
     absent = info_of(source).absent
     if name in absent:
         return absent[name][0]
-    if name not in source._fields:
-        raise ConfigError(f"{name_of(source)}: {unknown('field', name, source._fields)}")
-    return source._fields[name]
+    if name in source._fields:
+        return source._fields[name]
+    if (side := _side_field(source, name)) is None:
+        raise ConfigError(f"{name_of(source)}: {unknown('field', name, [*source._fields, *source._side_names()])}")
+    return side.field
+
+
+def _side_field(source: "EpisodeSource", name: str) -> SideField | None:
+    if name not in source._side_fields and (found := source._side_field(name)) is not None:
+        source._side_fields[name] = found
+    return source._side_fields.get(name)
+
+
+def read_unchecked(source: "EpisodeSource", name: str, rows: np.ndarray) -> np.ndarray:
+    """`source.read`, which is never asked for a side field."""
+    side = None if name in source._fields else _side_field(source, name)
+    return source.read(name, rows) if side is None else side.read(rows)
 
 
 def readable_field(source: "EpisodeSource", name: str) -> Field:
@@ -69,7 +84,7 @@ def read(source: "EpisodeSource", name: str, rows: np.ndarray) -> np.ndarray:
     field = readable_field(source, name)
     if not len(rows):
         return empty_rows(field, 0)
-    values = source.read(name, rows)
+    values = read_unchecked(source, name, rows)
     if field.kind == "ragged":
         return values
     values = np.asarray(values)

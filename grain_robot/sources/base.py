@@ -13,7 +13,7 @@ import numpy as np
 from grain_robot import arguments, limits, threads
 from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import DatasetError
-from grain_robot.sources import access
+from grain_robot.sources import access, side_fields
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.info import SourceInfo
 from grain_robot.sources.rows import block_of, groups, starts_of
@@ -126,6 +126,20 @@ class EpisodeSource(abc.ABC):
 
     # The rest is for the formats in this folder. Other folders use the functions in `access`.
 
+    @functools.cached_property
+    def _side_fields(self) -> dict[str, side_fields.SideField]:
+        """Those that have been asked for."""
+        return {}
+
+    def _side_field(self, name: str) -> side_fields.SideField | None:
+        if not isinstance(name, str) or name.startswith("_"):
+            return None
+        return side_fields.from_metadata(access.name_of(self), name, access.metadata_column(self, name), self._starts)
+
+    def _side_names(self) -> list[str]:
+        """For the message about an unknown field."""
+        return list(self.episode_metadata(0)) if len(self._lengths) else []
+
     def _is_derived(self, name: str) -> bool:
         return False
 
@@ -180,6 +194,8 @@ class DecodingSource(EpisodeSource):
         spec = access.readable_field(self, field)
         rows = np.asarray(rows, np.int64)
         self._check_rows(rows)
+        if field not in self._fields:
+            return access.read(self, field, rows)
         if spec.kind != "image" and len(rows):
             return self._values(field, rows)
         out = empty_rows(spec, len(rows))

@@ -57,7 +57,9 @@ class DerivedSource(SourceView):
                 "of uint8, uint16, float32 or float64."
             )
         if wanted is None:
-            wanted = is_unsigned or any(self._inner.fields[name].kind == "image" for name in self._formula.inputs)
+            wanted = is_unsigned or any(
+                access.declared_field(self._inner, name).kind == "image" for name in self._formula.inputs
+            )
         return computed_field(field.shape, field.dtype, "image") if wanted and can_be_image else field
 
     def _compute(self, episode: int) -> np.ndarray:
@@ -85,4 +87,4 @@ class DerivedSource(SourceView):
         return name == self._formula.output or super()._is_derived(name)
 
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
-        return self._inner.read(field, rows) if self._is_unchanged(field) else self._column.read(rows)
+        return access.read_unchecked(self._inner, field, rows) if self._is_unchanged(field) else self._column.read(rows)

@@ -7,7 +7,9 @@ import numpy as np
 
 def starts_of(counts: np.ndarray | list[int]) -> np.ndarray:
     """Where each of several consecutive blocks begins, and where the last one ends."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(counts, dtype=np.int64)])
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, dtype=np.int64, out=starts[1:])
+    return starts
 
 
 def block_of(starts: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource, EpisodeSource
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.rows import block_of
+from grain_robot.sources.side_fields import SideField
 
 
 class SourceView(EpisodeSource):
@@ -78,8 +80,20 @@ class SourceView(EpisodeSource):
         return type(self).read is SourceView.read
 
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
+        return self._inner_read(field, rows) if field in self._fields else access.read(self, field, rows)
+
+    def _inner_read(self, field: str, rows: np.ndarray) -> np.ndarray:
         with self._inner_rows(field, rows) as inner_rows:
-            return self._inner.read(field, inner_rows)
+            return access.read_unchecked(self._inner, field, inner_rows)
+
+    def _side_field(self, name: str) -> SideField | None:
+        own = super()._side_field(name)
+        if own or name in self._inner.fields or name not in self._inner._side_names():
+            return own
+        return SideField(access.declared_field(self._inner, name), functools.partial(self._inner_read, name))
+
+    def _side_names(self) -> list[str]:
+        return list(dict.fromkeys([*super()._side_names(), *self._inner._side_names()]))
 
     def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         if not self._is_unchanged(field):

@@ -36,7 +36,8 @@ def parsing(file: Location, kind: type[Error] = DatasetError) -> Iterator[None]:
     try:
         yield
     except (OSError, *MALFORMED) as error:
-        raise kind(f"Cannot read {file}: {explain(file, error)}.") from error
+        message = f"Cannot read {file}: {explain(file, error)}."
+        raise DatasetError(message, file=str(file)) if kind is DatasetError else kind(message) from error
 
 
 def read_json(file: Location, kind: type[Error] = DatasetError) -> Any:

@@ -20,10 +20,12 @@ from grain_robot.sources.lerobot import depth, language, parquet
 from grain_robot.sources.lerobot.cameras import NoFrameError
 from grain_robot.sources.lerobot.meta import Meta
 from grain_robot.sources.lerobot.schema import INTEGER, TEXT, Schema, image_bytes
+from grain_robot.sources.lerobot.scores import score_field, score_names
 from grain_robot.sources.lerobot.stills import Stills
 from grain_robot.sources.lerobot.tables import Tables
 from grain_robot.sources.reopening import reopen
 from grain_robot.sources.rows import block_of, expand, groups, starts_of
+from grain_robot.sources.side_fields import SideField
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 
@@ -236,6 +238,12 @@ class LeRobotSource(DecodingSource):
                 tasks += [(file, group, in_block[where[i]], places[i] - starts[group]) for group, i in found]
         self._refuse_miscounted(name, rows)
         threads.for_each(work, tasks)
+
+    def _side_field(self, name: str) -> SideField | None:
+        return super()._side_field(name) or score_field(self._meta, str(name))
+
+    def _side_names(self) -> list[str]:
+        return [*super()._side_names(), *score_names(self._meta)]
 
     def _codec(self, name: str) -> str | None:
         return self._schema.codecs.get(name)

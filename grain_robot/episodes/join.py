@@ -1,0 +1,85 @@
+"""Side labels: the columns of a user's table, as fields."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.episodes.derive import Derivation
+from grain_robot.errors import ConfigError, describe
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.labels import joining, names
+from grain_robot.sources.labels.source import LabelledSource
+from grain_robot.sources.labels.stored import join_file
+from grain_robot.sources.labels.tables import DictTable
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location, PathLike
+from grain_robot.storage.paths import locate
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Join(Derivation):
+    """Adds the columns of a table as fields: scores, annotations, or any other labels that the data does not have.
+
+    With a column `step` (or LeRobot's `frame_index`), each row labels one step, and otherwise a whole episode. Two rows
+    for the same place are an error. Rows for episodes that are not in the dataset, such as another split's, are not
+    used.
+
+    Args:
+        table: A parquet or CSV file, or a dict of columns.
+        on: The column that names the episode, by this key of its metadata, such as `file_path`; or a list of such
+            columns. A column `episode` names it by its number.
+        fill: What stands in for a missing row or an empty cell, or a dict of that by column. None makes those errors.
+
+    Example:
+        config.derived = (gr.transforms.Join("scores.parquet", on="file_path", fill=0.0),)
+    """
+
+    table: PathLike | Mapping[str, Any]
+    on: str | Sequence[str]
+    fill: Any = None
+
+    def __post_init__(self) -> None:
+        if not arguments.names("Join's on", self.on):
+            raise ConfigError("Join's on must name a column, such as 'file_path' or 'episode'.")
+        if not isinstance(self.table, str | os.PathLike):
+            if not hasattr(self.table, "items") or not all(isinstance(name, str) for name, _ in self.table.items()):
+                raise ConfigError(f"Join's table must be a file, or a dict of columns, not {self.table!r:.80}.")
+            object.__setattr__(self, "table", dict(self.table.items()))
+        for each in self.fill.values() if isinstance(self.fill, Mapping) else [self.fill]:
+            if not isinstance(each, numbers.Real | np.bool_ | str | None):
+                raise ConfigError(f"Join's fill must be a number or text, or a dict of those, not {each!r:.80}.")
+
+    def __repr__(self) -> str:
+        return f"Join({self._table_name}, on={self.on!r}, fill={self.fill!r})"
+
+    @property
+    def _table_name(self) -> str:
+        return f"the columns {list(self.table)}" if isinstance(self.table, Mapping) else os.fspath(self.table)
+
+    def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
+        on = arguments.as_tuple(self.on)
+        episodes = joining.Episodes(on, names.episode_keys(source, on), source.episode_lengths, is_needed)
+        file = None if isinstance(self.table, Mapping) else _local(self.table)
+        try:
+            if file is None:
+                assert isinstance(self.table, Mapping)
+                return LabelledSource(source, joining.join(DictTable(self.table), episodes, self.fill))
+            return LabelledSource(source, join_file(file.path, episodes, self.fill))
+        except (ValueError, OSError) as error:
+            reason = describe(error) if file is None else documents.explain(file, error)
+            raise ConfigError(
+                f"Cannot join {file or self._table_name} to {access.name_of(source)}: {reason}."
+            ) from error
+
+
+def _local(path: PathLike) -> Location:
+    file = locate(path)
+    if file.remote:
+        raise ConfigError(f"Join reads only local files. Copy {file} to this machine first.")
+    return file

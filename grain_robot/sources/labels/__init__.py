@@ -1,0 +1,1 @@
+"""Labels from a table beside the data, as fields of a source."""

@@ -1,0 +1,245 @@
+"""Puts the rows of a table at the steps or episodes that they name. Bad content raises ValueError."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot.core.field import Field, objects
+from grain_robot.errors import abridged, unknown
+from grain_robot.sources.labels.cells import Cells, factorized
+from grain_robot.sources.labels.names import BY_NUMBER, as_name
+from grain_robot.sources.labels.tables import FILE_RULE, Piece, Table, WidenedError
+from grain_robot.sources.rows import block_of, starts_of
+
+_log = logging.getLogger("grain_robot")
+_STEP_COLUMNS = ("step", "frame_index")
+_ELSEWHERE = -1
+
+
+@dataclasses.dataclass
+class Labels:
+    """One joined column, with a value for each row of a source, or for each episode."""
+
+    values: np.ndarray
+    texts: np.ndarray | None  # If there are any, `values` are numbers into them.
+    is_by_step: bool
+
+    @property
+    def field(self) -> Field:
+        return Field(self.values.shape[1:], self.values.dtype if self.texts is None else str)
+
+    def read(self, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        values = self.values.take(rows if self.is_by_step else block_of(starts, rows), axis=0)
+        return values if self.texts is None else self.texts[values]
+
+
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    """What a join needs to know of a source."""
+
+    on: Sequence[str]
+    keys: Sequence[Sequence[Any]]  # For each of `on`, its value in each episode.
+    lengths: np.ndarray
+    is_needed: np.ndarray  # False for an episode that no sample will come from.
+
+    def name(self, episode: int) -> str:
+        return ", ".join(f"{key} {as_name(each[episode])}" for key, each in zip(self.on, self.keys, strict=True))
+
+
+def join(table: Table, episodes: Episodes, fill: Any) -> dict[str, Labels]:
+    """`fill` is None, one value, or a value for each of some columns."""
+    while True:
+        joining = _Joining(table.names, episodes)
+        try:
+            for piece in table.pieces(joining.text_keys):
+                joining.add(piece)
+        except WidenedError:
+            continue
+        return joining.finish(fill)
+
+
+class _Column:
+    def __init__(self, size: int, first: Cells) -> None:
+        self.values = np.zeros((size, *first.values.shape[1:]), first.values.dtype if first.texts is None else np.int32)
+        self.texts: dict[str, int] | None = None if first.texts is None else {"": 0}
+        self.is_empty: np.ndarray | None = None
+
+    def put(self, name: str, places: np.ndarray, cells: Cells, used: np.ndarray | slice) -> None:
+        values = cells.values[used]
+        if values.shape[1:] != self.values.shape[1:] or (cells.texts is None) != (self.texts is None):
+            raise ValueError(f"the rows of {name!r} differ in shape or type")
+        if self.texts is not None and cells.texts is not None:
+            values = np.array([self.texts.setdefault(text, len(self.texts)) for text in cells.texts], np.int32)[values]
+        self.values = self.values.astype(np.result_type(self.values, values), copy=False)
+        self.values[places] = values
+        if cells.is_empty is not None:
+            self.is_empty = np.zeros(len(self.values), bool) if self.is_empty is None else self.is_empty
+            self.is_empty[places] = cells.is_empty[used]
+
+    def fill(self, name: str, lacking: np.ndarray, value: Any, is_own: bool) -> None:
+        """One fill for all columns may be a number, which leaves text empty."""
+        if self.texts is not None:
+            if is_own and not isinstance(value, str):
+                raise ValueError(f"{name!r} is text, so its fill cannot be {value!r}")
+            self.values[lacking] = self.texts.setdefault(value, len(self.texts)) if isinstance(value, str) else 0
+            return
+        if isinstance(value, str):
+            raise ValueError(f"{name!r} holds numbers, so its fill cannot be {value!r}; give fill as a dict by column")
+        with np.errstate(invalid="ignore"):  # Even if nothing is lacking, so that the type does not depend on that.
+            if self.values.dtype.kind != "f" and np.array(value).astype(self.values.dtype) != value:
+                self.values = self.values.astype(np.float64 if isinstance(value, float | np.floating) else np.int64)
+        self.values[lacking] = value
+
+
+class _Joining:
+    """Labels by step are placed by a source's row. Labels by episode are placed by name, which episodes may share."""
+
+    def __init__(self, names: Sequence[str], episodes: Episodes) -> None:
+        self._episodes, self._starts = episodes, starts_of(episodes.lengths)
+        folded = {name.strip().casefold(): name for name in names}
+        if twice := [name for name, count in collections.Counter(map(str.strip, names)).items() if name and count > 1]:
+            raise ValueError(f"it has two columns named {twice[0]!r}")
+        if absent := [key for key in episodes.on if key.casefold() not in folded]:
+            hint = f" Note that {FILE_RULE}." if len(names) == 1 else ""
+            raise ValueError(f"{unknown('column', absent[0], names)}{hint}".rstrip("."))
+        self._key_columns = [key if key in names else folded[key.casefold()] for key in episodes.on]
+        self._step_column = next((folded[name] for name in _STEP_COLUMNS if name in folded), None)
+        # pandas writes its row numbers under these names.
+        unnamed = [name for name in names if not name.strip() or name.startswith(("__index_level_", "Unnamed: "))]
+        self._names = [name for name in names if name not in (*self._key_columns, self._step_column, *unnamed)]
+        if not self._names:
+            raise ValueError(f"it has no column of labels beside {abridged(names)}")
+        by_key = zip(self._key_columns, episodes.keys, strict=True)
+        self.text_keys = [name for name, values in by_key if any(isinstance(each, str | bytes) for each in values)]
+        self._numbers: dict[tuple[str, ...], int] = {}  # of the distinct names
+        named = (tuple(as_name(value).strip() for value in each) for each in zip(*episodes.keys, strict=True))
+        self._name_of_episode = np.array([self._numbers.setdefault(each, len(self._numbers)) for each in named])
+        _, self._first_named, self._times_named = np.unique(
+            self._name_of_episode, return_index=True, return_counts=True
+        )
+        self._is_seen = np.zeros(len(self._numbers) if self._step_column is None else self._starts[-1], bool)
+        self._columns: dict[str, _Column] = {}
+        self._stranger: tuple[str, ...] | None = None  # A name in the table that no episode has.
+
+    def add(self, piece: Piece) -> None:
+        for name in filter(None, (*self._key_columns, self._step_column)):
+            if piece[name].values.ndim > 1:
+                raise ValueError(f"{name!r} must have one value in each row")
+        is_blank = self._blank_rows(piece)
+        numbers = np.where(
+            is_blank, _ELSEWHERE, self._name_numbers([piece[name] for name in self._key_columns], is_blank)
+        )
+        used: np.ndarray | slice = (
+            np.flatnonzero(numbers != _ELSEWHERE) if (numbers == _ELSEWHERE).any() else slice(None)
+        )
+        places = numbers[used] if self._step_column is None else self._rows(numbers[used], piece, used)
+        ordered = places if (places[1:] > places[:-1]).all() else np.sort(places)
+        twice = np.union1d(ordered[1:][ordered[1:] == ordered[:-1]], places[self._is_seen[places]])
+        if len(twice):
+            hint = "" if self._step_column else " Labels for single steps need a column `step`."
+            raise ValueError(f"it has more than one row for {self._described(twice)}.{hint}".rstrip("."))
+        self._is_seen[places] = True
+        for name in self._names:
+            if name not in self._columns:
+                self._columns[name] = _Column(len(self._is_seen), piece[name])
+            self._columns[name].put(name, places, piece[name], used)
+
+    def _blank_rows(self, piece: Piece) -> np.ndarray:
+        """Spreadsheets save rows with nothing in them. Any other row must name its episode and step."""
+        is_empty = {
+            name: (cells.texts == "")[cells.values] if cells.texts is not None else cells.is_empty
+            for name, cells in piece.items()
+        }
+        is_blank = np.ones(len(piece[self._names[0]].values), bool)
+        for each in is_empty.values():
+            is_blank &= False if each is None else each
+        for name in filter(None, (*self._key_columns, self._step_column)):
+            if (lacking := piece[name].is_empty) is not None and (lacking & ~is_blank).any():
+                raise ValueError(f"a row has no {name!r}")
+        return is_blank
+
+    def _name_numbers(self, keys: list[Cells], is_blank: np.ndarray) -> np.ndarray:
+        """The number of each row's name among the source's, or _ELSEWHERE for an episode of another split."""
+        names: list[tuple[str, ...]] = [()]
+        codes = np.zeros(len(is_blank), np.int64)
+        for cells in keys:
+            values, own = cells.distinct()
+            pairs, codes = factorized(codes * len(values) + own % len(values))
+            names = [(*names[pair // len(values)], as_name(values[pair % len(values)]).strip()) for pair in pairs]
+        numbers = np.array([self._numbers.get(name, _ELSEWHERE) for name in names], np.int64)[codes]
+        if len(strangers := np.flatnonzero((numbers == _ELSEWHERE) & ~is_blank)):
+            self._stranger = names[codes[strangers[0]]]
+            if list(self._episodes.on) == [BY_NUMBER]:
+                last = len(self._episodes.lengths) - 1
+                raise ValueError(
+                    f"it names episode {self._stranger[0]}, but the episodes are 0 to {last}. Numbers count within the "
+                    "split; to use one table for several splits, name episodes by a key of their metadata"
+                )
+        return numbers
+
+    def _rows(self, numbers: np.ndarray, piece: Piece, used: np.ndarray | slice) -> np.ndarray:
+        assert self._step_column is not None
+        cells, episodes = piece[self._step_column], self._first_named[numbers]
+        if len(shared := np.flatnonzero(self._times_named[numbers] > 1)):
+            raise ValueError(
+                f"{self._times_named[numbers[shared[0]]]} episodes have {self._episodes.name(episodes[shared[0]])}, so "
+                "its steps are ambiguous. Give `on` a list of metadata keys that together tell the episodes apart"
+            )
+        if cells.texts is not None or cells.values.dtype.kind == "b":
+            raise ValueError(f"{self._step_column!r} must hold whole numbers")
+        steps, lengths = cells.values[used], self._episodes.lengths[episodes]
+        if len(wrong := np.flatnonzero(~((steps >= 0) & (steps < lengths) & (steps % 1 == 0)))):
+            raise ValueError(
+                f"it has a row for step {steps[wrong[0]]} of {self._episodes.name(episodes[wrong[0]])}, whose steps "
+                f"are 0 to {lengths[wrong[0]] - 1}"
+            )
+        return self._starts[episodes] + steps.astype(np.int64)
+
+    def _described(self, places: np.ndarray, count: int | None = None) -> str:
+        """Names the first few of `count` places."""
+        shown, more = places[:5], (len(places) if count is None else count) - len(places[:5])
+        if self._step_column is None:
+            names = [self._episodes.name(episode) for episode in self._first_named[shown].tolist()]
+        else:
+            pairs = zip(shown.tolist(), block_of(self._starts, shown).tolist(), strict=True)
+            names = [f"{self._episodes.name(episode)}, step {row - self._starts[episode]}" for row, episode in pairs]
+        return "; ".join(names) + (f" and {more} more" if more else "")
+
+    def finish(self, fill: Any) -> dict[str, Labels]:
+        if not self._is_seen.any():
+            theirs = (
+                "it has no rows" if self._stranger is None else f"its names are such as {', '.join(self._stranger)}"
+            )
+            raise ValueError(
+                f"it names no episode of the dataset, which has such as {self._episodes.name(0)}; {theirs}"
+            )
+        if self._stranger is not None:
+            _log.info("Labels for episodes that are not in this dataset, such as %s, are not used.", self._stranger)
+        names = [name.strip() for name in self._names]
+        if isinstance(fill, Mapping) and (strays := sorted(fill.keys() - set(names))):
+            raise ValueError(f"fill is for a column that it lacks. {unknown('column', strays[0], names)}".rstrip("."))
+        labels, is_by_step = {}, self._step_column is not None
+        for name, column in zip(names, self._columns.values(), strict=True):
+            lacking = ~self._is_seen if column.is_empty is None else ~self._is_seen | column.is_empty
+            value = fill.get(name) if isinstance(fill, Mapping) else fill
+            if value is not None:
+                column.fill(name, lacking, value, isinstance(fill, Mapping))
+            elif lacking.any():
+                self._refuse_missing(name, lacking)
+            values = column.values if is_by_step else column.values[self._name_of_episode]
+            labels[name] = Labels(values, None if column.texts is None else objects(list(column.texts)), is_by_step)
+        return labels
+
+    def _refuse_missing(self, name: str, lacking: np.ndarray) -> None:
+        if self._step_column is None:
+            lacking &= np.isin(np.arange(len(lacking)), self._name_of_episode[self._episodes.is_needed])
+        else:
+            lacking &= np.repeat(self._episodes.is_needed, self._episodes.lengths)
+        if count := int(lacking.sum()):
+            first = int(np.argmax(lacking))
+            described = self._described(first + np.flatnonzero(lacking[first : first + (1 << 16)]), count)
+            raise ValueError(f"it has no {name!r} for {described}. Add those rows, or give Join a `fill`")

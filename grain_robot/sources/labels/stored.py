@@ -1,0 +1,72 @@
+"""Joins a table in a file, and keeps the result of a large one in the cache folder, by the file's content."""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from grain_robot.core.field import objects
+from grain_robot.sources.labels.joining import Episodes, Labels, join
+from grain_robot.sources.labels.names import as_name
+from grain_robot.sources.labels.tables import open_table
+from grain_robot.sources.store import disk_cache
+from grain_robot.storage import documents
+from grain_robot.storage.paths import cache_folder
+from grain_robot.storage.snapshot import FileChangedError, stamp_of
+
+_VERSION = "labels-v1"  # Raise this when the same table would be joined or stored in another way.
+_SMALLEST_CACHED = 16 << 20  # bytes; a smaller file is joined in about a second
+
+
+def join_file(path: str, episodes: Episodes, fill: Any) -> dict[str, Labels]:
+    """Raises a ValueError or an OSError."""
+    before = stamp_of(path)
+    cached = _cached_file(path, episodes, fill) if before.size >= _SMALLEST_CACHED else None
+    if cached and (found := _load(cached)):
+        return found
+    labels = join(open_table(path), episodes, fill)
+    if stamp_of(path) != before:
+        raise FileChangedError
+    if cached:
+        with contextlib.suppress(OSError):  # The cache only saves time.
+            _save(cached, labels)
+    return labels
+
+
+def _cached_file(path: str, episodes: Episodes, fill: Any) -> pathlib.Path:
+    with open(path, "rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    keys = [[type(each[0]).__name__, *map(as_name, each)] for each in episodes.keys]
+    target = [list(episodes.on), keys, episodes.lengths.tolist(), episodes.is_needed.tolist()]
+    return pathlib.Path(cache_folder() / "tables", f"{_VERSION}-{documents.digest([content, target, repr(fill)])}")
+
+
+def _load(file: pathlib.Path) -> dict[str, Labels] | None:
+    """None if the file is not there or is damaged, which the zip's checksums show."""
+    try:
+        with file.open("rb") as stream, np.load(stream) as arrays:
+            disk_cache.mark_in_use(stream.fileno(), str(file))
+            return {
+                name: Labels(arrays[f"arr_{number}"], None if texts is None else objects(texts), is_by_step)
+                for number, (name, texts, is_by_step) in enumerate(json.loads(arrays["columns"].tobytes()))
+            }
+    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        return None
+
+
+def _save(file: pathlib.Path, labels: dict[str, Labels]) -> None:
+    size = sum(each.values.nbytes for each in labels.values())
+    if size > disk_cache.cap() or disk_cache.make_room(size) < size:
+        return
+    columns = [[name, None if e.texts is None else e.texts.tolist(), e.is_by_step] for name, e in labels.items()]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = file.with_name(f"{file.name}.{os.getpid()}")  # One that a kill leaves behind is evicted in its turn.
+    with unfinished.open("wb") as stream:
+        described = np.frombuffer(json.dumps(columns).encode(), np.uint8)
+        np.savez(stream, *(each.values for each in labels.values()), columns=described)
+    unfinished.replace(file)
