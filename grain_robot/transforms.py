@@ -15,7 +15,9 @@ from grain_robot.batch.tokenize import Tokenize
 from grain_robot.core.randomness import Keys
 from grain_robot.episodes.derive import ActionsFromStates, BinarizeGripper, Derive, GripperFromCommands
 from grain_robot.episodes.filters import EveryNth, SkipUnlabelled, Trim, Where
+from grain_robot.episodes.join import Join
 from grain_robot.episodes.splits import Split
+from grain_robot.episodes.steps import Keep, KeepRanges, NonIdle
 from grain_robot.readers.window import Window
 
 __all__ = [
@@ -35,7 +37,11 @@ __all__ = [
     "EveryNth",
     "FillCamera",
     "GripperFromCommands",
+    "Join",
+    "Keep",
+    "KeepRanges",
     "Keys",
+    "NonIdle",
     "Normalize",
     "PadDimensions",
     "PerSample",

@@ -11,7 +11,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.core.field import objects
 from grain_robot.episodes.base import Filter
 from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.order.anchors import Anchors
@@ -23,15 +22,6 @@ from grain_robot.storage.paths import locate
 
 _log = logging.getLogger("grain_robot")
 _NO_END = 2 * limits.EPISODE_STEPS  # A step after every anchor, even one past the end of its episode.
-
-
-def metadata_column(source: EpisodeSource, key: str) -> np.ndarray:
-    """One value for each episode; None for one that lacks it."""
-    values = access.metadata_column(source, key)
-    if all(value is None for value in values):
-        known = [name for name in source.episode_metadata(0) if name != key]
-        raise ConfigError(f"{access.name_of(source)}: {unknown('episode metadata', key, known)}")
-    return objects(values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +131,9 @@ class SkipUnlabelled(Filter):
         episodes = unlabelled = anchors.distinct_episodes()
         for name in arguments.as_tuple(self.fields):
             if access.readable_field(source, name).kind != "text":
-                raise ConfigError(f"SkipUnlabelled needs a text field, and {name!r} is {source.fields[name]}.")
+                raise ConfigError(
+                    f"SkipUnlabelled needs a text field, and {name!r} is {access.declared_field(source, name)}."
+                )
             # The first step settles nearly every episode.
             first = access.read(source, name, access.episode_starts(source)[unlabelled]) != ""
             rest = unlabelled[~first.any(axis=tuple(range(1, first.ndim)))].tolist()

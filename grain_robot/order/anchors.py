@@ -1,16 +1,20 @@
 """The steps at which samples are cut, kept as runs so that memory grows with episodes."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from grain_robot import arguments, limits
+from grain_robot import arguments, limits, threads
 from grain_robot.core.stage import Stage
 from grain_robot.errors import ConfigError
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.rows import block_of, expand, starts_of
 
 _SPAN = 4 * limits.EPISODE_STEPS  # episode * _SPAN + step puts all steps on one line, with room between episodes
+_AT_ONCE = 1 << 18
 
 
 def _whole_numbers(method: str, values: Any) -> np.ndarray:
@@ -38,9 +42,13 @@ class Anchors(Stage):
         labels: np.ndarray | None = None,
         stride: int = 1,
     ) -> None:
-        used = counts > 0
+        # A filter by score can leave millions of runs, so nothing is copied or filled in without need.
+        used = slice(None) if (counts > 0).all() else counts > 0
         self.episodes, self.firsts, self.counts, self.stride = episodes[used], firsts[used], counts[used], stride
-        self.labels = np.zeros_like(self.episodes) if labels is None else labels[used]
+        has_labels = labels is not None and labels.any()
+        self.labels = (
+            labels[used] if labels is not None and has_labels else np.broadcast_to(np.int64(0), len(self.counts))
+        )
         self.starts = starts_of(self.counts)
         super().__init__(int(self.starts[-1]))
 
@@ -55,7 +63,7 @@ class Anchors(Stage):
 
     def distinct_episodes(self) -> np.ndarray:
         """The episodes that have an anchor, ascending."""
-        return np.unique(self.episodes)
+        return np.flatnonzero(np.bincount(self.episodes))
 
     def has(self, episode: int, step: int) -> bool:
         places, rests = np.divmod(step - self.firsts, self.stride)
@@ -88,7 +96,32 @@ class Anchors(Stage):
         firsts = self.firsts[runs] + begin * self.stride
         return Anchors(self.episodes[runs], firsts, end - begin, self.labels[runs], self.stride)
 
+    def _rows(self, source: EpisodeSource) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some anchor numbers and their rows, until all have been given. One past an episode's end has its last."""
+        for piece in threads.pieces(len(self), _AT_ONCE):
+            episodes, steps, _ = self.take(np.arange(piece.start, piece.stop))
+            yield (
+                piece,
+                access.episode_starts(source)[episodes] + np.minimum(steps, source.episode_lengths[episodes] - 1),
+            )
+
+    def _only(self, is_kept: np.ndarray) -> "Anchors":
+        """Keeps the anchors whose numbers are marked."""
+        goes_on = np.append(False, is_kept) & np.append(is_kept, False)  # The anchor before is kept too,
+        goes_on[self.starts] = False  # and in the same run.
+        firsts, counts = np.flatnonzero(is_kept & ~goes_on[:-1]), np.flatnonzero(is_kept & ~goes_on[1:])
+        counts -= firsts - 1
+        episodes, labels = np.empty_like(firsts), np.empty_like(firsts) if self.labels.any() else None
+        for piece in threads.pieces(len(firsts), _AT_ONCE):
+            episodes[piece], firsts[piece], found = self.take(firsts[piece])
+            if labels is not None:
+                labels[piece] = found
+        return Anchors(episodes, firsts, counts, labels, self.stride)
+
     def digest(self) -> str:
         """Saved states hold this, so the method is fixed."""
-        runs = np.stack([self.episodes, self.firsts, self.counts]).astype("<i8")
-        return hashlib.sha256(runs.tobytes() + str(self.stride).encode()).hexdigest()[:16]
+        digest = hashlib.sha256()
+        for column in (self.episodes, self.firsts, self.counts):
+            digest.update(np.ascontiguousarray(column, "<i8").data)
+        digest.update(str(self.stride).encode())
+        return digest.hexdigest()[:16]

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import grain_robot as gr
-from grain_robot.configs._droid.filters import NonIdle, recording_names
+from grain_robot.configs._droid.filters import recording_names
 from grain_robot.episodes.filters import EveryNth
+from grain_robot.episodes.steps import NonIdle
 from grain_robot.order.anchors import Anchors
 from tests.support import Numbers, everything, rows_config
 

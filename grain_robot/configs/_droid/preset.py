@@ -7,10 +7,11 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.batch.layout import Concatenate
-from grain_robot.configs._droid.filters import Contains, KeepRanges, NonIdle, recording_names
+from grain_robot.configs._droid.filters import Contains, recording_names
 from grain_robot.configs._settings import Preset, image_size_of, make_config, register
 from grain_robot.configs._sized import Sized
 from grain_robot.core.field import Field, objects
+from grain_robot.episodes.steps import OPENPI_NAMES, KeepRanges, NonIdle
 from grain_robot.readers.window import Window
 from grain_robot.recipes import Chunk, Computed, Filter, Plan, Recipe
 from grain_robot.sources.base import EpisodeSource
@@ -58,7 +59,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     if isinstance(config.keep_ranges, str) and config.keep_ranges.lower() == "non_idle":
         filters.append(NonIdle("action_dict/joint_velocity"))
     elif config.keep_ranges is not None:
-        filters.append(KeepRanges(config.keep_ranges, names))
+        filters.append(KeepRanges(config.keep_ranges, OPENPI_NAMES))
     readers = [
         *(Sized(Chunk(f"observation/{name}", _CAMERAS[name]), image_size_of(config)) for name in cameras),
         Chunk("observation/joint_position"),

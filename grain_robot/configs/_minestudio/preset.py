@@ -17,13 +17,15 @@ from grain_robot.configs._minestudio.split import MineStudioSplit
 from grain_robot.configs._minestudio.transforms import NarrowFloats, ShareMasks
 from grain_robot.configs._settings import Preset, image_size_of, make_config, open_split, register
 from grain_robot.configs._sized import Sized
-from grain_robot.episodes.filters import EveryNth, metadata_column
+from grain_robot.core.field import objects
+from grain_robot.episodes.filters import EveryNth
 from grain_robot.episodes.splits import PARTS
 from grain_robot.errors import ConfigError, unknown
 from grain_robot.readers.window import Window
 from grain_robot.recipes import Chunk, Filter, Reader, Recipe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.labels.names import metadata_values
 from grain_robot.sources.minestudio.events import find_events
 from grain_robot.sources.minestudio.modalities import canonical
 from grain_robot.sources.opening import DatasetPath
@@ -142,7 +144,7 @@ def _windows(config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tupl
 
     short = arguments.flag("short_name", config.short_name)
     readers: list[Reader] = [
-        labels.episode_name(metadata_column(source, "name"), short),
+        labels.episode_name(objects(metadata_values(source, "name")), short),
         labels.timestamp(range(0, length * skip, skip)),
     ]
     # One reader gives a mask for its whole modality. A modality without one goes by the batch's `mask`.
@@ -156,7 +158,7 @@ def _windows(config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tupl
         window = Window(offsets, "zero")
         fields = [name for name in source.fields if name.partition("/")[0] == modality] or [modality]
         if modality == "segmentation":
-            chunk_sizes = metadata_column(source, "_chunk_size")
+            chunk_sizes = objects(metadata_values(source, "_chunk_size"))
             readers.append(Segmentation(offsets, size or (360, 640), own_masks, chunk_sizes, config.object_event))
         elif modality == "action":
             readers += [

@@ -1,0 +1,223 @@
+"""Filters that choose steps by the values of a field, or by a list of ranges."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments, limits
+from grain_robot.core.field import step_bytes
+from grain_robot.episodes.base import Filter
+from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import Anchors
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.labels import names
+from grain_robot.sources.rows import block_of, expand, groups, starts_of
+from grain_robot.storage import documents
+from grain_robot.storage.location import PathLike
+from grain_robot.storage.paths import locate
+
+_BYTES_AT_ONCE, _ROWS_AT_ONCE = 64 << 20, 1 << 18
+OPENPI_NAMES = ("recording_folderpath", "file_path")
+
+
+def _in_groups(anchors: Anchors, source: EpisodeSource, field: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A few of the episodes that have anchors, and a field's values at all their steps, until all have been given."""
+    rows = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(step_bytes(access.readable_field(source, field)), 1))
+    episodes = anchors.distinct_episodes()
+    for _, where in groups(starts_of(source.episode_lengths[episodes])[:-1] // rows):
+        some = episodes[where]
+        yield (
+            some,
+            access.read(source, field, expand(access.episode_starts(source)[some], source.episode_lengths[some])),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep(Filter):
+    """Keeps the steps, or whole episodes, for which a function of a field is True.
+
+    Args:
+        field: A stored, derived or joined field, or a key of the episodes' metadata.
+        predicate: Gets one episode's array `[T, ...]`, and returns a bool for each step or one for the episode.
+
+    Example:
+        config.filters = (gr.transforms.Keep("score", lambda score: score > 0.2),)
+    """
+
+    field: str
+    predicate: Callable[[np.ndarray], Any]
+
+    def __post_init__(self) -> None:
+        arguments.name("Keep's field", self.field)
+        arguments.function("Keep's predicate", self.predicate)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        is_kept, starts = np.zeros(len(source), bool), access.episode_starts(source).tolist()
+        for episodes, values in _in_groups(anchors, source, self.field):
+            end = 0
+            for episode in episodes.tolist():
+                start, end = end, end + starts[episode + 1] - starts[episode]
+                is_kept[starts[episode] : starts[episode + 1]] = self._answer(values[start:end], episode)
+        flags = np.empty(len(anchors), bool)
+        for piece, rows in anchors._rows(source):
+            flags[piece] = is_kept[rows]
+        return anchors._only(flags)
+
+    def _answer(self, values: np.ndarray, episode: int) -> np.ndarray:
+        answer = np.asarray(self.predicate(values))
+        if answer.dtype != bool or answer.shape not in ((), (1,), (len(values),), (len(values), 1)):
+            raise ConfigError(
+                f"The predicate of Keep({self.field!r}) must return one bool, or one for each of the {len(values)} "
+                f"steps of episode {episode}, not {answer.dtype}{list(answer.shape)}."
+            )
+        return answer.ravel()
+
+    def _label(self) -> str:
+        return f"Keep({self.field!r})"
+
+
+def _is_step(end: Any) -> bool:
+    # Spreadsheets and NumPy write 10 as 10.0.
+    return type(end) is int or isinstance(end, np.integer) or (isinstance(end, float) and end.is_integer())
+
+
+def _is_range(item: Any) -> bool:
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    return is_pair and _is_step(item[0]) and _is_step(item[1]) and 0 <= item[0] <= item[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepRanges(Filter):
+    """Keeps the listed ranges of steps. An episode that is not listed is dropped.
+
+    Args:
+        ranges: `{episode: [[start, end], ...]}`, as a dict or a JSON file. A range does not include its end.
+        on: The key of the metadata that names an episode, or a list of keys whose values are joined by `--`. With
+            None, episodes are named by their numbers or else as in openpi's file for DROID.
+
+    Example:
+        config.filters = (gr.transforms.KeepRanges({0: [[5, 80]], 3: [[0, 20], [40, 90]]}),)
+    """
+
+    ranges: PathLike | Mapping[Any, Any]
+    on: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ranges, str | os.PathLike | Mapping):
+            raise ConfigError(f"The ranges to keep must be a JSON file or a dict, not {self.ranges!r:.80}.")
+        arguments.names("KeepRanges' on", self.on)
+
+    @property
+    def _origin(self) -> str:
+        return "The dict of ranges" if isinstance(self.ranges, Mapping) else str(locate(self.ranges))
+
+    def _listed(self) -> dict[str, Any]:
+        given = (
+            self.ranges if isinstance(self.ranges, Mapping) else documents.read_json(locate(self.ranges), ConfigError)
+        )
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"{self._origin} must map episode names to lists of [start, end].")
+        listed = {names.as_name(name): e.tolist() if isinstance(e, np.ndarray) else e for name, e in given.items()}
+        for name, ranges in listed.items():
+            if not isinstance(ranges, list | tuple) or not all(map(_is_range, ranges)):
+                wrong = next(e for e in ranges if not _is_range(e)) if isinstance(ranges, list | tuple) else ranges
+                raise ConfigError(
+                    f"{self._origin}: {name!r} has the malformed range {wrong!r:.80}. "
+                    "Give a list of [start, end], in whole steps, with 0 <= start <= end."
+                )
+        return listed
+
+    def _names(self, source: EpisodeSource, listed: Mapping[str, Any]) -> list[str]:
+        on = arguments.as_tuple(self.on) or ([names.BY_NUMBER] if all(map(str.isdecimal, listed)) else OPENPI_NAMES)
+        if on is OPENPI_NAMES and self.on is None and not any(access.metadata_column(source, on[0])):
+            raise ConfigError(
+                f"{self._origin} names episodes such as {next(iter(listed))!r}. Say which metadata of "
+                f"{access.name_of(source)} that is, such as with KeepRanges(ranges, on='file_path')."
+            )
+        own = ["--".join(map(names.as_name, each)) for each in zip(*names.episode_keys(source, on), strict=True)]
+        if list(on) == [names.BY_NUMBER] and (strays := sorted(listed.keys() - set(own))):
+            raise ConfigError(
+                f"{self._origin} names episode {strays[0]}, but {access.name_of(source)} has episodes 0 to "
+                f"{len(own) - 1}."
+            )
+        return own
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        listed = self._listed()
+        own = self._names(source, listed)
+        if not any(name in listed for name in own):
+            raise ConfigError(
+                f"{self._origin} names no episode of {access.name_of(source)}, whose names look like {own[0]!r}."
+            )
+        most = limits.EPISODE_STEPS
+        rows = [(e, min(a, most), min(b, most)) for e, name in enumerate(own) for a, b in listed.get(name, ())]
+        return anchors.within(*np.array(rows, np.int64).reshape(-1, 3).T)
+
+    def _label(self) -> str:
+        return "the listed ranges" if isinstance(self.ranges, Mapping) else f"the ranges in {self.ranges}"
+
+
+def _runs(flags: np.ndarray, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and stops of the maximal runs of True, none of which goes on across a break."""
+    joined = np.concatenate([[False], flags[1:] & flags[:-1] & ~breaks[1:], [False]])
+    return np.flatnonzero(flags & ~joined[:-1]), np.flatnonzero(flags & ~joined[1:]) + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class NonIdle(Filter):
+    """Drops the stretches in which the robot stands still. The defaults are openpi's rule for DROID, at 15 Hz.
+
+    Args:
+        field: Numbers that do not change while the robot is idle, such as its actions.
+        threshold: A step is idle if every number differs by less than this from the step before.
+        shortest_idle: Fewer idle steps in a row than this are kept.
+        shortest_kept: A shorter stretch between idle ones is dropped too.
+        dropped_at_end: The steps dropped from the end of each stretch, whose action chunks would be mostly idle.
+
+    Example:
+        config.filters = (gr.transforms.NonIdle("action", threshold=1e-2),)
+    """
+
+    field: str
+    threshold: float = 1e-3
+    shortest_idle: int = 7
+    shortest_kept: int = 16
+    dropped_at_end: int = 10
+
+    def __post_init__(self) -> None:
+        arguments.name("NonIdle's field", self.field)
+        arguments.number("NonIdle's threshold", self.threshold, 0)
+        for setting in ("shortest_idle", "shortest_kept", "dropped_at_end"):
+            arguments.integer(f"NonIdle's {setting}", getattr(self, setting), 0, limits.EPISODE_STEPS)
+
+    def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
+        if (field := access.readable_field(source, self.field)).kind != "array":
+            raise ConfigError(f"NonIdle needs a field of numbers, and {self.field!r} is {field}.")
+        found = [
+            self._ranges(episodes, starts_of(source.episode_lengths[episodes]), values)
+            for episodes, values in _in_groups(anchors, source, self.field)
+        ]
+        return anchors.within(*np.concatenate([np.zeros((3, 0), np.int64), *found], axis=1))
+
+    def _ranges(self, episodes: np.ndarray, edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+        values = values.reshape(len(values), -1).astype(
+            values.dtype if values.dtype.kind == "f" else np.float64, copy=False
+        )
+        is_first = np.zeros(len(values), bool)
+        is_first[edges[:-1]] = True
+        still = (np.abs(np.diff(values, axis=0, prepend=values[:1])) < self.threshold).all(axis=1)
+        starts, stops = _runs(still & ~is_first, is_first)
+        long = stops - starts >= self.shortest_idle
+        moving = np.ones(len(values), bool)
+        moving[expand(starts[long], (stops - starts)[long])] = False
+        starts, stops = _runs(moving, is_first)
+        starts, stops = np.stack([starts, stops])[:, stops - starts >= self.shortest_kept]
+        owners = block_of(edges, starts)
+        return np.stack([episodes[owners], starts - edges[owners], stops - edges[owners] - self.dropped_at_end])
+
+    def _label(self) -> str:
+        return "the non-idle rule"
