@@ -1,0 +1,112 @@
+"""Samplers that draw anchors by weights, which are integers so that every machine draws alike."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments, threads
+from grain_robot.core.randomness import Keys
+from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import Anchors
+from grain_robot.order.samplers import Draws, Sampler
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.labels.cells import factorized
+
+_AT_ONCE = 1 << 18
+
+
+class WeightedDraws:
+    """Draws with replacement, as many times an epoch as there are anchors. Saved states depend on this method."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        """It takes over the memory of `weights`, which are float64 and not all 0."""
+        largest, scale = weights.max(), 2.0 ** (62 - len(weights).bit_length())  # So that their sum fits 63 bits.
+        self._ends, digest = weights.view(np.int64), hashlib.sha256()
+        total = 0
+        for piece in threads.pieces(len(weights), _AT_ONCE):
+            whole = np.maximum(np.rint(weights[piece] / largest * scale), weights[piece] > 0).astype("<i8")
+            digest.update(whole.data)
+            self._ends[piece] = total + np.cumsum(whole)
+            total = int(self._ends[piece.stop - 1])
+        self.digest = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def take(self, numbers: np.ndarray, keys: Keys) -> np.ndarray:
+        total = self._ends[-1]
+        return np.searchsorted(self._ends, np.minimum(keys.integers("weighted", total), total - 1), side="right")
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByField(Sampler):
+    field: str
+
+    def __post_init__(self) -> None:
+        arguments.name(f"{type(self).__name__}'s field", self.field)
+
+    def _values(self, anchors: Anchors, source: EpisodeSource, kinds: str) -> Iterator[tuple[slice, np.ndarray]]:
+        """The field at some anchors, until all have been given."""
+        field = access.readable_field(source, self.field)
+        if field.shape not in ((), (1,)) or field.dtype.kind not in kinds:
+            raise ConfigError(
+                f"{self!r} needs one {'value' if 'O' in kinds else 'number'} for each step, and {self.field!r} of "
+                f"{access.name_of(source)} is {field}. Make such a field with gr.transforms.Derive."
+            )
+        for piece, rows in anchors._rows(source):
+            yield piece, access.read(source, self.field, rows).ravel()
+
+    def _refusal(self, anchors: Anchors, source: EpisodeSource, number: int, value: Any, rule: str) -> ConfigError:
+        episode, step, _ = anchors[number]
+        return ConfigError(
+            f"{self!r}: {self.field!r} is {value} at episode {episode}, step {step} of {access.name_of(source)}. "
+            f"{rule} Correct it, or drop such steps with gr.transforms.Keep."
+        )
+
+
+class Weighted(_ByField):
+    """Draws anchors in proportion to a field, with replacement, as many times an epoch as there are anchors.
+
+    An anchor whose weight is 0 is never drawn. A weight that is negative, infinite or NaN is an error.
+
+    Example:
+        config.recipe = R.Recipe(sampler=R.Weighted("score"))
+    """
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> Draws:
+        weights = np.empty(len(anchors))
+        for piece, values in self._values(anchors, source, "biuf"):
+            if len(wrong := np.flatnonzero(~((values >= 0) & np.isfinite(values)))):
+                rule = "A weight must be a finite number, and not negative."
+                raise self._refusal(anchors, source, piece.start + wrong[0], values[wrong[0]], rule)
+            weights[piece] = values
+        if not weights.max():
+            raise ConfigError(f"{self!r}: {self.field!r} is 0 at every anchor of {access.name_of(source)}.")
+        return WeightedDraws(weights)
+
+
+class Balanced(_ByField):
+    """Gives each distinct value of a field, such as a task or an operator, an equal share of the draws.
+
+    It draws with replacement, as many times an epoch as there are anchors.
+
+    Example:
+        config.recipe = R.Recipe(sampler=R.Balanced("task"))
+    """
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> Draws:
+        weights = np.empty(len(anchors))
+        groups, numbers = weights.view(np.int64), dict[Any, int]()  # Each anchor's group, until its weight is known.
+        for piece, values in self._values(anchors, source, "biufO"):
+            if values.dtype.kind == "f" and len(wrong := np.flatnonzero(np.isnan(values))):
+                raise self._refusal(anchors, source, piece.start + wrong[0], "NaN", "That belongs to no group.")
+            distinct, codes = factorized(values)
+            groups[piece] = np.array([numbers.setdefault(value, len(numbers)) for value in distinct])[codes]
+        shares = 1 / np.bincount(groups)
+        for piece in threads.pieces(len(weights), _AT_ONCE):
+            weights[piece] = shares[groups[piece]]
+        return WeightedDraws(weights)
