@@ -29,12 +29,13 @@ PUBLIC = {
     ".configs": "chunks concat custom diffusion_policy droid from_dataset lerobot minestudio minestudio_events mix "
     "rewind umi umi_steps",
     ".integrations.openpi": "compute_norm_stats create_data_loader save_state",
-    ".recipes": "Anchors Chunk Computed Filter KeySpec Mask Plan Reader Recipe Sampler anchors future_step mix",
+    ".recipes": "Anchors Balanced Chunk Computed Exclude Filter Grow KeySpec Mask Plan Reader Recipe Sampler Weighted "
+    "anchors future_step mix",
     ".sources": "DamagedRowError EpisodeSource Field SourceInfo SourceView register_modality",
     ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast "
-    "ColorJitter Concatenate DeltaActions Derive Drop EnvActions EveryNth FillCamera GripperFromCommands Keys "
-    "Normalize PadDimensions PerSample RandomCrop RandomTransform RelativePoses Rename Select SkipUnlabelled Split "
-    "Tokenize Transform Trim Unnormalize Where Window",
+    "ColorJitter Concatenate DeltaActions Derive Drop EnvActions EveryNth FillCamera GripperFromCommands Join Keep "
+    "KeepRanges Keys NonIdle Normalize PadDimensions PerSample RandomCrop RandomTransform RelativePoses Rename Select "
+    "SkipUnlabelled Split Tokenize Transform Trim Unnormalize Where Window",
 }
 
 

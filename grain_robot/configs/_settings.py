@@ -24,7 +24,14 @@ RUN_SETTINGS = {
 }
 # These may be set for the whole run, or for one dataset of a mixture.
 CACHE_SETTINGS = {"frame_cache": None, "frame_cache_gb": None}
-_DATASET_SETTINGS = {"split": None, "episodes": None, "filters": (), "derived": (), "recipe": None}
+_DATASET_SETTINGS: dict[str, Any] = {
+    "split": None,
+    "episodes": None,
+    "filters": (),
+    "derived": (),
+    "recipe": None,
+    "edits": {},
+}
 
 
 class _UnknownSettingError(ConfigError, AttributeError, KeyError):
@@ -73,8 +80,11 @@ def register(preset: Preset) -> None:
 
 def make_config(name: str, values: Mapping[str, Any]) -> ConfigDict:
     """`values` are the preset's arguments. Dicts stay dicts, since a ConfigDict cannot hold LeRobot's dotted keys."""
-    own = {key: dict(value) if isinstance(value, dict) else value for key, value in values.items()}
-    return _Config(_presets[name].defaults | own, type_safe=False, convert_dict=False).lock()
+    own = {
+        key: dict(value) if isinstance(value, dict) else value
+        for key, value in (_presets[name].defaults | dict(values)).items()
+    }
+    return _Config(own, type_safe=False, convert_dict=False).lock()
 
 
 def preset_of(config: Any) -> Preset:
@@ -90,13 +100,16 @@ def preset_of(config: Any) -> Preset:
     known = {*preset.defaults, *inspect.signature(preset.function).parameters}
     if strays := sorted(set(config) - known):
         raise ConfigError(unknown("setting", strays[0], known))
-    if missing := sorted(known - set(config) - {"recipe", *CACHE_SETTINGS}):  # An older saved config lacks these.
+    if missing := sorted(
+        known - set(config) - {"recipe", "edits", *CACHE_SETTINGS}
+    ):  # An older saved config lacks these.
         raise ConfigError(f"This config has no {missing[0]!r}. Make it with gr.configs.{config.preset}().")
     return preset
 
 
 def open_split(config: ConfigDict, split: str | None, modalities: list[str] | None = None) -> EpisodeSource:
-    return select_split(open_whole(config.path, split, modalities, allow_lost=config.episodes is not None), split)
+    allow_lost = config.episodes is not None or bool(config.get("edits"))
+    return select_split(open_whole(config.path, split, modalities, allow_lost), split)
 
 
 def image_size_of(config: ConfigDict) -> tuple[int, int] | None:

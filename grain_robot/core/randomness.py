@@ -49,6 +49,10 @@ class Keys:
         """Keys whose draws are independent of these."""
         return Keys(scramble(self._values ^ hash_of(purpose)))
 
+    def _fold_numbers(self, numbers: np.ndarray) -> "Keys":
+        """As `fold`, with a number of its own for each sample."""
+        return Keys(keyed(self._values, numbers))
+
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> np.ndarray:
         """float64 `[B, *shape]` in [0, 1)."""
         bits = keyed(self.fold(purpose)._values[:, None], np.arange(math.prod(shape)))

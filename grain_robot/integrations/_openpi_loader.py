@@ -118,8 +118,8 @@ def _go_to_start(iterator: LoaderIterator, step: int, checkpoint: Any) -> None:
         iterator.set_state(read_json(locate(str(file)), StateError))
     except StateError as error:
         raise StateError(
-            f"Cannot resume from {file}. {error} To ignore that file, pass start_step={step} to create_data_loader, or "
-            "start_step=0 for a loader of validation data."
+            f"Cannot resume from {file}. To ignore that file, pass start_step={step} to create_data_loader, or "
+            f"start_step=0 for a loader of validation data. {error}"
         ) from error
     _log.info("The first batch is that of step %d, at position %d, from %s.", step, iterator._position, file)
 

@@ -84,7 +84,7 @@ def _of_dataset(
     if preset.recipe is None:
         raise ConfigError(f"A {config.preset} config cannot be part of another. List its datasets there instead.")
     settings = Recipe(derived=config.derived, filters=config.filters, transforms=config.transforms)
-    dataset = Dataset.open(preset.open(config), config.episodes).derived(settings.derived)
+    dataset = Dataset.open(preset.open(config), config.episodes, config.get("edits")).derived(settings.derived)
     recipe = preset.recipe(config, dataset.source) + _added_recipe(config, dataset.source)
     recipe += dataclasses.replace(settings, derived=(), filters=(*settings.filters, *last_filters))
     return bind(recipe, dataclasses.replace(dataset, batch_size=batch_size), order)

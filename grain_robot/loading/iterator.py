@@ -1,6 +1,5 @@
 """The iterator of batches, whose whole state is one position."""
 
-import collections
 import contextlib
 import json
 import sys
@@ -17,10 +16,10 @@ from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DamagedRowError, DatasetError
 from grain_robot.loading import state as states
+from grain_robot.loading.damage import DamageCount
 from grain_robot.loading.prefetch import Prefetch, Prepared
 from grain_robot.loading.recent import RecentBatches
 from grain_robot.loading.stream import Stream
-from grain_robot.sources.frame_cache.cache import HITS, LOOKUPS
 
 _STATE_FILE = "state.json"
 
@@ -67,17 +66,20 @@ class LoaderIterator(grain.DatasetIterator):
         self._recent = RecentBatches(producer.slots, self._size)
         self._began: float | None = None
         self._waited, self._delivered = 0.0, 0
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._frames, self._hits = 0, 0
+        self._damage = DamageCount(self._stream.datasets)
 
     def __next__(self) -> dict[str, Any]:
-        read, batch, counts = self._upcoming()
+        read, batch, tallies = self._upcoming()
+        self._damage.add(read, [case for tally in tallies for case in tally.damage])
         assert self._prefetch is not None
         self._prefetch.advance()
         start, self._position = self._position, self._end_of(self._position)
         self._recent.add(start, read, batch)
         self._peeked = None
         self._delivered += self._position - start
-        self._counts.update(counts)
+        self._frames += sum(lookup.frames for tally in tallies for lookup in tally.lookups)
+        self._hits += sum(lookup.hits for tally in tallies for lookup in tally.lookups)
         return batch
 
     def _end_of(self, start: int) -> int:
@@ -167,16 +169,18 @@ class LoaderIterator(grain.DatasetIterator):
     def metrics(self) -> dict[str, float]:
         """For a logger: global samples a second and waiting since the first batch, and each dataset's epochs.
 
-        With a frame cache, `frame_cache_hit_rate` is the share of this host's frames that were found in it.
+        With a frame cache, `frame_cache_hit_rate` is the share of this host's frames that were found in it. With
+        `on_damage`, `damaged_samples` is the number of this host's samples that were masked or drawn again.
         """
         elapsed = time.perf_counter() - self._began if self._began else 0.0
         epochs = self._stream.epochs(self._position)
-        hit_rate = self._counts[HITS] / max(self._counts[LOOKUPS], 1)
+        hit_rate = self._hits / max(self._frames, 1)
         return {
             "samples_per_second": self._delivered / elapsed if elapsed else 0.0,
             "wait_seconds": self._waited,
             "wait_fraction": self._waited / elapsed if elapsed else 0.0,
             **({"frame_cache_hit_rate": hit_rate} if self._stream.has_frame_cache else {}),
+            **({"damaged_samples": int(self._damage.damaged.sum())} if self._damage.is_counting else {}),
             **{f"epochs/{number}": count for number, count in enumerate(epochs)},
         }
 
@@ -231,7 +235,7 @@ class LoaderIterator(grain.DatasetIterator):
 def _with_advice(error: DatasetError, advice: str) -> DatasetError:
     """A damaged row's error keeps its class and attributes."""
     if not isinstance(error, DamagedRowError):
-        return DatasetError(f"{error} {advice}")
+        return DatasetError(f"{error} {advice}", file=error.file, episode=error.episode, step=error.step)
     advised = DamagedRowError(
         error.file, error.reason, error.field, error.row, error.episode, error.step, error.permanent
     )

@@ -2,17 +2,18 @@
 
 import collections
 import concurrent.futures as futures
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from grain_robot import threads
+from grain_robot.core.tally import Tally
 from grain_robot.core.tree import Flat
 
 
 class Prepared(NamedTuple):
     read: Flat
     finished: dict[str, Any]  # as the loop gets it
-    counts: dict[str, int]  # of what happened while it was made
+    tallies: Sequence[Tally]  # one from each process that worked on it
 
 
 class Prefetch:

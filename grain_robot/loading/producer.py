@@ -74,8 +74,9 @@ class BatchProducer:
     def finish(self, batch: Flat) -> dict[str, Any]:
         return nest(self.placement.place(batch))
 
-    def _prepared(self, made: tuple[Flat, dict[str, int]]) -> Prepared:
-        return Prepared(made[0], self.finish(made[0]), made[1])
+    def _prepared(self, made: tuple[Any, ...]) -> Prepared:
+        batch, *tallies = made
+        return Prepared(batch, self.finish(batch), tallies)
 
     def batch_at(self, start: int) -> dict[str, Any]:
         make = _with_callers_x64(lambda positions: self.finish(self.stream.batch(positions)))

@@ -2,16 +2,24 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.errors import MALFORMED, DatasetError, StateError, abridged, describe, may_pass
+from grain_robot.loading.advice import advice_on_edits
 from grain_robot.loading.stream import Stream
+from grain_robot.recipes.edits import Edits
 
 _log = logging.getLogger("grain_robot")
 _NEWEST_VERSION = 2
-_SINCE_VERSION_2 = {"stages", "sampler"}  # A state with neither is written as version 1.
+_SINCE_VERSION_2 = {
+    "stages",
+    "sampler",
+    "edits",
+    "on_damage",
+    "unchecked",
+}  # A state with none of them is written as version 1.
 
 
 def state_at(stream: Stream, position: int) -> dict[str, Any]:
@@ -21,18 +29,23 @@ def state_at(stream: Stream, position: int) -> dict[str, Any]:
     return state
 
 
-def _described(stream: Stream, position: int) -> tuple[dict[str, Any], dict[tuple[int, str], DatasetError]]:
-    """The state, and why any dataset's field is missing from it.
+def _described(
+    stream: Stream, position: int, saved: Sequence[Any] = ()
+) -> tuple[dict[str, Any], dict[tuple[int, str], DatasetError]]:
+    """The state, and why any dataset's field is missing from it. It checks no episode that `saved` datasets did not.
 
     Datasets that have had no weight yet are left out, so that a run can be given them later.
     """
     shares, (order, own_orders) = stream.shares(position), stream.order(position)
     used = [any(each[dataset] for _, each in shares) for dataset in range(len(stream.datasets))]
-    count = len(used) - used[::-1].index(True)
+    count, reached = len(used) - used[::-1].index(True), stream.reached(position)
     datasets: list[dict[str, Any] | None] = [None] * count
     unread: dict[tuple[int, str], DatasetError] = {}
     for number in itertools.compress(range(count), used):
-        fingerprint, failures = stream.datasets[number].fingerprint()
+        dataset, was = stream.datasets[number], saved[number] if number < len(saved) else None
+        fingerprint, failures = dataset.at(reached).fingerprint((was or {}).get("unchecked", ()))
+        fingerprint |= {"edits": dataset.edits.before(reached)} if dataset.edits.listed else {}
+        fingerprint |= {"on_damage": "redraw"} if dataset.on_damage == "redraw" else {}
         datasets[number] = own_orders[number] | fingerprint
         unread |= {(number, name): error for name, error in failures.items()}
     state = {
@@ -61,8 +74,9 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
             or not 0 <= position <= LAST_POSITION
         ):
             raise ValueError(f"its version is {version!r} and its position {position!r}")
-        ours, unread = _described(stream, int(position))
+        ours, unread = _described(stream, int(position), list(state["datasets"]))
         differences = list(_differences(state, ours, stream))
+        advice = "".join(advice_on_edits(state, ours, stream)) if differences else ""
     except MALFORMED as error:
         raise StateError(
             f"This is not a state from a loader's get_state(): {describe(error)}. The iterator of a chain has "
@@ -71,7 +85,7 @@ def position_in(stream: Stream, state: Mapping[str, Any]) -> int:
     if differences:
         raise StateError(
             f"The state belongs to another stream: {abridged(differences, 8)}. Restore the settings of the run that "
-            "saved it, or use seek() to go to a batch of this stream unchecked."
+            f"saved it, or use seek() to go to a batch of this stream unchecked.{advice}"
         )
     for (number, name), fault in unread.items():
         if name in state["datasets"][number]["fields"]:
@@ -96,8 +110,12 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
         if was is None or now is None:
             yield from [f"{name} had or has no weight"] if was != now else []
             continue
+        if list(was.get("edits", [])) != now.get("edits", []):
+            before, after = (Edits.from_state(each.get("edits", [])) for each in (was, now))
+            where = f"new ones go at position {ours['position']} or later"
+            yield f"the edits of {name} so far were {before} and are {after} ({where})"
         if was.get("sampler") != now.get("sampler"):
-            yield f"{name} has another sampler"
+            yield f"{name} has another sampler, or other weights"
         if was.get("stages") != now.get("stages"):
             before, after = (each.get("stages", f"shuffle={each['shuffle']}") for each in (was, now))
             yield f"the order of {name} was {before} and is {after}"
@@ -108,6 +126,8 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
             yield f"{name} has other anchors ({counts}), so its filters, split or episodes differ"
         elif was["samples"] != now["samples"]:
             yield f"an epoch of {name} was {was['samples']} samples and is {now['samples']}"
+        elif list(was.get("unchecked", [])) != now.get("unchecked", []):
+            _log.warning("The state was not checked against the values of %s, as some are in excluded episodes.", name)
         else:
             # A converted copy may hold only some of the fields.
             shared = sorted(was["fields"].keys() & now["fields"].keys())

@@ -1,5 +1,6 @@
 """A chain as a run sees it: its datasets, their shares and epochs, and what decides its order."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from grain_robot.core.tally import Tally
 from grain_robot.core.tree import Flat
 from grain_robot.recipes.nodes.ahead import Ahead
 from grain_robot.recipes.nodes.base import Node
-from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, samples_in_a_pass
+from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, epochs_in
+from grain_robot.recipes.nodes.grow import GrowNode
+from grain_robot.recipes.nodes.guard import GuardNode
 from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.reorder import ReorderNode, SliceNode, contiguous_in
 from grain_robot.sources import access
@@ -42,11 +45,11 @@ class Stream:
         """`options` are those of a `Request`."""
         return self.node.take(positions, None if self.total is None else positions < self.total, **options).as_batch()
 
-    def in_turn(self, ahead: Ahead, number: int) -> tuple[Flat, dict[str, int]]:
-        """One of an iterator's batches, and the counts of what happened while it was made."""
+    def in_turn(self, ahead: Ahead, number: int) -> tuple[Flat, Tally]:
+        """One of an iterator's batches, and what happened while it was made."""
         tally = Tally()
         with ahead.making(number) as turn:
-            return self.batch(ahead.starts[number] + ahead.slots, tally=tally, turn=turn), dict(tally.counts)
+            return self.batch(ahead.starts[number] + ahead.slots, tally=tally, turn=turn), tally
 
     def shares(self, position: int) -> list[tuple[int, list[float]]]:
         """The datasets' shares from the start, and from each change before a position."""
@@ -58,8 +61,18 @@ class Stream:
     def epochs(self, position: int) -> list[float]:
         """Each dataset's epochs in the first `position` samples."""
         if self._combination is None:
-            return [position / samples_in_a_pass(self.node)]
+            return [epochs_in(self.node, position)]
         return self._combination.epochs(position, self.seed)
+
+    def reached(self, position: int) -> int:
+        """The position before which edits have had a say. If a later stage reorders the stream, all may have."""
+        edited = (GuardNode, GrowNode, CombineNode)
+        for last in (self.node, *self.node.root.own_members):
+            later = itertools.takewhile(lambda node: not isinstance(node, edited), last.lineage())
+            is_edited = any(each.edits.listed for each in last.datasets)
+            if is_edited and any(isinstance(node, ReorderNode) and node.fingerprint() for node in later):
+                return ENDLESS
+        return position
 
     def order(self, position: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """What a saved state must agree on about the order: of the whole run, and of each dataset.
@@ -67,10 +80,13 @@ class Stream:
         An order that a preset can give is told by `shuffle` alone. Any other lists its `stages`.
         """
         combination, members = self._combination, self.node.members
-        stages = [_reorderings(member, position if combination is None else None) for member in members]
+        reached = self.reached(position)
+        stages = [_reorderings(member, position if combination is None else None, reached) for member in members]
         whole: dict[str, Any] = {"order": "epochs"}
         own: list[dict[str, Any]] = [
-            {"shuffle": bool(each)} if each in ([], [{"shuffle": len(dataset)}]) else {"shuffle": None, "stages": each}
+            {"shuffle": bool(each)}
+            if each in ([], [{"shuffle": len(dataset.at(reached))}])
+            else {"shuffle": None, "stages": each}
             for each, dataset in zip(stages, self.datasets, strict=True)
         ]
         if isinstance(combination, ConcatNode):
@@ -91,10 +107,12 @@ class Stream:
         return member.root, len(self.datasets[dataset])
 
 
-def _reorderings(last: Node, position: int | None) -> list[dict[str, Any]]:
+def _reorderings(last: Node, position: int | None, reached: int = ENDLESS) -> list[dict[str, Any]]:
     """The fingerprints of the stages up to `last` that move samples. Inside a mixture, there is no position."""
     found: list[dict[str, Any]] = []
     for node in last.lineage():
+        if isinstance(node, GrowNode):
+            return _reorderings(node.chain_at(reached), None) + found
         # Cutting a run short moves nothing, so a state can go on into the longer run.
         only_shortens = isinstance(node, SliceNode) and (node.kept.start, node.kept.step) == (0, 1)
         is_inside = position is not None and position <= node.length and (node.seed or 0) == (last.seed or 0)

@@ -1,6 +1,5 @@
 """Builds batches in Grain's worker processes. Grain's own state is never used: it is tied to the number of workers."""
 
-import collections
 import multiprocessing
 import os
 import pickle
@@ -115,9 +114,9 @@ class WorkerPrefetch(Prefetch):
             ) from error
         if errors := [share for share in shares if isinstance(share, bytes)]:
             raise pickle.loads(errors[0])
-        batches, counts = zip(*shares, strict=True)
+        batches, tallies = zip(*shares, strict=True)
         batch = {key: np.concatenate([np.asarray(each[key]) for each in batches]) for key in batches[0]}
-        return self._finish((batch, sum(map(collections.Counter, counts), collections.Counter())))
+        return self._finish((batch, *tallies))
 
     def close(self, wait: bool = True) -> None:
         def stop() -> None:

@@ -37,7 +37,9 @@ class Pooled:
         draws = -((lane - count) // lanes)  # Each lane's, in an epoch.
         staggered = run - lane % phases * run // phases
         # A lane that is too short to gain from staggering is cut no more often than it must be.
-        self._heads = np.select([draws <= run, draws < 2 * run], [draws, np.maximum(staggered, draws - run)], staggered)
+        self._heads = np.select(
+            [draws <= run, draws <= 2 * run], [draws, np.maximum(staggered, draws - run)], staggered
+        )
         self._whole, self._tails = np.divmod(draws - self._heads, run)
         self._first_whole = starts_of(self._whole)
         # Runs are numbered with the heads first, then the tails (some of which are empty), then the whole ones.

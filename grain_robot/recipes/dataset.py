@@ -1,10 +1,11 @@
 """One dataset of a run: its source, and the anchors that its filters kept."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,18 @@ from grain_robot import arguments
 from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.episodes.base import Filter, kept_by
-from grain_robot.episodes.derive import Derivation, derive
+from grain_robot.episodes.derive import Derivation
 from grain_robot.episodes.filters import Episodes, listed_episodes
-from grain_robot.errors import ConfigError, DatasetError, may_pass
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, abridged, may_pass
 from grain_robot.order.anchors import Anchors
 from grain_robot.order.samplers import Draws, EpisodeDraws, Sampler
+from grain_robot.order.weights import WeightedDraws
+from grain_robot.recipes.edits import Edits
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
 from grain_robot.sources.opening import refuse_lost
+from grain_robot.sources.views import SourceView
 
 _log = logging.getLogger("grain_robot")
 _DRAWS_IN_A_DIGEST = 1024
@@ -31,24 +35,30 @@ _DRAWS_IN_A_DIGEST = 1024
 class Dataset:
     stored: EpisodeSource
     source: EpisodeSource  # with derived fields
-    example: int  # An episode in use, which shows a derived field's shape and type.
     anchors: Anchors
     report: str  # What each filter kept.
     draws: Draws | None = None
     batch_size: int = 32  # For trying a function that cannot take a batch of one.
+    edits: Edits = dataclasses.field(default_factory=Edits)
+    earlier: Sequence["Dataset"] = ()  # The dataset as it was before each `Grow`.
+    on_damage: str | None = None  # `mask`, `redraw`, or None to raise.
+    max_damage: float = 0.0
+    lost: Sequence[int] = ()  # Those of the chosen episodes that were known at opening to be unreadable.
 
     @classmethod
-    def open(cls, stored: EpisodeSource, episodes: Any = None) -> "Dataset":
+    def open(cls, stored: EpisodeSource, episodes: Any = None, edits: Any = None) -> "Dataset":
         """An anchor at every step of all episodes, or of those that the setting `episodes` lists."""
         name, lengths = access.name_of(stored), stored.episode_lengths
-        listed = None if episodes is None else listed_episodes(episodes, stored)
-        wanted = range(len(lengths)) if listed is None else sorted(listed)
-        refuse_lost(stored, wanted)
-        example = next((episode for episode in wanted if lengths[episode]), None)
-        if example is None:
-            raise ConfigError(f"No sample is left: the {len(wanted)} episodes chosen from {name} have no steps.")
         report = f"{name}: {len(lengths)} episodes and {len(stored)} steps"
-        dataset = cls(stored, stored, example, Anchors.everywhere(lengths), report)
+        listed = None if episodes is None else listed_episodes(episodes, stored)
+        dataset = cls(
+            stored, stored, Anchors.everywhere(lengths), report, edits=Edits.checked(edits, name, len(lengths))
+        )
+        wanted = range(len(lengths)) if listed is None else sorted(listed)
+        dataset = dataclasses.replace(dataset, lost=[each for each in wanted if each in access.info_of(stored).lost])
+        if not any(lengths[episode] for episode in wanted):
+            refuse_lost(stored, wanted)
+            raise ConfigError(f"No sample is left: the {len(wanted)} episodes chosen from {name} have no steps.")
         return dataset if listed is None else dataset.filtered(Episodes(listed))
 
     @property
@@ -59,11 +69,71 @@ class Dataset:
         """Samples in an epoch."""
         return len(self.anchors if self.draws is None else self.draws)
 
+    @property
+    def spared(self) -> set[int]:
+        """The episodes that start-up and the checks of states do not read, as their files may be unreadable."""
+        return self.edits.excluded.union(self.lost)
+
+    def guarded(self, on_damage: str | None = None, max_damage: float = 0.0) -> "Dataset":
+        """Refuses the lost episodes that are neither excluded nor left to `on_damage`. A missing file is not damage."""
+        reasons, lost = access.info_of(self.stored).lost, sorted(set(self.lost) - self.edits.excluded)
+        refuse_lost(self.stored, [each for each in lost if on_damage is None or " is missing" in reasons[each]])
+        if lost:
+            _log.warning("%s The episodes %s count as damaged.", reasons[lost[0]], abridged(lost))
+        return dataclasses.replace(self, on_damage=on_damage, max_damage=max_damage)
+
+    def log_damage(self, error: DatasetError) -> None:
+        """Once for each damaged record, or lost episode."""
+        case = (error.field, error.episode, error.step) if isinstance(error, DamagedRowError) else error.episode
+        if case not in self._logged:
+            self._logged.add(case)
+            _log.warning("%s Such samples are %s.", error, "masked" if self.on_damage == "mask" else "drawn again")
+
+    def some_samples(self, count: int) -> np.ndarray:
+        """The numbers of a few samples of an epoch, to try stages on."""
+        if self.spared and self.draws is None:
+            numbers = evenly_spaced(len(self), 64 * count)
+            if len(usable := numbers[~np.isin(self.anchors.take(numbers)[0], list(self.spared))]):
+                return usable[evenly_spaced(len(usable), count)]
+        return evenly_spaced(len(self), count)
+
     def derived(self, derivations: Sequence[Derivation]) -> "Dataset":
-        return dataclasses.replace(self, source=derive(self.source, derivations, self.example))
+        source, is_needed = self.source, np.zeros(len(self.source.episode_lengths), bool)
+        is_needed[self.anchors.episodes] = True
+        if is_needed.sum() > is_needed[list(self.spared)].sum():
+            is_needed[list(self.spared)] = False
+        for each in derivations:
+            source = each._applied(source, is_needed)
+        return dataclasses.replace(self, source=source)
+
+    def with_only(self, count: int) -> "Dataset":
+        """The dataset as it was with its first episodes, before any sampler."""
+        first = np.arange(count)
+        anchors = self.anchors.in_episodes(first)
+        if not len(anchors):
+            raise ConfigError(f"{self.name}: R.Grow(had={count}) leaves no sample before the growth. {self.report}.")
+        return dataclasses.replace(self, source=SourceView(self.source, first), anchors=anchors, draws=None, earlier=())
+
+    def at(self, position: int) -> "Dataset":
+        """The dataset as it was for the sample before a position."""
+        later = (each for (start, _), each in zip(self.edits.growths, self.earlier, strict=False) if position <= start)
+        return next(later, self)
+
+    @contextlib.contextmanager
+    def _before_the_run(self, stage: str) -> Iterator[None]:
+        try:
+            yield
+        except DatasetError as error:
+            if self.on_damage or self.spared:
+                error.add_note(
+                    f"This was read for {stage}, which decides the whole stream, so neither on_damage nor Exclude can "
+                    "pass over it. Repair the file, or start a new run without the episode, by setting `episodes`."
+                )
+            raise
 
     def filtered(self, filter_: Filter) -> "Dataset":
-        kept = kept_by(filter_, self.anchors, self.source)
+        with self._before_the_run(filter_._label()):
+            kept = kept_by(filter_, self.anchors, self.source)
         report = (
             f"{self.report}; {filter_._label()} kept {len(kept.distinct_episodes())} episodes and {len(kept)} steps"
         )
@@ -72,7 +142,8 @@ class Dataset:
         return dataclasses.replace(self, anchors=kept, report=report)
 
     def sampled(self, sampler: Sampler) -> "Dataset":
-        draws = sampler.bind(self.anchors, self.source)
+        with self._before_the_run(repr(sampler)):
+            draws = sampler.bind(self.anchors, self.source)
         if not isinstance(draws, Draws) or isinstance(draws, np.ndarray):
             raise ConfigError(
                 f"{sampler!r}: bind() must return an object with __len__ and take(numbers, keys), not {draws!r:.80}."
@@ -94,31 +165,43 @@ class Dataset:
     def log(self) -> None:
         _log.info("%s.", self.report)
 
-    def fingerprint(self) -> tuple[dict[str, Any], dict[str, DatasetError]]:
+    def fingerprint(self, also_spared: Iterable[int] = ()) -> tuple[dict[str, Any], dict[str, DatasetError]]:
         """What a saved state holds, and the fields that it lacks for now. The method is fixed.
 
         A field that cannot be read must not keep a run from saving its state, so it is left out, and tried again the
         next time.
         """
         episodes, steps, _ = self.anchors.take(evenly_spaced(len(self.anchors)))
+        is_spared = np.isin(episodes, [*self.spared, *also_spared])
+        unchecked, episodes, steps = np.unique(episodes[is_spared]).tolist(), episodes[~is_spared], steps[~is_spared]
+        digests = self._digests.setdefault(tuple(unchecked), {})
         last_steps = self.stored.episode_lengths[episodes] - 1
         rows = access.episode_starts(self.stored)[episodes] + np.minimum(steps, last_steps)
         names, failures = identifying_fields(self.stored), {}
-        for name in [name for name in names if name not in self._digests]:
+        for name in [name for name in names if name not in digests]:
             try:
-                self._digests[name] = numeric_digest(self.stored, name, rows)
+                digests[name] = numeric_digest(self.stored, name, rows)
             except DatasetError as error:
                 failures[name] = error
                 if access.info_of(self.stored).remote and may_pass(error):  # Each further field would wait as long.
-                    failures |= {each: error for each in names if each not in self._digests}
+                    failures |= {each: error for each in names if each not in digests}
                     break
-        found = {"samples": len(self), "anchors": len(self.anchors), "anchors_digest": self._anchors_digest}
-        fields = {name: self._digests[name] for name in names if name in self._digests}
+        found: dict[str, Any] = {
+            "samples": len(self),
+            "anchors": len(self.anchors),
+            "anchors_digest": self._anchors_digest,
+        }
+        fields = {name: digests[name] for name in names if name in digests}
+        found |= {"unchecked": unchecked} if unchecked else {}
         return found | {"fields": fields} | self._sampler_digest, failures
 
     @functools.cached_property
-    def _digests(self) -> dict[str, str]:
+    def _digests(self) -> dict[tuple[int, ...], dict[str, str]]:
         return {}
+
+    @functools.cached_property
+    def _logged(self) -> set[object]:
+        return set()
 
     @functools.cached_property
     def _anchors_digest(self) -> str:
@@ -129,6 +212,8 @@ class Dataset:
         # Version 1 knows the draws of `rewind` by their number alone. Any other sampler is known by what it draws.
         if self.draws is None or isinstance(self.draws, EpisodeDraws):
             return {}
+        if isinstance(self.draws, WeightedDraws):
+            return {"sampler": self.draws.digest}
         probes = np.arange(_DRAWS_IN_A_DIGEST)
         numbers = np.array([probe * len(self) // len(probes) for probe in probes.tolist()])
         return {

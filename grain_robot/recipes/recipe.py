@@ -35,7 +35,9 @@ class Recipe:
         sampler: Draws from the anchors. None visits each one once an epoch.
         readers: Turn anchors into the keys of a batch, such as `Chunk`.
         transforms: Change the batch: transforms, or functions of a nested batch.
-        on_damage: What a damaged record does. None and `raise` raise an error; a loader refuses the other two.
+        on_damage: What a damaged record does. None and `raise` raise an error. `redraw` puts another sample in its
+            place. `mask` makes it zeros, with `valid` False, which suits evaluation.
+        max_damage: With those two, a process raises once more than this share of its samples were damaged. None is 0.1.
 
     Example:
         R.Recipe(filters=[T.Trim(end=1)], readers=[R.Chunk("state"), R.Chunk("next_state", "state", window=1)])
@@ -47,6 +49,7 @@ class Recipe:
     readers: Sequence[Reader] = ()
     transforms: Sequence[Transform | RandomTransform | Callable[..., Any]] = ()
     on_damage: Literal["raise", "mask", "redraw"] | None = None
+    max_damage: float | None = None
 
     def __post_init__(self) -> None:
         for setting in (*_LISTS, "transforms"):
@@ -64,6 +67,8 @@ class Recipe:
         if self.on_damage is not None:
             policy = arguments.choice("on_damage", self.on_damage, ("raise", "mask", "redraw"))
             object.__setattr__(self, "on_damage", policy)
+        if self.max_damage is not None:
+            arguments.number("max_damage", self.max_damage, 0, 1)
         keys = collections.Counter(each.key for each in self.readers if isinstance(each, Chunk | Computed))
         if twice := [repr(key) for key, count in keys.items() if count > 1]:
             raise ConfigError(f"The key {abridged(twice)} is given twice. Give one of its readers another key.")
@@ -72,7 +77,7 @@ class Recipe:
         if not isinstance(other, Recipe):
             return NotImplemented
         joined = {setting: (*getattr(self, setting), *getattr(other, setting)) for setting in (*_LISTS, "transforms")}
-        for setting in ("sampler", "on_damage"):
+        for setting in ("sampler", "on_damage", "max_damage"):
             ours, theirs = getattr(self, setting), getattr(other, setting)
             if ours is not None and theirs is not None:
                 raise ConfigError(f"Both recipes set {setting}: {ours!r} and {theirs!r}. Leave one of them None.")

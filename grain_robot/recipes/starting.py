@@ -1,5 +1,6 @@
 """The ways to start a chain: from a source, from a recipe, and from other chains."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from grain_robot.recipes.chain import Chain
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.nodes.anchors import AnchorNode
 from grain_robot.recipes.nodes.combine import CombineNode, MixNode, samples_in_a_pass
+from grain_robot.recipes.nodes.grow import GrowNode
+from grain_robot.recipes.nodes.guard import BlankNode, GuardNode
 from grain_robot.recipes.nodes.pooled import HoldNode, pool_in
 from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.recipes.nodes.reorder import contiguous_in
@@ -23,6 +26,7 @@ from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath, open_source
 
 _LARGEST_WEIGHT = 1e100
+_DEFAULT_MAX_DAMAGE = 0.1
 
 
 def anchors(source: DatasetPath, derived: Sequence[Derivation] = ()) -> Chain:
@@ -39,7 +43,7 @@ def anchors(source: DatasetPath, derived: Sequence[Derivation] = ()) -> Chain:
         ds = R.anchors(source).filter(T.Trim(end=1)).seed(7).shuffle().repeat().map(R.Chunk("action", window=range(16)))
     """
     stored = source if isinstance(source, EpisodeSource) else open_source(source)
-    return _start(Dataset.open(stored).derived(Recipe(derived=derived).derived))
+    return _start(Dataset.open(stored).guarded().derived(Recipe(derived=derived).derived))
 
 
 def _start(dataset: Dataset) -> Chain:
@@ -48,11 +52,10 @@ def _start(dataset: Dataset) -> Chain:
 
 def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Chain:
     """A recipe's chain over one dataset. `order` adds what comes between anchors and readers, such as the shuffle."""
-    if recipe.on_damage not in (None, "raise"):
-        raise ConfigError(
-            f"on_damage={recipe.on_damage!r} is not supported: a damaged record always raises an error. Leave its "
-            "episode out with `episodes`."
-        )
+    policy = None if recipe.on_damage == "raise" else recipe.on_damage
+    if policy is None and recipe.max_damage is not None:
+        raise ConfigError("max_damage needs on_damage='mask' or 'redraw'. Otherwise the first damaged record raises.")
+    dataset = dataset.guarded(policy, _DEFAULT_MAX_DAMAGE if recipe.max_damage is None else recipe.max_damage)
     if not recipe.readers:
         raise ConfigError(
             f"The recipe has no readers, such as gr.recipes.Chunk(key, field). {dataset.name} has the fields "
@@ -61,12 +64,35 @@ def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Cha
     chain: Any = _start(dataset.derived(recipe.derived))
     for each in recipe.filters:
         chain = chain.filter(each)
-    chain._node.datasets[0].log()
+    dataset = chain._node.datasets[0]
+    dataset.log()
+    if dataset.edits.exclusions and dataset.edits.excluded.issuperset(dataset.anchors.distinct_episodes().tolist()):
+        raise ConfigError(
+            f"edits exclude every episode of {dataset.name} that has samples. To stop using one dataset of a mixture, "
+            "give it the weight 0 with `changes`."
+        )
+    earlier = [_sampled_and_read(recipe, _start(dataset.with_only(had)), order) for _, had in dataset.edits.growths]
+    if earlier:
+        dataset = dataclasses.replace(dataset, earlier=[each._node.datasets[0] for each in earlier])
+        chain = Chain(AnchorNode(dataset, "grown()", chain._node), [chain])
+    chain = _sampled_and_read(recipe, chain, order)
+    if earlier:
+        chain = Chain(GrowNode([each._node for each in (*earlier, chain)]), [chain])
+    chain = with_transforms(chain, recipe.transforms)
+    return Chain(BlankNode(chain._node), [chain]) if policy == "mask" else chain
+
+
+def _sampled_and_read(recipe: Recipe, chain: Chain, order: Callable[[Chain], Any]) -> Chain:
+    dataset = chain._node.datasets[0]
     chain = order(chain if recipe.sampler is None else chain.sample(recipe.sampler))
+    if contiguous_in(chain._node) and (dataset.edits.listed or dataset.on_damage == "redraw"):
+        raise ConfigError(
+            "A contiguous order follows episodes, so it takes neither edits nor a redraw. It can mask damage."
+        )
     chain = Chain(ReadNode(chain._node, recipe.readers), [chain])
     if pool := pool_in(chain._node):
         chain = Chain(HoldNode(chain._node, pool), [chain])
-    return with_transforms(chain, recipe.transforms)
+    return Chain(GuardNode(chain._node), [chain]) if dataset.on_damage or dataset.edits.exclusions else chain
 
 
 def with_transforms(chain: Any, transforms: Any) -> Chain:
@@ -125,17 +151,18 @@ def mixture(members: Sequence[Chain], weights: Any, changes: Any, seed: int | No
     for member in members:
         require_one_dataset(member)
 
-    def scaled(setting: str, given: Any) -> list[int]:
-        numbers = _weights(setting, given, len(nodes))
+    def scaled(setting: str, given: Any, position: int) -> list[int]:
+        """A dataset that grows counts by its size where the weights begin, so that growth changes no earlier sample."""
+        sizes = [len(e.datasets[0].at(position + 1)) if e.datasets[0].earlier else samples_in_a_pass(e) for e in nodes]
         return whole_weights(
-            [w * samples_in_a_pass(node) ** size_power for w, node in zip(numbers, nodes, strict=True)]
+            [w * size**size_power for w, size in zip(_weights(setting, given, len(nodes)), sizes, strict=True)]
         )
 
-    later = {
-        arguments.integer("A position in changes", position, 0, LAST_POSITION): scaled(f"changes[{position}]", each)
-        for position, each in arguments.mapping("changes", changes).items()
-    }
-    node = MixNode(nodes, scaled("weights", weights), later, seed)
+    later = {}
+    for position, each in arguments.mapping("changes", changes).items():
+        start = arguments.integer("A position in changes", position, 0, LAST_POSITION)
+        later[start] = scaled(f"changes[{position}]", each, start)
+    node = MixNode(nodes, scaled("weights", weights, 0), later, seed)
     node.log()
     return Chain(node, members)
 

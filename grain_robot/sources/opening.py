@@ -111,7 +111,8 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
         raise DatasetError(
             f"{access.info_of(source).lost[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or "
             "train without them: `grain-robot validate --good-episodes good.json` writes the list for "
-            "`config.episodes`."
+            "`config.episodes`. A run that has begun takes R.Exclude in `config.edits` instead.",
+            episode=lost[0],
         )
 
 

@@ -31,8 +31,9 @@ def compute_stats(config: ConfigDict, keys: Sequence[str], *, dataset: int | Non
     """Statistics of the batch's keys, as the model sees them: after filters, chunking and transforms.
 
     Every anchor counts once, or with a sampler every draw of one epoch, with all the steps of its window, padding
-    included. No stored image is read; transforms get black ones, so a key computed from pixels describes those.
-    The mean and std are exact. A quantile is within `min(max - min, 20 std) / 8192` of the true one.
+    included. Excluded episodes and damaged samples do not count. No stored image is read; transforms get black ones, so
+    a key computed from pixels describes those. The mean and std are exact. A quantile is within `min(max - min, 20 std)
+    / 8192` of the true one.
 
     Args:
         config: Any config. A mixture's datasets count by the weights that it starts with.
@@ -63,6 +64,10 @@ def compute_stats(config: ConfigDict, keys: Sequence[str], *, dataset: int | Non
 
         moments: dict[str, Moments] = {}
         feed(moments)
+        if not moments:
+            raise DatasetError(
+                f"Every sample of {abridged(each.name for each in stream.datasets)} is damaged or excluded."
+            )
         histograms = {key: Histogram(each) for key, each in moments.items()}
         feed(histograms)
     stats = {}
@@ -105,7 +110,10 @@ def _batches(stream: Stream, number: int, keys: Sequence[str], size: int) -> Ite
     def make(start: int) -> tuple[int, Flat]:
         numbers = np.arange(start, min(start + at_once, count))
         batch = stream.node.take(numbers, dataset=number, blank_images=True, target=target).as_batch()
-        return len(numbers), {key: _vectors(batch, stream.spec, key, stream.datasets[number].name) for key in keys}
+        if not (valid := batch["valid"]).all():  # Samples that are damaged, or of an excluded episode.
+            batch = {key: value[valid] for key, value in batch.items() if key in keys or value.ndim < 4}
+        name = stream.datasets[number].name
+        return len(numbers), {key: _vectors(batch, stream.spec, key, name) for key in keys if valid.any()}
 
     starts = range(0, count, at_once)
     prefetch = Prefetch(make, starts, size, size + 1)

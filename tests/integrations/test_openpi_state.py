@@ -60,7 +60,7 @@ def test_a_run_goes_on_after_the_saved_step_with_any_batch_size(config):
 
 def test_other_data_is_refused_unless_start_step_is_given(config):
     train(config, 0, 2)
-    with pytest.raises(gr.StateError, match=r"2/assets/grain_robot_state.json.*other anchors.*start_step=3"):
+    with pytest.raises(gr.StateError, match=r"2/assets/grain_robot_state.json.*start_step=3.*other anchors"):
         loader_of(config, [90])
     assert next_row(iter(loader_of(config, [90], start_step=3))) == 12
 

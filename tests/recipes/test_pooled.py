@@ -95,7 +95,7 @@ class Logged(Numbers):
 
 def test_workers_share_the_lanes(tmp_path):
     config = pooled(drawing(Logged([300, 340], tmp_path), batch_size=16, num_epochs=1), 8, 16)
-    found = join(gr.make_loader(having(config, num_workers=3)))
+    found = join(gr.make_loader(having(config, num_workers=2)))
     assert sorted(int(row) for file in tmp_path.iterdir() for row in file.read_text().split()) == list(range(640))
     assert_same(found, directly(config, 640))
 

@@ -206,7 +206,6 @@ def test_a_wrong_argument_fails_in_the_constructor(make):
         ({"readers": [Ends(), Ends()]}, "given twice"),
         ({"readers": [R.Chunk("image", window=T.Window([1], "zero"), fill=-1)]}, "cannot hold fill"),
         ({"readers": []}, "no readers"),
-        ({"on_damage": "mask"}, "on_damage='mask' is not supported"),
         ({"transforms": [T.Rename({"nope": "x"})]}, "Unknown key 'nope'"),
         ({"transforms": [lambda batch: batch, T.Drop(["nope"])]}, "Unknown key 'nope'"),
         ({"transforms": [T.Drop(["row"]), T.AddNoise("row", 1)]}, "Unknown key 'row'"),

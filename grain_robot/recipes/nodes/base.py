@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from grain_robot import threads
 from grain_robot.batch.per_sample import stack_samples
 from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.spec import OWN_KEYS, Spec
@@ -17,10 +18,10 @@ from grain_robot.errors import ConfigError, DatasetError, without_stopping
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.nodes.ahead import Turn
 from grain_robot.sources.frame_cache.cache import FrameCache
-from grain_robot.sources.identity import evenly_spaced
 
 T = TypeVar("T")
 _LAP_STRIDE = 0x1E3779B97F4A7C15  # Large and odd, so that the positions of different laps, which wrap, do not meet.
+_LARGE_BYTES = 16 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Request:
     frame_caches: Sequence[FrameCache | None] = ()  # by dataset
     tally: Tally = dataclasses.field(default_factory=Tally)
     turn: Turn | None = None  # Set while the indices come in the order of an iterator's batches.
+    draws_before: Callable[[int], int] = int  # How many samples this dataset gives before a position of the whole run.
+
+    def at(self, where: np.ndarray) -> "Request":
+        """The request for some of the indices."""
+        laps, positions = (None if each is None else each[where] for each in (self.laps, self.positions))
+        return dataclasses.replace(self, valid=self.valid[where], laps=laps, positions=positions)
 
 
 @dataclasses.dataclass
@@ -65,6 +72,30 @@ class Samples:
         return self.elements is not None and len(self.elements) == 1 and self.elements[0] is None
 
 
+class Piece(NamedTuple):
+    """The samples at `places` are to go to `where` in a batch."""
+
+    where: np.ndarray
+    samples: Samples
+    places: np.ndarray
+
+
+def assembled(pieces: Sequence[Piece], size: int) -> Samples:
+    """A new batch from pieces of one layout."""
+    model = pieces[0].samples.batch
+    batch: Flat = {key: threads.empty((size, *value.shape[1:]), value.dtype) for key, value in model.items()}
+    labels = np.empty(size, np.int64)
+    for where, samples, places in pieces:
+        labels[where] = samples.labels[places]
+        for key, value in samples.batch.items():
+            if value[:1].nbytes < _LARGE_BYTES:
+                batch[key][where] = value[places]
+                continue
+            for slot, place in zip(where.tolist(), places.tolist(), strict=True):  # An index array would copy twice.
+                batch[key][slot] = value[place]
+    return Samples(batch, labels)
+
+
 def own_keys(batch: Flat) -> Flat:
     return {key: batch[key] for key in OWN_KEYS}
 
@@ -87,7 +118,7 @@ def own_key_error(stage: object, key: str) -> ConfigError:
 def first_readable(dataset: Dataset, use: Callable[[np.ndarray], T]) -> T:
     """`use([number])` for one sample of a dataset. One damaged record does not keep a run from starting."""
     errors = []
-    for number in evenly_spaced(len(dataset), 4)[:, None]:
+    for number in dataset.some_samples(4)[:, None]:
         try:
             return use(number)
         except DatasetError as error:
@@ -181,7 +212,10 @@ class Node:
         """Runs the chain that ends at this node. `options` are those of a `Request`."""
         valid = np.ones(len(indices), bool) if valid is None else valid
         request = Request(self.seed or 0, valid, frame_caches=self.frame_caches, **options)
-        return without_stopping(self.evaluate, indices, request)
+        samples = without_stopping(self.evaluate, indices, request)
+        for case in () if "tally" in options else request.tally.damage:  # Otherwise the caller reports it.
+            self.datasets[case.dataset].log_damage(case.error)
+        return samples
 
     def take_in_order(self, dataset: int, numbers: np.ndarray, blank_images: bool = True) -> Samples:
         """These samples of one dataset's epoch, unshuffled."""

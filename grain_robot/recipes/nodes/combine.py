@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,9 @@ class CombineNode(Node, abc.ABC):
     def _picks(self, positions: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """For each position, a dataset and an index into that dataset's chain."""
 
+    def _draws_before(self, seed: int, dataset: int, position: int) -> int:
+        raise AssertionError("Only a mixture may have a dataset that grows.")
+
     @abc.abstractmethod
     def shares(self, position: int) -> list[tuple[int, list[float]]]:
         """The datasets' shares from the start, and from each change before a position."""
@@ -92,6 +95,7 @@ class CombineNode(Node, abc.ABC):
                 laps=None,
                 positions=positions[where],
                 valid=request.valid[where],
+                draws_before=functools.partial(self._draws_before, request.seed, dataset),
             )
             return self.own_members[dataset].evaluate(draws[where], own)
 
@@ -191,6 +195,7 @@ class MixNode(CombineNode):
         self._weights, self._changes = weights, changes
         self._segments = [(0, weights), *sorted(changes.items())]
         self._orders: dict[int, Mix] = {}  # by seed, which a later stage may be the first to give
+        self._drawn: dict[tuple[int, int], np.ndarray] = {}  # by seed, and the position of a dataset's growth
 
     def _order(self, seed: int) -> Mix:
         if seed not in self._orders:
@@ -206,7 +211,15 @@ class MixNode(CombineNode):
 
     def epochs(self, position: int, seed: int) -> list[float]:
         drawn = self._order(seed).drawn(position).tolist()
-        return [draws / samples_in_a_pass(member) for draws, member in zip(drawn, self.own_members, strict=True)]
+        return [
+            epochs_in(member, drawn[number], functools.partial(self._draws_before, seed, number))
+            for number, member in enumerate(self.own_members)
+        ]
+
+    def _draws_before(self, seed: int, dataset: int, position: int) -> int:
+        if (seed, position) not in self._drawn:
+            self._drawn[seed, position] = self._order(seed).drawn(position)
+        return int(self._drawn[seed, position][dataset])
 
     def log(self) -> None:
         lines = []
@@ -232,6 +245,10 @@ class ConcatNode(CombineNode):
 
     def __init__(self, members: Sequence[Node], seed: int, shuffle: bool) -> None:
         super().__init__(members, seed)
+        if grown := [dataset.name for dataset in self.datasets if dataset.earlier]:
+            raise ConfigError(
+                f"{grown[0]} cannot have a Grow in a concatenation, whose epochs are of all its datasets."
+            )
         self._sizes = [samples_in_a_pass(member) for member in members]
         self._starts, self.shuffles = starts_of(self._sizes), shuffle
         self.length = self.epoch_length = sum(self._sizes)
@@ -268,6 +285,15 @@ def read_in_members(node: Node, reader: Reader) -> Node:
         assert node.parent is not None
         other.parent, other.is_bare = read_in_members(node.parent, reader), False
     return other
+
+
+def epochs_in(member: Node, draws: int, draws_before: Callable[[int], int] = int) -> float:
+    """The epochs in a dataset's first draws. If it has grown, each draw counts by the dataset's size at its time."""
+    dataset, epochs, start = member.datasets[0], 0.0, 0
+    for (position, _), earlier in zip(dataset.edits.growths, dataset.earlier, strict=True):
+        stop = min(draws_before(position), draws)
+        epochs, start = epochs + (stop - start) / len(earlier), stop
+    return epochs + (draws - start) / samples_in_a_pass(member)
 
 
 def samples_in_a_pass(member: Node) -> int:

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from grain_robot import threads
-from grain_robot.core.tree import Flat
 from grain_robot.order.pooled import Pooled
 from grain_robot.recipes.nodes.ahead import Job, Turn, finish
-from grain_robot.recipes.nodes.base import Node, Request, Samples
+from grain_robot.recipes.nodes.base import Node, Piece, Request, Samples, assembled
 from grain_robot.recipes.nodes.reorder import ReorderNode
 from grain_robot.sources.rows import expand, groups, starts_of
 
 _RUNS_A_JOB = 8  # Enough to spread a read's fixed costs, and few enough for several threads to share a batch's runs.
-_LARGE_BYTES = 16 << 10
 _LAPS_A_DATASET = 1 << 40
 
 
@@ -86,21 +84,27 @@ class HoldNode(Node):
         # A mixture's position for a later sample of a run is not known, so readers draw by the dataset's own indices.
         laps = np.full(len(indices), request.dataset * _LAPS_A_DATASET) + (0 if request.laps is None else request.laps)
         own = dataclasses.replace(request, positions=None, laps=laps, turn=None)
-        if request.turn is None or not request.valid.all():  # The samples that fill up a last batch need no runs.
+        if request.turn is None or not request.valid.any():
             return self.parent.evaluate(indices, own)
+        if not request.valid.all():  # The samples that fill up a last batch need no runs.
+            parts = np.flatnonzero(request.valid), np.flatnonzero(~request.valid)
+            pieces = [
+                Piece(each, self.evaluate(indices[each], request.at(each)), np.arange(len(each))) for each in parts
+            ]
+            return assembled(pieces, len(indices))
         runs = self._runs_of(indices, own, request.turn)
         jobs = list(dict.fromkeys(run.job for run in runs))
         finish(jobs)
         numbers = {job: number for number, job in enumerate(jobs)}
         firsts, offsets, owners = np.array([(run.first, run.offset, numbers[run.job]) for run in runs]).T
         places = offsets + (indices - firsts) // self.pool.lanes
-        parts = []
+        pieces = []
         for owner, where in groups(owners):
             if (samples := jobs[owner].result) is None:
-                parts.append((where, self._read(indices[where], own), np.arange(len(where))))
+                pieces.append(Piece(where, self._read(indices[where], own), np.arange(len(where))))
             else:
-                parts.append((where, samples, places[where]))
-        return _assembled(parts, len(indices))
+                pieces.append(Piece(where, samples, places[where]))
+        return assembled(pieces, len(indices))
 
     def _read(self, indices: np.ndarray, request: Request) -> Samples:
         assert request.laps is not None
@@ -127,22 +131,6 @@ class HoldNode(Node):
 
     def __str__(self) -> str:
         return "hold_runs()"
-
-
-def _assembled(parts: list[tuple[np.ndarray, Samples, np.ndarray]], size: int) -> Samples:
-    """Each part is `(where, samples, places)`: `samples[places]` go to `where` in a new batch."""
-    model = parts[0][1].batch
-    batch: Flat = {key: threads.empty((size, *value.shape[1:]), value.dtype) for key, value in model.items()}
-    labels = np.empty(size, np.int64)
-    for where, samples, places in parts:
-        labels[where] = samples.labels[places]
-        for key, value in samples.batch.items():
-            if value[:1].nbytes < _LARGE_BYTES:
-                batch[key][where] = value[places]
-                continue
-            for slot, place in zip(where.tolist(), places.tolist(), strict=True):  # An index array would copy twice.
-                batch[key][slot] = value[place]
-    return Samples(batch, labels)
 
 
 def pool_in(last: Node) -> PoolNode | None:

@@ -33,8 +33,9 @@ class ReadNode(Node):
 
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
         samples = self.parent.evaluate(indices, request)
-        if samples.is_dropped:
-            return samples
+        return samples if samples.is_dropped else self.read(samples, indices, request)
+
+    def read(self, samples: Samples, indices: np.ndarray, request: Request) -> Samples:
         batch, keys = samples.as_batch(), random_keys(indices, request, self.later_seed)
         episodes, steps = (batch[key].astype(np.int64) for key in ("origin/episode", "origin/step"))
         cache = request.frame_caches[request.dataset] if request.frame_caches else None
@@ -53,11 +54,13 @@ class ReadNode(Node):
         for name in self.fields_read():
             access.readable_field(self.datasets[0].source, name)
             missing = access.info_of(self.datasets[0].source).missing.get(name, {})
-            if missing and (used := np.intersect1d(list(missing), self.datasets[0].anchors.episodes).tolist()):
+            wanted = sorted(missing.keys() - self.datasets[0].edits.excluded)
+            if wanted and (used := np.intersect1d(wanted, self.datasets[0].anchors.episodes).tolist()):
                 raise DatasetError(
                     f"{missing[used[0]]} The episodes numbered {abridged(used)} lack {name!r}. Fetch the file "
                     "again, or train without them: `grain-robot validate PATH --good-episodes good.json` writes the "
-                    "list for `config.episodes`."
+                    "list for `config.episodes`. A run that has begun takes R.Exclude in `config.edits` instead.",
+                    episode=used[0],
                 )
 
     def __str__(self) -> str:

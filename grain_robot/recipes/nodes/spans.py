@@ -87,8 +87,11 @@ class Spans:
             threads.for_each(Job.run, following.reads[place :: self._count])
         if span.join.result is None:
             return None
-        for name, count in span.tally.counts.items() if place == 0 else ():
-            request.tally.add(name, count)
+        start = ahead.starts[request.turn.number]
+        request.tally.damage += [
+            case for case in span.tally.damage if start <= case.position <= start + ahead.slots[-1]
+        ]
+        request.tally.lookups += span.tally.lookups if place == 0 else []
         part, samples = slice(place * len(ahead.slots), (place + 1) * len(ahead.slots)), span.join.result
         return Samples({key: _copy(value[part]) for key, value in samples.batch.items()}, samples.labels[part])
 

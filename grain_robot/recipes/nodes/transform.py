@@ -40,7 +40,6 @@ from grain_robot.recipes.nodes.base import (
     random_keys,
     with_own_keys,
 )
-from grain_robot.sources.identity import evenly_spaced
 
 _log = logging.getLogger("grain_robot")
 _SAMPLES_COMPARED = 5
@@ -184,7 +183,7 @@ class TransformNode(ChangeNode):
             self._stage.refuse_if_samples_interact(self._some_samples())
 
     def _some_samples(self) -> Flat:
-        numbers = evenly_spaced(len(self.datasets[0]), _SAMPLES_COMPARED)
+        numbers = self.datasets[0].some_samples(_SAMPLES_COMPARED)
         try:
             return self.parent.take_in_order(0, numbers, blank_images=False).as_batch()
         except DatasetError:  # A damaged record does not keep a run from starting.

@@ -1,0 +1,43 @@
+"""An iterator's count of the damaged samples that it has met, and the limit on their share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from grain_robot.core.tally import Damage
+from grain_robot.core.tree import Flat
+from grain_robot.errors import DatasetError
+from grain_robot.recipes.dataset import Dataset
+
+_FEWEST_SAMPLES = 1000  # A share of fewer would be mostly chance.
+
+
+class DamageCount:
+    def __init__(self, datasets: Sequence[Dataset]) -> None:
+        self._datasets = datasets
+        self.is_counting = any(dataset.on_damage for dataset in datasets)
+        self.damaged, self._samples = np.zeros(len(datasets), np.int64), np.zeros(len(datasets), np.int64)
+
+    def add(self, batch: Flat, damage: Sequence[Damage]) -> None:
+        """Logs and counts a batch's damage. If that passes a limit, it raises, and the batch does not count."""
+        if not self.is_counting:
+            return
+        samples = self._samples + np.bincount(batch["origin/dataset"], minlength=len(self._datasets))
+        damaged = self.damaged.copy()
+        for case in damage:
+            self._datasets[case.dataset].log_damage(case.error)
+        for case in {
+            case.position: case for case in damage
+        }.values():  # A sample counts once, however often it is drawn.
+            damaged[case.dataset] += 1
+            dataset, error = self._datasets[case.dataset], case.error
+            if damaged[case.dataset] > dataset.max_damage * max(samples[case.dataset], _FEWEST_SAMPLES):
+                raise DatasetError(
+                    f"{dataset.name}: {damaged[case.dataset]} of this process's {samples[case.dataset]} samples were "
+                    f"damaged, which is over max_damage={dataset.max_damage:g}. Repair the data, exclude the episodes "
+                    f"with `edits`, or raise the recipe's max_damage. The last: {error}",
+                    file=error.file,
+                    episode=error.episode,
+                    step=error.step,
+                )
+        self.damaged, self._samples = damaged, samples

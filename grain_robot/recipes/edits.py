@@ -1,0 +1,116 @@
+"""Changes to one dataset in the middle of a run, which leave the stream before them as it was."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.core.stage import LAST_POSITION
+from grain_robot.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Exclude:
+    """From its position on, a sample that would come from one of these episodes is drawn again. No other sample moves.
+
+    Args:
+        episodes: Their numbers, as in `origin/episode` and in a `DatasetError`.
+
+    Example:
+        config.edits = {1_280_000: R.Exclude([17, 4203])}
+    """
+
+    episodes: Sequence[int]
+
+    def __post_init__(self) -> None:
+        numbers = {arguments.integer("Each episode to exclude", each) for each in arguments.as_tuple(self.episodes)}
+        object.__setattr__(self, "episodes", tuple(sorted(numbers)))
+
+    def __repr__(self) -> str:
+        return f"R.Exclude({list(self.episodes)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Grow:
+    """Until its position, the dataset is its first `had` episodes. There it starts a new epoch over all of them.
+
+    Example:
+        config.edits = {1_280_000: R.Grow(had=500)}
+    """
+
+    had: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "had", arguments.integer("Grow's had", self.had, 1))
+
+    def __repr__(self) -> str:
+        return f"R.Grow(had={self.had})"
+
+
+class Edits:
+    """One dataset's edits, in the order of their positions, which are those of the whole run."""
+
+    def __init__(self, listed: Iterable[tuple[int, Exclude | Grow]] = ()) -> None:
+        self.listed = sorted(listed, key=lambda each: (each[0], isinstance(each[1], Exclude)))
+        self.exclusions = [(position, edit.episodes) for position, edit in self.listed if isinstance(edit, Exclude)]
+        self.growths = [(position, edit.had) for position, edit in self.listed if isinstance(edit, Grow)]
+
+    @classmethod
+    def checked(cls, setting: Any, name: str, count: int) -> "Edits":
+        """The `edits` of a config whose dataset has this name and number of episodes."""
+        listed = []
+        for position, given in arguments.mapping("edits", setting).items():
+            for edit in arguments.as_tuple(given):
+                if not isinstance(edit, Exclude | Grow):
+                    raise ConfigError(
+                        f"edits[{position}] must be R.Exclude(episodes) or R.Grow(had), not {edit!r:.80}."
+                    )
+                listed.append((arguments.integer("A position in edits", position, 0, LAST_POSITION), edit))
+        edits = cls(listed)
+        if (highest := max(edits.excluded, default=0)) >= count:
+            raise ConfigError(f"edits exclude episode {highest}, but {name} has episodes 0 to {count - 1}.")
+        positions, sizes = [position for position, _ in edits.growths], [had for _, had in edits.growths]
+        if max(sizes, default=0) > count:
+            raise ConfigError(
+                f"edits say that {name} had {max(sizes)} episodes, but it has only {count}. Restore them."
+            )
+        if sizes != sorted(sizes) or len(set(positions)) < len(positions):
+            raise ConfigError(
+                f"Each Grow needs a position of its own, and no fewer episodes than the one before: {edits}."
+            )
+        return edits
+
+    @property
+    def excluded(self) -> set[int]:
+        """The episodes that are excluded at any position."""
+        return {episode for _, episodes in self.exclusions for episode in episodes}
+
+    def excluded_from(self, count: int) -> np.ndarray:
+        """For each episode, the first position at which it is excluded."""
+        firsts = np.full(count, np.iinfo(np.int64).max)
+        for position, episodes in reversed(self.exclusions):
+            firsts[[episode for episode in episodes if episode < count]] = position
+        return firsts
+
+    def before(self, position: int) -> list[dict[str, Any]]:
+        """What a state at this position holds."""
+        growths = [{"from": start, "had": had} for start, had in self.growths if start < position]
+        excluded: dict[int, set[int]] = {}
+        for start, episodes in self.exclusions:
+            excluded.setdefault(start, set()).update(episodes)
+        return growths + [
+            {"from": at, "exclude": sorted(each)} for at, each in excluded.items() if at < position and each
+        ]
+
+    @classmethod
+    def from_state(cls, saved: Iterable[Any]) -> "Edits":
+        return cls((each["from"], Grow(each["had"]) if "had" in each else Exclude(each["exclude"])) for each in saved)
+
+    def __str__(self) -> str:
+        """As a user would type them."""
+        by_position: dict[int, list[Exclude | Grow]] = {}
+        for position, edit in self.listed:
+            by_position.setdefault(position, []).append(edit)
+        return repr({position: edits if len(edits) > 1 else edits[0] for position, edits in by_position.items()})

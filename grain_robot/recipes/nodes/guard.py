@@ -1,0 +1,189 @@
+"""The nodes that keep excluded episodes and damaged records out of batches, and change no other sample."""
+
+import dataclasses
+
+import numpy as np
+
+from grain_robot.core.spec import blank_batch
+from grain_robot.core.tally import Damage
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError
+from grain_robot.recipes.nodes.base import Node, Piece, Request, Samples, assembled, random_keys
+from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.sources import access
+
+_MOST_DAMAGED_DRAWS = 32  # for one sample
+_MOST_DRAWS = 20_000  # for one sample, counting those from excluded episodes, which cost no read
+
+
+class GuardNode(Node):
+    """It comes after the readers. Its choices depend on the seed and the position alone, so hosts need not talk."""
+
+    parent: Node
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__(parent)
+        self.readers = next(node for node in parent.lineage() if isinstance(node, ReadNode))
+        source = self.datasets[0].source
+        self.excluded_from = self.datasets[0].edits.excluded_from(len(source.episode_lengths))
+        self.is_lost = np.isin(np.arange(len(source.episode_lengths)), list(access.info_of(source).lost))
+
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        return _GuardedBatch(self, indices, request).read()
+
+    def __str__(self) -> str:
+        return "guard()"
+
+
+class _GuardedBatch:
+    """The making of one batch. Every `where` is an array of its slots."""
+
+    def __init__(self, node: GuardNode, indices: np.ndarray, request: Request) -> None:
+        self._node, self._dataset, self._indices, self._request = node, node.datasets[0], indices, request
+        self._positions = indices if request.positions is None else request.positions
+        self._anchors = node.readers.parent.evaluate(indices, request)
+        self._episodes = self._anchors.batch["origin/episode"]
+        self._draws = np.zeros(len(indices), np.int64)  # How often each slot has been drawn again.
+        self._pieces: list[Piece] = []
+
+    def read(self) -> Samples:
+        where = np.arange(len(self._indices))
+        if (
+            self._request.target is not None
+        ):  # Statistics and the like have no positions, and pass over what is not valid.
+            is_out = self._node.excluded_from[self._episodes] < np.iinfo(np.int64).max
+            self._mask(np.append(where[is_out], self._damaged_of(where[~is_out])))
+        else:
+            self._redraw(where[self._is_excluded(where)])
+            damaged = self._damaged_of(where)
+            if self._dataset.on_damage == "mask":
+                self._mask(damaged)
+            else:
+                self._replace(damaged)
+        (_, samples, _), *others = self._pieces
+        is_whole = not others and samples.batch["valid"].all()  # Masked samples are views of one zero.
+        return samples if is_whole else assembled(self._pieces, len(self._indices))
+
+    def _is_excluded(self, where: np.ndarray) -> np.ndarray:
+        return self._node.excluded_from[self._episodes[where]] <= self._positions[where]
+
+    def _redraw(self, where: np.ndarray) -> None:
+        """Gives each slot its next draw that is not excluded. A later exclusion then moves only those that it hits."""
+        dataset = self._dataset
+        while len(where):
+            self._draws[where] += 1
+            if self._draws[where].max() > _MOST_DRAWS:
+                raise ConfigError(
+                    f"{dataset.name}: edits exclude nearly all of its samples at position {self._positions[where[0]]}."
+                    " To stop using one dataset of a mixture, give it the weight 0 with `changes`."
+                )
+            keys = random_keys(self._indices[where], self._request.at(where), None).fold("redraw")
+            keys = keys._fold_numbers(self._draws[where])
+            numbers = keys.integers("number", len(dataset))
+            found = dataset.anchors.take(numbers if dataset.draws is None else dataset.drawn(numbers, keys))
+            self._episodes[where], self._anchors.batch["origin/step"][where], self._anchors.labels[where] = found
+            where = where[self._is_excluded(where)]
+
+    def _replace(self, damaged: np.ndarray) -> None:
+        for _ in range(_MOST_DAMAGED_DRAWS):
+            if not len(damaged):
+                return
+            self._redraw(damaged)
+            damaged = self._damaged_of(damaged)
+        if len(damaged):
+            last = self._request.tally.damage[-1].error
+            raise DatasetError(
+                f"{self._dataset.name}: {_MOST_DAMAGED_DRAWS + 1} draws in a row for one sample were damaged, so most "
+                f"of the dataset is. `grain-robot validate` lists it all. The last: {last}",
+                file=last.file,
+                episode=last.episode,
+                step=last.step,
+            )
+
+    def _damaged_of(self, where: np.ndarray) -> np.ndarray:
+        """Reads these slots. Returns those that fail when they are read alone, which no other sample has a say in."""
+        is_lost = self._node.is_lost[self._episodes[where]]
+        damaged = where[is_lost].tolist()
+        for slot in damaged:
+            self._record(slot, self._lost(slot))
+        waiting = [where[~is_lost]]
+        if (
+            self._node.parent is not self._node.readers
+        ):  # A pooled order holds only the samples that it has drawn itself.
+            waiting = [waiting[0][self._draws[waiting[0]] > 0], waiting[0][self._draws[waiting[0]] == 0]]
+        while waiting:
+            if not len(some := waiting.pop()):
+                continue
+            try:
+                self._pieces.append(Piece(some, self._read(some), np.arange(len(some))))
+            except DamagedRowError as error:
+                if not error.permanent or self._dataset.on_damage is None:
+                    raise
+                if len(some) == 1:
+                    self._record(int(some[0]), error)
+                    damaged.append(int(some[0]))
+                else:
+                    waiting += self._narrowed(some, error)
+        return np.array(sorted(damaged), np.int64)
+
+    def _narrowed(self, where: np.ndarray, error: DamagedRowError) -> list[np.ndarray]:
+        """Smaller groups of slots: those before the damaged step, at it, and after it."""
+        episodes, steps = self._episodes[where], self._anchors.batch["origin/step"][where]
+        sides = np.sign(np.where(episodes == error.episode, steps - error.step, episodes - error.episode))
+        return [where[sides == side] for side in (-1, 0, 1)] if np.ptp(sides) else np.array_split(where, 2)
+
+    def _read(self, where: np.ndarray) -> Samples:
+        indices, request = self._indices[where], self._request.at(where)
+        if self._node.parent is not self._node.readers and not self._draws[where].any():
+            return self._node.parent.evaluate(indices, request)
+        anchors = Samples(
+            {key: value[where] for key, value in self._anchors.batch.items()}, self._anchors.labels[where]
+        )
+        return self._node.readers.read(anchors, indices, request)
+
+    def _lost(self, slot: int) -> DatasetError:
+        episode, step = int(self._episodes[slot]), int(self._anchors.batch["origin/step"][slot])
+        reason = access.info_of(self._dataset.source).lost[episode]
+        error = DatasetError(
+            f"Episode {episode} is lost. {reason}", file=self._dataset.name, episode=episode, step=step
+        )
+        if self._dataset.on_damage is None:
+            raise error
+        return error
+
+    def _record(self, slot: int, error: DatasetError) -> None:
+        if self._request.valid[slot]:
+            error.__traceback__ = error.__cause__ = error.__context__ = None  # They hold the arrays of the failed read.
+            self._request.tally.damage.append(Damage(int(self._positions[slot]), self._request.dataset, error))
+
+    def _mask(self, where: np.ndarray) -> None:
+        if len(where):
+            blank = {
+                key: np.broadcast_to(v, (len(where), *v.shape[1:])) for key, v in blank_batch(self._node.spec).items()
+            }
+            anchors = {key: value[where] for key, value in self._anchors.batch.items() if key != "valid"}
+            self._pieces.append(
+                Piece(where, Samples(blank | anchors, self._anchors.labels[where]), np.arange(len(where)))
+            )
+
+
+class BlankNode(Node):
+    """Comes after a dataset's transforms, and zeroes the masked samples again: a transform may make NaN of zeros."""
+
+    parent: Node
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__(parent)
+        self._guard = next(node for node in parent.lineage() if isinstance(node, GuardNode))
+
+    def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
+        samples = self.parent.evaluate(indices, request)
+        if not (is_masked := request.valid & ~samples.batch["valid"]).any():
+            return samples
+        batch = dict(samples.as_batch())
+        for key in batch.keys() - self._guard.readers.parent.spec.keys():
+            batch[key] = batch[key].copy()  # A transform may have returned an array that it keeps.
+            batch[key][is_masked] = "" if batch[key].dtype.hasobject else 0
+        return dataclasses.replace(samples, batch=batch, elements=None)
+
+    def __str__(self) -> str:
+        return "blank_masked()"
