@@ -14,7 +14,7 @@ from grain_robot.progress import progress_bar
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.rlds.episode import RldsEpisode
 from grain_robot.sources.rlds.features import Leaf
-from grain_robot.sources.rlds.scan import RldsScan
+from grain_robot.sources.rlds.scan import LostEpisodeError, RldsScan
 from grain_robot.sources.rows import block_of, groups, starts_of
 from grain_robot.sources.store import disk_cache, manifest
 from grain_robot.sources.store.manifest import MANIFEST, RECORD_ENCODINGS, TABLES, Column
@@ -144,6 +144,22 @@ def _contents(episode: RldsEpisode | DatasetError, columns: dict[str, Column]) -
         return error
 
 
+def _stand_in(error: DatasetError, columns: dict[str, Column]) -> tuple[Any, ...]:
+    """What the index keeps of a lost episode, so that the numbers of the others hold. No sample is cut from it.
+
+    A flipped bit is nearly always in an image. The episode's length, metadata and numbers then give it the anchors that
+    it had, so a run that began before the damage can exclude it and go on. A saved state checks those anchors.
+    """
+    unverified = error.unverified if isinstance(error, LostEpisodeError) else None
+    contents = _contents(unverified or error, columns)
+    if isinstance(contents, DatasetError):
+        return 0, {}, {}
+    for name, values in contents[2].items():
+        if columns[name].encoding in RECORD_ENCODINGS:
+            values["crc"] = ~values["crc"]  # None of its records may pass for sound.
+    return contents
+
+
 def _build(scan: RldsScan, index: Local) -> None:
     columns, firsts = _columns(scan), starts_of([shard.episodes for shard in scan.shards]).tolist()
     lost: dict[int, str] = {}
@@ -158,8 +174,7 @@ def _build(scan: RldsScan, index: Local) -> None:
             for number, episode in enumerate(scan.episodes(shard), firsts[shard]):
                 contents = _contents(episode, columns)
                 if isinstance(contents, DatasetError):
-                    # Kept as an empty episode, so that the numbers of the others hold and a run can leave it out.
-                    lost[number], contents = str(contents), (0, {}, {})
+                    lost[number], contents = str(contents), _stand_in(contents, columns)
                 elif number in probed and isinstance(episode, RldsEpisode):
                     places[number] = [shard, episode.checksum_at]
                 writer.add(*contents)

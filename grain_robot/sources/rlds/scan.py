@@ -20,6 +20,13 @@ _log = logging.getLogger("grain_robot")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
+class LostEpisodeError(DatasetError):
+    unverified: RldsEpisode | DatasetError | None = None  # What a record that fails its checksum seems to hold.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetError, self.args, {"file": self.file}
+
+
 class RldsScan:
     def __init__(self, root: Location, is_quiet: bool = False) -> None:
         self.root, self.name = root, str(root)
@@ -138,8 +145,11 @@ class RldsScan:
 
     def _episode(self, item: shards.Record | Exception, file: Location, where: str) -> RldsEpisode | DatasetError:
         if isinstance(item, Exception):
-            return DatasetError(f"Cannot read {where}: {documents.explain(file, item)}.")
+            error = LostEpisodeError(f"Cannot read {where}: {documents.explain(file, item)}.", file=str(file))
+            if isinstance(item, shards.ChecksumError):
+                error.unverified = self._episode(item.record, file, where)
+            return error
         try:
             return RldsEpisode(item.payload, item.offset, self.leaves, where, item.checksum_at)
-        except DatasetError as error:
-            return error
+        except DatasetError as unreadable:
+            return unreadable

@@ -33,6 +33,12 @@ class Record(NamedTuple):
     checksum_at: int  # Where in the shard a checksum of the payload is stored.
 
 
+class ChecksumError(ValueError):
+    def __init__(self, message: str, record: Record) -> None:
+        super().__init__(message)
+        self.record = record
+
+
 def masked_crc(data: bytes) -> int:
     crc = google_crc32c.value(data)
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
@@ -67,9 +73,10 @@ def _record_size(header: bytes, offset: int, end: int) -> int:
 
 
 def _record(payload: bytes, checksum: bytes, offset: int) -> Record:
+    record = Record(offset + _HEADER.size, payload, offset + _HEADER.size + len(payload))
     if masked_crc(payload).to_bytes(4, "little") != checksum:
-        raise ValueError(f"checksum mismatch in the record at byte {offset}")
-    return Record(offset + _HEADER.size, payload, offset + _HEADER.size + len(payload))
+        raise ChecksumError(f"checksum mismatch in the record at byte {offset}", record)
+    return record
 
 
 def _size_at(file: Location, offset: int, end: int) -> int:
