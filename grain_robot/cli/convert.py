@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--image-format", metavar="jpeg", help="store colour images as JPEG: lossy, and fastest")
     parser.add_argument("--fields", nargs="+", metavar="NAME", help="the fields, or groups of fields, to keep")
+    parser.add_argument("--append", action="store_true", help="add SRC's new episodes to the store made from it")
     parser.add_argument("--num-workers", type=int, metavar="N", help="processes; by default one for each core")
     parser.add_argument("--runner", action="append", metavar="local|beam", help="what runs the shards")
     parser.set_defaults(rest=[])
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
         image_format=args.image_format,
         fields=args.fields and [name for word in args.fields for name in word.split(",") if name],
         runner=runner,
+        append=args.append,
         beam_options=[*args.rest, *(f"--runner={name}" for name in beam_runners)],
     )
     print(f"Converted to {args.dst}")

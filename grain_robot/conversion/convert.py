@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grain_robot import arguments, threads
+from grain_robot.conversion.append import appending, delete_leftovers, write_old_part
 from grain_robot.conversion.beam import run_on_beam
 from grain_robot.conversion.job import Job, plan_job
 from grain_robot.conversion.processes import run_locally
@@ -40,6 +41,7 @@ def convert(
     fields: Sequence[str] | None = None,
     runner: str = "local",
     beam_options: Sequence[str] = (),
+    append: bool = False,
 ) -> None:
     """Converts all splits of a dataset to an ArrayRecord store. Run again after a crash, it keeps the finished shards.
 
@@ -52,6 +54,8 @@ def convert(
         fields: The fields, or groups such as `observation`, to keep. None is all.
         runner: `local` or `beam`.
         beam_options: Beam's own flags, such as `--runner=DataflowRunner`.
+        append: If `dst` was converted from `src` when that had fewer episodes, adds the new ones. Give the same
+            options.
 
     Example:
         gr.convert("~/data/droid/1.0.1", "~/data/droid-224", image_size=(224, 224))
@@ -68,7 +72,9 @@ def convert(
     _advise(job)
     try:
         with destination.locked() if isinstance(destination, Local) else contextlib.nullcontext():
-            if _claim(job):
+            if arguments.flag("append", append) and job.is_published:
+                job = appending(job)
+            if _claim_to_append(job) if job.base else _claim(job):
                 _run(job, workers, runner, arguments.as_tuple(beam_options))
             job.work.delete()
     except OSError as error:
@@ -94,7 +100,10 @@ def _claim(job: Job) -> bool:
                 open_source(destination.path, "all")
                 _log.warning("%s already holds this conversion.", destination)
                 return False
-        raise ConfigError(f"{destination} already holds a dataset. Choose an empty folder, or delete that one.")
+        raise ConfigError(
+            f"{destination} already holds a dataset. Choose an empty folder, delete that one, or add new episodes to "
+            "it with append."
+        )
     if mark in work:
         return True
     if any(name.startswith("job-") for name in work):
@@ -110,11 +119,21 @@ def _claim(job: Job) -> bool:
     return True
 
 
+def _claim_to_append(job: Job) -> bool:
+    """False if there is nothing to add. An unfinished append of another day's data is given up."""
+    if not job.shards:
+        _log.warning("%s already holds every episode of %s.", job.destination, job.scan.name)
+    elif (mark := f"job-{job.signature}") not in job.work.files():
+        job.work.delete()
+        job.work.write(mark, b"")
+    return bool(job.shards)
+
+
 def _finished(job: Job) -> dict[int, dict[str, Any]]:
     """The summaries of the shards whose files are all there."""
     files, work = job.destination.files(), job.work.files()
     summaries = {}
-    for shard in range(len(job.scan.shards)):
+    for shard in job.shards:
         if summary_name(shard) in work:
             with contextlib.suppress(DatasetError, KeyError):
                 summary = documents.read_json(job.work / summary_name(shard))
@@ -127,9 +146,9 @@ def _finished(job: Job) -> dict[int, dict[str, Any]]:
 
 
 def _run(job: Job, workers: int, runner: str, beam_options: Sequence[str]) -> None:
-    shards = job.scan.shards
-    todo = sorted(set(range(len(shards))) - _finished(job).keys())
-    total, left = sum(shard.episodes for shard in shards), sum(shards[number].episodes for number in todo)
+    shards = job.shards
+    todo = sorted(set(shards) - _finished(job).keys())
+    total, left = (sum(len(job.episodes_of(shard)) for shard in each) for each in (shards, todo))
     with job.work.locked() if isinstance(job.work, Local) else contextlib.nullcontext():
         if runner == "local":
             with progress_bar("Converting", total, initial=total - left) as bar:
@@ -143,28 +162,37 @@ def _run(job: Job, workers: int, runner: str, beam_options: Sequence[str]) -> No
         raise DatasetError(
             f"Only {len(summaries)} of {len(shards)} shards reached {job.destination}. Can all workers write there?"
         )
+    _publish(job, summaries)
+
+
+def _publish(job: Job, summaries: dict[int, dict[str, Any]]) -> None:
     with job.work.scratch() as scratch:
         tables = pathlib.Path(scratch, TABLES)
         parts = [(job.work / part_name(number), summary["lengths"]) for number, summary in summaries.items()]
-        layout = merge_parts(parts, job.columns, tables)
-        (job.destination / TABLES).publish(tables)
+        if job.base:
+            parts.insert(0, (Local(f"{scratch}/old"), write_old_part(job, pathlib.Path(scratch, "old"))))
+        layout = merge_parts(parts, job.columns, tables) | ({"file": job.tables_file} if job.base else {})
+        (job.destination / job.tables_file).publish(tables)
     content = {
         "container": "array_record",
         "job": job.signature,
         "fps": None if job.scan.fps is None else float(job.scan.fps),
         "videos": sorted(job.scan.videos & job.columns.keys()),
         "fields": {name: column.to_json() for name, column in job.columns.items()},
-        "shards": [
+        "shards": (job.base["shards"] if job.base else [])
+        + [
             {
-                "file": job.shard_file(number),
-                "split": shard.split,
-                "episodes": shard.episodes,
-                "size": summaries[number]["size"],
+                "file": job.shard_file(shard),
+                "split": job.scan.shards[shard].split,
+                "episodes": len(job.episodes_of(shard)),
+                "size": summary["size"],
             }
-            for number, shard in enumerate(shards)
+            for shard, summary in summaries.items()
         ],
         "tables": layout,
     }
     if named_only := sorted(job.scan.named_only & job.columns.keys()):
         content["named_only"] = named_only
     manifest.write_manifest(job.destination, content)
+    if job.base:
+        delete_leftovers(job)

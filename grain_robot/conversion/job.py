@@ -33,6 +33,28 @@ class Job:
     resize: Resize | None
     jpeg: bool
     signature: str  # The same job, and no other, may keep the shards that a run of it has finished.
+    # Only when appending: the store's manifest, and how many of each shard's first episodes the store has already.
+    base: dict[str, Any] | None = None
+    stored: Sequence[int] = ()
+
+    def episodes_of(self, shard: int) -> range:
+        """The numbers, in a shard of the scan, of the episodes to convert."""
+        return range(self.stored[shard] if self.base else 0, self.scan.shards[shard].episodes)
+
+    @property
+    def shards(self) -> list[int]:
+        """The numbers of the shards to convert."""
+        return [shard for shard in range(len(self.scan.shards)) if not self.base or self.episodes_of(shard)]
+
+    @property
+    def is_published(self) -> bool:
+        if self.base is None:
+            return (self.destination / manifest.MANIFEST).size() is not None
+        return manifest.read_manifest(self.destination) != self.base
+
+    @property
+    def tables_file(self) -> str:
+        return f"tables-{self.signature[:8]}.bin" if self.base else manifest.TABLES
 
     @property
     def work(self) -> Location:
@@ -40,7 +62,8 @@ class Job:
 
     def shard_file(self, shard: int) -> str:
         split = re.sub(r"[^\w-]", "_", self.scan.shards[shard].split)
-        return f"{split}-{shard:05d}-of-{len(self.scan.shards):05d}.array_record"
+        ending = self.signature[:8] if self.base else f"of-{len(self.scan.shards):05d}"
+        return f"{split}-{shard:05d}-{ending}.array_record"
 
 
 def plan_job(

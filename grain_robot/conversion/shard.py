@@ -15,7 +15,7 @@ from grain_robot.codecs import images
 from grain_robot.conversion.job import Job
 from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.scan import Episode
-from grain_robot.sources.store.manifest import MANIFEST, RANGE, RECORD_ENCODINGS
+from grain_robot.sources.store.manifest import RANGE, RECORD_ENCODINGS
 from grain_robot.sources.store.parts import PartWriter
 from grain_robot.sources.store.records import RecordWriter
 
@@ -31,20 +31,22 @@ def part_name(shard: int) -> str:
 def convert_shard(job: Job, shard: int, episode_done: Callable[[], object] = lambda: None) -> None:
     target, info = job.destination / job.shard_file(shard), job.scan.shards[shard]
     try:
-        if (job.destination / MANIFEST).size() is not None:  # A late copy of a task that has long succeeded.
+        if job.is_published:  # A late copy of a task that has long succeeded.
             return
         with job.work.scratch() as scratch:
             shard_file, part_file = pathlib.Path(scratch, "shard"), pathlib.Path(scratch, "part")
             records = RecordWriter(shard_file)
             with part_file.open("wb") as file:
                 part = PartWriter(file, job.columns)
-                for episode in job.scan.episodes(shard):
+                numbers = job.episodes_of(shard)
+                for episode in job.scan.episodes(shard, numbers if numbers.start else None):
                     if isinstance(episode, DatasetError):
                         raise episode
                     try:
                         _add_episode(job, episode, records, part)
                     except (ValueError, TypeError) as error:
-                        where = f"{job.scan.name}, episode {info.first + len(part.lengths)} of split {info.split!r}"
+                        number = info.first + numbers[len(part.lengths)]
+                        where = f"{job.scan.name}, episode {number} of split {info.split!r}"
                         raise DatasetError(f"Cannot convert {where}: {describe(error)}.") from error
                     del episode
                     episode_done()
@@ -58,7 +60,7 @@ def convert_shard(job: Job, shard: int, episode_done: Callable[[], object] = lam
             (job.work / part_name(shard)).publish(part_file)
         job.work.write(summary_name(shard), json.dumps(summary).encode())
     except OSError as error:
-        if (job.destination / MANIFEST).size() is None:
+        if not job.is_published:
             raise DatasetError(
                 f"Cannot write {target}: {describe(error)}. Make room and run this again; finished shards are kept."
             ) from error

@@ -1,7 +1,7 @@
 """One pass over a whole dataset, shard by shard: what conversion and validation read."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -53,8 +53,8 @@ class Scan(Protocol):
     def holds_image_files(self, name: str) -> bool:
         """Whether each step of a field is one image file, which `Episode.images` gives even if its size varies."""
 
-    def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
-        """One item for each of the shard's episodes: an error in the place of one that is lost."""
+    def episodes(self, shard: int, numbers: Sequence[int] | None = None) -> Iterator[Episode | DatasetError]:
+        """The shard's episodes, or those with these ascending numbers in it. An error stands for one that is lost."""
 
 
 class SourceScan:
@@ -90,8 +90,8 @@ class SourceScan:
     def holds_image_files(self, name: str) -> bool:
         return self.source._codec(name) in ("jpeg", "png")
 
-    def episodes(self, shard: int) -> Iterator[Episode | DatasetError]:
-        for episode in self._members[shard].tolist():
+    def episodes(self, shard: int, numbers: Sequence[int] | None = None) -> Iterator[Episode | DatasetError]:
+        for episode in self._members[shard][slice(None) if numbers is None else list(numbers)].tolist():
             lost = access.info_of(self.source).lost.get(episode)
             yield DatasetError(lost) if lost else _SourceEpisode(self.source, episode)
 

@@ -70,7 +70,9 @@ def table_column(field: Field, stored: np.dtype | None = None) -> Column:
 def write_manifest(folder: Location, content: dict[str, Any]) -> None:
     """It is version 1 unless it holds something that a reader of version 1 would get wrong."""
     encodings = {column["encoding"] for column in content["fields"].values()}
-    is_newer = "named_only" in content or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
+    is_newer = (
+        "named_only" in content or "file" in content["tables"] or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
+    )
     content = {"format": _FORMAT, "version": 2 if is_newer else 1, **content}
     folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())
 

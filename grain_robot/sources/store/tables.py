@@ -37,12 +37,12 @@ class BlockError(ValueError):
 
 class Tables:
     def __init__(self, folder: Location, layout: Mapping[str, Any]) -> None:
-        self.file = folder / TABLES
+        self.file = folder / layout.get("file", TABLES)
         self._folder, self._layout, self._size = folder, layout, layout["size"]
         self._replacement: Tables | None = None
         blocks = -(-self._size // BLOCK)
         with documents.parsing(self.file):
-            (checksums,) = folder.read_ranges([(TABLES, self._size, 4 * blocks)])
+            (checksums,) = folder.read_ranges([(self.file.name, self._size, 4 * blocks)])
             if isinstance(checksums, OSError):
                 raise checksums
             if google_crc32c.value(checksums) != layout["checksums_crc"]:
@@ -155,7 +155,7 @@ class Tables:
     def _mismatch(self, block: int) -> Exception:
         reason = f"checksum mismatch near byte {block * BLOCK}"
         if self._mirror:
-            (checksums,) = self._folder.read_ranges([(TABLES, self._size, self._checksums.nbytes)])
+            (checksums,) = self._folder.read_ranges([(self.file.name, self._size, self._checksums.nbytes)])
             is_same = checksums == self._checksums.tobytes()
         else:
             is_same = False
@@ -193,7 +193,7 @@ class Tables:
                 runs[-1].append(block)
             else:
                 runs.append([block])
-        ranges = [(TABLES, run[0] * BLOCK, sum(map(self._block_size, run))) for run in runs]
+        ranges = [(self.file.name, run[0] * BLOCK, sum(map(self._block_size, run))) for run in runs]
         return {
             block: data if isinstance(data, OSError) else data[i * BLOCK : (i + 1) * BLOCK]
             for run, data in zip(runs, self._folder.read_ranges(ranges) if runs else [], strict=True)

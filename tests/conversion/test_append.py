@@ -1,0 +1,112 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import grain_robot as gr
+from grain_robot.conversion import shard
+from grain_robot.sample_data.arm import arm_episode
+from grain_robot.sample_data.rlds import write_rlds
+from tests.support import ROOT, Numbers, assert_same, assert_same_source, having, join
+from tests.writers import lerobot, minestudio, replay_buffer
+
+LENGTHS = [6, 9, 4, 7, 5, 8]
+
+
+def rlds(path, count):
+    episodes = [arm_episode(number, LENGTHS[number], (8, 8)) for number in range(count)]
+    return write_rlds(path, "arm", {"train": [episodes[:3], episodes[3:]][: 1 + (count > 3)], "val": [episodes[1::2]]})
+
+
+def zarr(path, count):
+    arrays = {name: each[: sum(LENGTHS[:count])] for name, each in replay_buffer.pusht_arrays(LENGTHS).items()}
+    return replay_buffer.write_buffer(path, arrays, LENGTHS[:count])
+
+
+WRITERS = {
+    "rlds": rlds,
+    "zarr": zarr,
+    "lerobot": lambda path, count: lerobot.write_lerobot(path, LENGTHS[:count], "v2.1"),
+    "minestudio": lambda path, count: minestudio.write_store(
+        path, {f"day {e}": minestudio.episode(e, 12 + LENGTHS[e]) for e in range(count)}
+    ),
+}
+
+
+@pytest.mark.parametrize("format_", WRITERS)
+def test_appending_converts_only_new_episodes_and_equals_converting_all(tmp_path, monkeypatch, format_):
+    converted, add, store = [], shard._add_episode, tmp_path / "store"
+    monkeypatch.setattr(shard, "_add_episode", lambda *given: converted.append(1) or add(*given))
+    for count in (2, 5, 6, 6):
+        shutil.rmtree(tmp_path / "set", ignore_errors=True)
+        before = {file: file.stat().st_mtime_ns for file in store.glob("*.array_record")}
+        gr.convert(WRITERS[format_](tmp_path / "set", count), store, num_workers=1, append=True)
+        assert all(file.stat().st_mtime_ns == time for file, time in before.items())
+    assert len(converted) == (9 if format_ == "rlds" else 6)
+    assert len(list(store.glob("tables*"))) == 2 and json.loads((store / "manifest.json").read_text())["version"] == 2
+    gr.convert(tmp_path / "set", tmp_path / "whole", num_workers=1)
+    for split in (None, "all"):
+        assert_same_source(gr.open_source(store, split), gr.open_source(tmp_path / "whole", split))
+
+
+def test_a_run_reads_on_during_an_append_and_then_grows(tmp_path, cli):
+    gr.convert(rlds(tmp_path / "old", 2), tmp_path / "store", num_workers=1)
+    with iter(gr.make_loader(gr.configs.droid(tmp_path / "store"))) as it:
+        assert cli("convert", rlds(tmp_path / "new", 6), tmp_path / "store", "--append").code == 0
+        before, state = join([next(it) for _ in range(9)]), it.get_state()
+    for path in ("store", "new"):
+        loader = gr.make_loader(having(gr.configs.droid(tmp_path / path), edits={288: gr.recipes.Grow(had=2)}))
+        iter(loader).set_state(state)
+        assert_same(join(map(loader.batch, range(9))), before)
+        assert loader.batch(9)["origin"]["episode"].max() == 5
+
+
+# It ends, as a kill would end it, just before the n-th file gets its name.
+KILLED = """
+import os, sys
+import grain_robot as gr
+replace, left = os.replace, int(sys.argv[3])
+def dying(*given):
+    global left
+    left -= 1
+    replace(*given) if left else os._exit(9)
+os.replace = dying
+gr.convert(sys.argv[1], sys.argv[2], num_workers=1, append=True)
+"""
+
+
+def test_a_kill_at_any_moment_leaves_the_old_store_whole(tmp_path):
+    old, new, newer = (zarr(tmp_path / f"{count}.zarr", count) for count in (2, 4, 6))
+    gr.convert(old, tmp_path / "first", num_workers=1)
+    for step in range(2, 99, 2):  # After the mark, the shard, its part and summary, and the tables.
+        store = shutil.copytree(tmp_path / "first", tmp_path / f"store {step}")
+        if not subprocess.run([sys.executable, "-c", KILLED, new, store, str(step)], cwd=ROOT).returncode:
+            break
+        assert_same_source(gr.open_source(store), gr.open_source(old))
+        following = newer if step == 6 else new
+        gr.convert(following, store, num_workers=1, append=True)
+        assert_same_source(gr.open_source(store), gr.open_source(following))
+        assert len(list(store.iterdir())) == 5
+    assert step == 8
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (Numbers([3, 4]), {}, "the store has 3 episodes and the source 2"),
+        (Numbers([3, 5, 5, 6]), {}, "episode 1 had 4 steps and has 5"),
+        (Numbers([3, 4, 5, 6], offset=1), {}, "episode 0 holds other values of 'row'"),
+        (gr.sources.SourceView(Numbers([3, 3, 4, 5, 6]), [1, 2, 3, 4]), {}, "episode 0 has another 'lab'"),
+        (Numbers([3, 4, 5, 6]), {"image_size": (1, 1)}, r"'image' is image uint8\[2, 2, 3\] there"),
+        (Numbers([3, 4, 5, 6]), {"fields": ["row"]}, "would be absent"),
+        (Numbers([3, 4, 5, 6]), {"append": False}, "add new episodes to it with append"),
+    ],
+)
+def test_other_data_or_options_are_refused(tmp_path, source, options, message):
+    gr.convert(Numbers([3, 4, 5]), tmp_path, num_workers=1)
+    files = sorted(tmp_path.iterdir())
+    with pytest.raises(gr.ConfigError, match=message):
+        gr.convert(source, tmp_path, num_workers=1, **{"append": True} | options)
+    assert sorted(tmp_path.iterdir()) == files
