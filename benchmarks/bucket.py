@@ -69,11 +69,11 @@ def read_epoch(url: str) -> None:
         pass
 
 
-def pooled_epoch(path: Any) -> dict[str, float]:
-    """From opening the dataset to the end of the epoch, so that every run that is read is also given out."""
+def pooled_epochs(path: Any) -> dict[str, float]:
+    """From opening the dataset to the end of three epochs, so that every run that is read is also given out."""
     measuring.page_in(path)
     config, make_loader, began = gr.experimental.pooled(_one_epoch(path)), gr.make_loader, time.perf_counter()
-    config.update(droid.BATCH)
+    config.update(droid.BATCH, num_epochs=3)
     samples = sum(int(batch["valid"].sum()) for batch in make_loader(config))
     return {"rate": samples / (time.perf_counter() - began), "samples": samples}
 
@@ -117,13 +117,13 @@ def main() -> None:
             def pooled_from_the_bucket() -> dict[str, float]:
                 shutil.rmtree(f"{folder}/cache")
                 proxy.requests = 0
-                found = measuring.fresh(pooled_epoch, "s3://data/droid")
+                found = measuring.fresh(pooled_epochs, "s3://data/droid")
                 samples_a_request.append(found["samples"] / proxy.requests)
                 return found
 
             samples_a_request: list[float] = []
             cases = {
-                "pooled, local": lambda: measuring.fresh(pooled_epoch, store),
+                "pooled, local": lambda: measuring.fresh(pooled_epochs, store),
                 "pooled, 30 ms": pooled_from_the_bucket,
             }
             rates = measuring.in_turn(cases, args.rounds)

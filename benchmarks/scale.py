@@ -55,6 +55,10 @@ def _write(path: pathlib.Path, episodes: int, shards: int) -> None:
     path.with_suffix(".json").write_text(json.dumps(ranges))
 
 
+def full_size(data: pathlib.Path) -> pathlib.Path:
+    return measuring.once(data / "shape-full", functools.partial(_write, episodes=_EPISODES, shards=_SHARDS))
+
+
 def limited(function: Any, *args: Any, **kwargs: Any) -> Any:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     return function(*args, **kwargs)
@@ -83,7 +87,7 @@ def statistics_seconds(path: pathlib.Path) -> tuple[float, int]:
 
 def main() -> None:
     args = measuring.arguments(__doc__)
-    full = measuring.once(args.data / "shape-full", functools.partial(_write, episodes=_EPISODES, shards=_SHARDS))
+    full = full_size(args.data)
     tenth = measuring.once(
         args.data / "shape-tenth", functools.partial(_write, episodes=_EPISODES // 10, shards=_SHARDS // 10)
     )
