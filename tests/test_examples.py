@@ -93,3 +93,17 @@ def test_a_killed_run_resumes_exactly_on_other_numbers_of_processes(tmp_path):
     for step, line in (item for run in runs for item in run.items()):
         assert line["batch"] == uninterrupted[step]["batch"]
         assert line["loss"] == pytest.approx(uninterrupted[step]["loss"], rel=1e-4)
+
+
+def test_the_curated_run_on_real_bridge_data(shared, tmp_path, monkeypatch):
+    file = ROOT / "examples/curate.py"
+    monkeypatch.setattr(sys, "argv", [file.name, str(shared / "real/rlds/bridge/1.0.0"), str(tmp_path)])
+    names = runpy.run_path(str(file))
+    assert len(file.read_text().splitlines()) < 40
+    assert names["damaged"] == 3 and names["episodes"] == set(range(25)) - {3} and names["state"]["position"] > 0
+    samples = take(names["config"], 200)
+    counts = np.unique(samples["language_instruction"][names["state"]["position"] :], return_counts=True)[1]
+    assert counts.max() < 2 * counts.min()
+    scores = np.loadtxt(names["scores"], delimiter=",", skiprows=1, usecols=3).reshape(25, 10)
+    assert (samples["score"] == scores[samples["origin/episode"], samples["origin/step"]]).all()
+    assert (samples["score"] >= np.sort(scores)[samples["origin/episode"], 2]).all()
