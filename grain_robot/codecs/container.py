@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -100,25 +101,56 @@ class Container:
         """The frames at ascending times, among the others that are decoded from the key frame before each."""
         entries = self._stream.index_entries
         frames: Iterator[Any] = iter(())
-        reached, is_sound = None, False
+        reached = None
         with as_value_errors():
             for time in times:
                 key = entries.search_timestamp(time, backward=True) if len(entries) else -1
-                if reached is None or key < 0 or entries[key].timestamp > reached:
-                    frames, is_sound = self._decode_from(time), False
-                for frame in frames:
-                    if frame.pts >= time:
-                        break
-                    # Frames before the key frame, and those after a damaged one, may be wrong without saying so.
-                    is_sound = (is_sound or frame.key_frame) and not frame.is_corrupt
-                    if is_sound:
-                        yield frame
-                else:
-                    frame = None
-                if frame is None or frame.pts != time:
-                    raise ValueError(f"the video has no frame at {time * self.tick:.3f} s; it is cut short or damaged")
-                reached, is_sound = time, True
+                goes_on = reached is not None and key >= 0 and entries[key].timestamp <= reached
+                frames = frames if goes_on else self._decode_from(time)
+                try:
+                    yield from self._up_to(time, frames, is_sound=goes_on)
+                except av.InvalidDataError:
+                    if self.codec != "h264":
+                        raise
+                    frames = self._decode_with_lead_in(time)
+                    yield from self._up_to(time, frames, is_sound=False)
+                reached = time
+
+    def _up_to(self, time: int, frames: Iterator[Any], is_sound: bool) -> Iterator[Any]:
+        for frame in frames:
+            if frame.pts == time:
                 yield frame
+                return
+            if frame.pts > time:
+                break
+            # Frames before the key frame, and those after a damaged one, may be wrong without saying so.
+            is_sound = (is_sound or frame.key_frame) and not frame.is_corrupt
+            if is_sound:
+                yield frame
+        raise ValueError(f"the video has no frame at {time * self.tick:.3f} s; it is cut short or damaged")
+
+    def _decode_with_lead_in(self, time: int) -> Iterator[Any]:
+        """Starts one key frame earlier, and forgives errors until the right one.
+
+        In H.264 with open GOPs, the packets after a key frame name frames before it, only to drop them. FFmpeg calls
+        that damage unless it has seen those frames.
+        """
+        key, is_past_key = next(self._packets_from(time)).pts, False
+        for packet in self._packets_from(key - 1):
+            is_past_key = is_past_key or packet.pts == key
+            with contextlib.suppress(*([] if is_past_key else [av.InvalidDataError])):
+                yield from [frame for frame in packet.decode() if is_past_key and frame.pts >= key]
+
+    def _packets_from(self, time: int) -> Iterator[Any]:
+        """From a key frame that is shown no later than this time, or else from the start."""
+        start = self._stream.start_time or 0
+        for target in (time, time - round(1 / self.tick), start):
+            self._container.seek(max(target, start), stream=self._stream)
+            packets = self._container.demux(self._stream)
+            first = next(packets, None)
+            if first is not None and first.pts is not None and first.pts <= max(time, start):
+                return itertools.chain([first], packets)
+        raise ValueError("the video is damaged")
 
     def _decode_from(self, time: int) -> Iterator[Any]:
         start = self._stream.start_time or 0

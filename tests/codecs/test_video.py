@@ -171,3 +171,14 @@ def test_a_damaged_table_gives_frames_or_a_value_error(place, byte):
     except (ValueError, OSError):
         pass
     assert_agrees(movie("reordered"), [7])
+
+
+@pytest.mark.parametrize("layout", ["", "mkv"])
+def test_every_frame_of_open_gops_with_a_pyramid_can_be_read_alone(layout, monkeypatch):
+    parameters = "keyint=8:bframes=3:b-adapt=0:scenecut=0:open-gop=1"
+    monkeypatch.setitem(ENCODERS, "open pyramid", ("libx264", {"x264-params": parameters}))
+    data = movie("open pyramid", tuple(range(40)), layout)
+    expected = by_ffmpeg(data)
+    for times in [*([time] for time in expected), sorted(expected)[9::3]]:
+        for time, frame in zip(times, Video.in_memory(data).frames_at(times), strict=True):
+            np.testing.assert_array_equal(frame, expected[time])
