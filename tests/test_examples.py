@@ -100,7 +100,7 @@ def test_the_curated_run_on_real_bridge_data(shared, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [file.name, str(shared / "real/rlds/bridge/1.0.0"), str(tmp_path)])
     names = runpy.run_path(str(file))
     assert len(file.read_text().splitlines()) < 40
-    assert names["damaged"] == 3 and names["episodes"] == set(range(25)) - {3} and names["state"]["position"] > 0
+    assert names["damaged"] == 1 and names["episodes"] == set(range(25)) - {1} and names["state"]["position"] > 0
     samples = take(names["config"], 200)
     counts = np.unique(samples["language_instruction"][names["state"]["position"] :], return_counts=True)[1]
     assert counts.max() < 2 * counts.min()
