@@ -65,7 +65,7 @@ def pooled(config: ConfigDict, run: int = 32, lanes: int = 256) -> ConfigDict:
 
     Position `p` belongs to lane `p % lanes`. Each lane gives out a run of neighbouring anchors, and then another one
     from anywhere in the dataset. Every anchor is visited once an epoch, whatever the batch size and the number of
-    hosts. The loader holds up to `run * lanes` samples in memory, and logs their size.
+    hosts. The loader holds about `run * lanes` samples of each pooled dataset in memory, and logs their size.
 
     Args:
         config: One dataset, or a mixture, of which each dataset then has its own lanes. It is copied, and its seed,

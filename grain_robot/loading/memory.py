@@ -1,7 +1,9 @@
 """The memory that a pooled order holds on one host."""
 
+import contextlib
 import logging
 import os
+import pathlib
 
 from grain_robot.core.spec import sample_bytes
 from grain_robot.errors import ConfigError
@@ -11,6 +13,15 @@ from grain_robot.recipes.nodes.pooled import HoldNode
 _log = logging.getLogger("grain_robot")
 
 
+def _usable_bytes() -> int:
+    """The machine's memory, cut to a container's limit."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int(pathlib.Path("/sys/fs/cgroup", file).read_text()))
+    return memory
+
+
 def check_pooled_memory(stream: Stream, batch_size: int, slots: int, workers: int) -> None:
     """Logs it, and refuses more than the machine has. `slots` is this host's number of samples in a batch."""
     needed = 0
@@ -18,11 +29,15 @@ def check_pooled_memory(stream: Stream, batch_size: int, slots: int, workers: in
         run, lanes = node.pool.run, node.pool.lanes
         # A host or a worker reads only its own lanes if each lane stays in one slot of the batch.
         is_fixed = len(stream.datasets) == 1 and lanes % batch_size == 0
+        if not is_fixed and len(stream.datasets) == 1 and (slots < batch_size or workers > 1):
+            _log.warning(
+                "lanes=%d is no multiple of batch_size=%d, so several processes read each run.", lanes, batch_size
+            )
         own = lanes * slots // batch_size if is_fixed else lanes * max(workers, 1)
         needed += own * min(run, -(-node.pool.length // lanes)) * sample_bytes(node.spec.values())
     if not needed:
         return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = _usable_bytes()
     message = f"The pooled order holds about {needed / 1e6:,.1f} MB of samples in memory on this host."
     advice = f"The machine has {memory / 1e6:,.0f} MB. To need less, lower run, lanes or image_size."
     if needed > memory:

@@ -79,8 +79,11 @@ class Snapshot:
 
     def digest(self, prefix: str = "") -> str:
         """Identifies the files whose paths start like this."""
+        return self.digest_of(path for path in self._stamps if path.startswith(prefix))
+
+    def digest_of(self, paths: Iterable[str]) -> str:
         digest = hashlib.sha256()
-        for path in sorted(path for path in self._stamps if path.startswith(prefix)):
+        for path in sorted(self._stamps.keys() & paths):
             stamp = self._stamps[path]
             digest.update(repr((path, stamp.size, self._checksums.get(path, stamp.modified))).encode())
         return digest.hexdigest()[:16]

@@ -37,7 +37,8 @@ def test_reading_ahead_changes_no_batch(count, hosts, slots, first, is_finite):
     loader = gr.make_loader(config, host_index=hosts - 1, host_count=hosts)
     first = len(loader) - 1 - first if is_finite else first
     with pytest.MonkeyPatch.context() as patch, iter(loader) as it:
-        patch.setattr(spans, "_SAMPLES_A_CALL", 4)
+        patch.setattr(spans, "_SAMPLES_A_CALL", 8)
+        patch.setattr(spans, "_MOST_BYTES_AT_FIRST", 100 * first % 900)
         it.seek(first)
         for number, batch in zip(range(first, first + 32), it, strict=False):
             assert_same(batch, loader.batch(number))
@@ -72,6 +73,13 @@ def test_damage_fails_only_the_batches_that_have_it():
     assert failed == expected and any(failed)
 
 
-def test_a_span_is_small_beside_memory():
-    assert spans.batches_in_a_span(200, 256, 500) == 200
-    assert spans.batches_in_a_span(200, 256, 2 * 224 * 224 * 3) * 256 * 2 * 224 * 224 * 3 <= 256 << 20
+def test_spans_of_large_samples_start_small_and_stay_bounded_even_if_a_transform_shrinks_them():
+    sources = [Numbers([999]) for _ in range(40)]
+    configs = [gr.configs.chunks(each, {"image": 0, "row": 0}, image_size=(500, 500)) for each in sources]
+    mixed = gr.configs.mix([having(each, transforms=[T.Drop("image")]) for each in configs], [1] * 40)
+    ahead = []
+    with iter(gr.make_loader(having(mixed, batch_size=16, num_threads=1))) as it:
+        for number in range(1, 25):
+            next(it)
+            ahead.append(sum(len(each.pictures_read) for each in sources) - 16 * number)
+    assert ahead[0] <= 16 * 10 and 16 < max(ahead) <= 2 * 80 + 32  # 80 samples are two for each dataset.

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import shutil
 
 import numpy as np
 import psutil
@@ -126,3 +127,10 @@ def test_sources_in_a_bucket_need_no_open_file_and_keep_their_tables_cached(data
     del sources
     gc.collect()
     assert [disk_cache.evict(file) for file in files] == [True] * 3
+
+
+def test_a_source_in_a_bucket_reads_on_after_the_cache_folder_is_deleted(data, fake, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_MOST_DESCRIPTORS", 0)
+    source = gr.open_source(fake.upload(data.store, "robots/store"))
+    shutil.rmtree(tmp_path / "cache")
+    assert_same_source(source, gr.open_source(data.store))

@@ -23,7 +23,7 @@ from grain_robot.readers.base import Reader
 from grain_robot.recipes.nodes.base import Node, Request, Samples, draw_positions
 from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.read import ReadNode
-from grain_robot.recipes.nodes.spans import Part, Spans, batches_in_a_span
+from grain_robot.recipes.nodes.spans import Part, Spans
 from grain_robot.sources.rows import block_of, groups, starts_of
 
 _log = logging.getLogger("grain_robot")
@@ -39,7 +39,8 @@ class CombineNode(Node, abc.ABC):
             seed = seeds[0] if len(seeds) == 1 else int(hash_of("seeds", *seeds)) >> 32
         self.seed, self.datasets = seed, tuple(member.datasets[0] for member in members)
         self.frame_caches = tuple(member.frame_caches[0] if member.frame_caches else None for member in members)
-        self._has_pooled_member = any(map(pool_in, members))  # That one reads ahead by itself.
+        # A pooled member reads ahead by itself.
+        self._reads_ahead = len(members) >= _FEWEST_MEMBERS_READ_AHEAD and not any(map(pool_in, members))
         self._set_members(members)
 
     def _set_members(self, members: Sequence[Node]) -> None:
@@ -66,8 +67,8 @@ class CombineNode(Node, abc.ABC):
         return self._spec or self.own_members[0].spec
 
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
-        if request.turn is not None and (count := self._batches_at_once(len(indices))) > 1:
-            spans = request.turn.ahead.held_by(self, functools.partial(Spans, self, count))
+        if request.turn is not None and self._reads_ahead:
+            spans = request.turn.ahead.held_by(self, functools.partial(self._spans, len(indices)))
             if (samples := spans.take(request)) is not None:
                 return samples
         parts = self.parts(indices, request)
@@ -75,10 +76,10 @@ class CombineNode(Node, abc.ABC):
         threads.for_each(lambda number: found.__setitem__(number, parts[number].read()), range(len(parts)))
         return self.joined(parts, found)
 
-    def _batches_at_once(self, slots: int) -> int:
-        if len(self.own_members) < _FEWEST_MEMBERS_READ_AHEAD or self._has_pooled_member:
-            return 1
-        return batches_in_a_span(len(self.own_members), slots, sample_bytes(self.spec.values()))
+    def _spans(self, slots: int) -> Spans:
+        """A transform may make a sample much smaller than it was when it was read."""
+        specs = [self.spec, *(node.spec for node in self.every_node() if isinstance(node, ReadNode))]
+        return Spans(self, len(self.own_members), slots, max(sample_bytes(spec.values()) for spec in specs))
 
     def parts(self, indices: np.ndarray, request: Request) -> list[Part]:
         if request.target is None:

@@ -18,6 +18,7 @@ from grain_robot.recipes.nodes.base import Request, Samples
 
 _SAMPLES_A_CALL, _BYTES_A_CALL = 256, 2 << 20  # Past either, a call's fixed cost no longer matters.
 _MOST_BYTES = 256 << 20
+_MOST_BYTES_AT_FIRST = 32 << 20  # The first batch waits for its whole span, so spans start small and double.
 
 
 class Part(NamedTuple):
@@ -34,16 +35,12 @@ class Combination(Protocol):
     def joined(self, parts: Sequence[Part], found: list[Samples]) -> Samples: ...
 
 
-def batches_in_a_span(datasets: int, slots: int, sample_bytes: int) -> int:
-    samples = datasets * min(_SAMPLES_A_CALL, _BYTES_A_CALL // sample_bytes)
-    return min(samples, _MOST_BYTES // sample_bytes) // slots
-
-
 class _Span:
-    def __init__(self, combination: Combination, starts: range, ahead: Ahead, request: Request) -> None:
-        positions = (np.array(starts)[:, None] + ahead.slots).ravel()
+    def __init__(self, combination: Combination, numbers: range, ahead: Ahead, request: Request) -> None:
+        """`numbers` are those of its batches."""
+        positions = (np.array(ahead.starts[numbers.start : numbers.stop])[:, None] + ahead.slots).ravel()
         valid = np.ones(len(positions), bool) if ahead.total is None else positions < ahead.total
-        self.tally, self.untaken = Tally(), len(starts)
+        self.tally, self.numbers, self.untaken = Tally(), numbers, len(numbers)
         self._combination = combination
         self._parts = combination.parts(
             positions, dataclasses.replace(request, valid=valid, tally=self.tally, turn=None)
@@ -61,33 +58,44 @@ class _Span:
 class Spans:
     """The spans of one iterator: the one whose batches are being given out, and the next."""
 
-    def __init__(self, combination: Combination, count: int) -> None:
-        """`count` is the number of batches in a span."""
-        self._combination, self._count = combination, count
-        self._spans: dict[int, _Span] = {}
-        self._next = 0  # The first span that has not been planned.
+    def __init__(self, combination: Combination, datasets: int, slots: int, sample_bytes: int) -> None:
+        samples = min(datasets * min(_SAMPLES_A_CALL, _BYTES_A_CALL // sample_bytes), _MOST_BYTES // sample_bytes)
+        self._combination, self._most_batches = combination, samples // slots
+        self._next = range(max(1, min(samples, _MOST_BYTES_AT_FIRST // sample_bytes) // slots))  # Not yet planned.
+        self._spans: list[_Span] = []
         self._lock = threading.Lock()
 
-    def take(self, request: Request) -> Samples | None:
-        """The batch whose turn it is. None if anything in its span failed, which need not concern this batch."""
-        assert request.turn is not None
-        ahead, (number, place) = request.turn.ahead, divmod(request.turn.number, self._count)
+    def _claim(self, ahead: Ahead, number: int, request: Request) -> tuple[_Span, _Span | None]:
+        """A batch's span, and the one after it."""
         with self._lock:
-            while self._next <= number + 1 and (starts := ahead.starts[self._next * self._count :][: self._count]):
-                self._spans[self._next] = _Span(self._combination, starts, ahead, request)
-                self._next += 1
-            span, following = self._spans[number], self._spans.get(number + 1)
+            while self._next.start < len(ahead.starts) and (not self._spans or self._spans[-1].numbers.start <= number):
+                self._spans.append(
+                    _Span(self._combination, self._next[: len(ahead.starts) - self._next.start], ahead, request)
+                )
+                self._next = range(self._next.stop, self._next.stop + min(2 * len(self._next), self._most_batches))
+            span = next(each for each in self._spans if number in each.numbers)
+            following = next((each for each in self._spans if each.numbers.start == span.numbers.stop), None)
             span.untaken -= 1
             if not span.untaken:
-                del self._spans[number]
+                self._spans.remove(span)
+        return span, following
+
+    def take(self, request: Request) -> Samples | None:
+        """The batch whose turn it is. None if spans do not pay, or if anything in this one failed, for any batch."""
+        assert request.turn is not None
+        if self._most_batches < 2:
+            return None
+        ahead, number = request.turn.ahead, request.turn.number
+        span, following = self._claim(ahead, number, request)
+        place = number - span.numbers.start
         if not span.join.is_done:
             finish(span.reads)
             finish([span.join])
         if following is not None:  # Each batch does its share of the next span, so that none takes much longer.
-            threads.for_each(Job.run, following.reads[place :: self._count])
+            threads.for_each(Job.run, following.reads[place :: len(span.numbers)])
         if span.join.result is None:
             return None
-        start = ahead.starts[request.turn.number]
+        start = ahead.starts[number]
         request.tally.damage += [
             case for case in span.tally.damage if start <= case.position <= start + ahead.slots[-1]
         ]

@@ -20,8 +20,6 @@ from grain_robot.storage import documents
 from grain_robot.storage.local import Local
 
 _FRAMES_A_TASK = 32
-# A table that has not been used for long may be this very run's, until the run has read from all of its datasets.
-_LOOKUPS_BEFORE_EVICTING = 4096
 
 
 class FrameCache:
@@ -30,7 +28,6 @@ class FrameCache:
     def __init__(self, path: str, cap: int | None) -> None:
         self._path, self._cap, self._folder = path, cap, Folder(path, cap)
         self._tables: dict[tuple[DecodingSource, str, Resize | None], Table] = {}
-        self._lookups = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FrameCache, (self._path, self._cap)
@@ -62,8 +59,8 @@ class FrameCache:
             access.read_frames(source, field, rows, sink)
             return
         table, stored_rows = self._table(stored[0], field, sink), stored[1].tolist()
-        self._lookups += len(rows)
-        with table.opened(may_evict=self._lookups >= _LOOKUPS_BEFORE_EVICTING) as slots:
+        self._folder.count_lookups(len(rows))
+        with table.opened() as slots:
             missing = _load(slots, stored_rows, sink)
             tally.lookups.append(Lookup(len(rows), len(rows) - len(missing)))
             if missing:

@@ -21,6 +21,9 @@ from grain_robot.errors import ConfigError, describe
 _log = logging.getLogger("grain_robot")
 # Raise this when the files' layout changes, or when our own code gives other pixels for the same data.
 _VERSION = "frames-v1"
+_MOST_GRANTS = 1024
+# A table that has not been used for long may be this very run's, until the run has read from all of its datasets.
+_LOOKUPS_BEFORE_EVICTING = 4096
 _LOCK_SECONDS = 2
 _PAUSE_SECONDS = 30
 _IDLE_SECONDS = 3600
@@ -33,16 +36,23 @@ class Folder:
         """Without a cap, the cache takes up to half of what the disk would have free without it."""
         self.path, self._cap = pathlib.Path(path, _VERSION), cap
         self._full_until = self._failing_until = 0.0
+        self._lookups, self._may_evict = 0, False
         self._warned: set[str] = set()
 
     def make(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self.room(0)  # It warns if the cap has been lowered.
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise ConfigError(
                     f"frame_cache cannot be {self.path.parent}: {describe(error)}. Name a folder that you may write to."
                 ) from error
+
+    def count_lookups(self, count: int) -> None:
+        self._lookups += count
+        if self._lookups >= _LOOKUPS_BEFORE_EVICTING and not self._may_evict:
+            self._may_evict, self._full_until = True, 0.0
 
     @property
     def is_writable(self) -> bool:
@@ -75,8 +85,11 @@ class Folder:
         finally:
             os.close(descriptor)
 
-    def has_room(self, wanted: int, may_evict: bool) -> bool:
-        """Whether this many more bytes fit under the cap, perhaps after deleting tables that lie idle."""
+    def room(self, wanted: int) -> int:
+        """The bytes that a table may add now: 0, or at least those wanted. It may delete tables that lie idle.
+
+        More is granted where the cap is large, as measuring the folder for every segment would be slow.
+        """
         tables = []
         for entry in list(os.scandir(self.path)):
             with contextlib.suppress(FileNotFoundError):
@@ -84,16 +97,17 @@ class Folder:
         used, cap = sum(stat.st_size for stat, _ in tables), self._cap
         if cap is None:
             cap = (shutil.disk_usage(self.path).free + 512 * sum(stat.st_blocks for stat, _ in tables)) // 2
-        for stat, path in sorted(tables, key=lambda table: table[0].st_mtime) if may_evict else ():
+        for stat, path in sorted(tables, key=lambda table: table[0].st_mtime) if self._may_evict else ():
             if used + wanted > cap and time.time() - stat.st_mtime > _IDLE_SECONDS:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
                     used -= stat.st_size
         if used + wanted > cap:
             self._full_until = time.monotonic() + _PAUSE_SECONDS
-            message = "The frame cache %s is full: it has %.3g GB of its cap of %.3g GB, and keeps what it has."
+            message = "The frame cache %s is full: it has %.3g GB, and frame_cache_gb is %.3g. It keeps those."
             self.warn_once(message, self.path.parent, used / 1e9, cap / 1e9)
-        return used + wanted <= cap
+            return 0
+        return max(wanted, min(cap - used, cap // _MOST_GRANTS))
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -22,6 +22,7 @@ _HEADER_BYTES = len(_MARK) + 4
 _ENTRY_BYTES = 16  # A segment's offset, and the same with every bit flipped, which shows damage.
 _SEGMENT_BYTES = 64 << 20
 _FEWEST_SEGMENTS = 256  # So that a cap far below the size of a small dataset is used too.
+_MOST_SEGMENTS = 1 << 14  # Every read fetches their list.
 _SECONDS_BETWEEN_MARKS = 60
 
 
@@ -31,11 +32,12 @@ class Table:
         self.salt = google_crc32c.value(name.encode())
         self.slot_bytes = _HEADER_BYTES + math.prod(shape) * dtype.itemsize
         self.segment_rows = max(1, min(max(rows // _FEWEST_SEGMENTS, 8), _SEGMENT_BYTES // self.slot_bytes))
+        self.segment_rows = max(self.segment_rows, rows // _MOST_SEGMENTS)
         self.segments = -(-rows // self.segment_rows)
         self._path, self._marked_at = folder.path / name, -math.inf
 
     @contextlib.contextmanager
-    def opened(self, may_evict: bool) -> Iterator["Slots"]:
+    def opened(self) -> Iterator["Slots"]:
         """The file is opened anew for each read, so that it may be deleted at any time."""
         descriptor = self._open()
         try:
@@ -43,7 +45,7 @@ class Table:
                 self._marked_at = time.monotonic()
                 with contextlib.suppress(OSError):
                     os.utime(self._path)  # A table that is in use is not evicted.
-            yield Slots(self, descriptor, may_evict)
+            yield Slots(self, descriptor)
         finally:
             if descriptor >= 0:
                 os.close(descriptor)
@@ -66,8 +68,8 @@ class Table:
 class Slots:
     """An open table, which threads may share. If the disk fails, frames are only not found, or not kept."""
 
-    def __init__(self, table: Table, descriptor: int, may_evict: bool) -> None:
-        self._table, self._folder, self._descriptor, self._may_evict = table, table.folder, descriptor, may_evict
+    def __init__(self, table: Table, descriptor: int) -> None:
+        self._table, self._folder, self._descriptor = table, table.folder, descriptor
         self._offsets = np.zeros(table.segments, np.int64)
         with contextlib.suppress(OSError):
             self._offsets = self._stored_offsets()
@@ -147,19 +149,18 @@ class Slots:
     def _make_room(self, segment: int) -> None:
         table, offsets, size = self._table, self._stored_offsets(), os.fstat(self._descriptor).st_size
         if not offsets[segment]:
-            ends = (
-                offsets
-                + np.minimum(table.segment_rows, table.rows - table.segment_rows * np.arange(len(offsets)))
-                * table.slot_bytes
+            sizes = table.slot_bytes * np.minimum(
+                table.segment_rows, table.rows - table.segment_rows * np.arange(table.segments)
             )
-            # A file that was cut short may end inside a segment, or still list some that were cut off.
-            start = max(size, _ENTRY_BYTES * table.segments, int(ends[offsets > 0].max(initial=0)))
-            stop = start + int(ends[segment])
-            if not self._folder.has_room(stop - size, self._may_evict):
+            # A file that was cut short may end inside a segment.
+            start = max(size, _ENTRY_BYTES * table.segments, int((offsets + sizes)[offsets > 0].max(initial=0)))
+            room = self._folder.room(start + int(sizes[segment]) - size)
+            waiting = segment + np.flatnonzero(offsets[segment:] == 0)
+            ends = start + np.cumsum(sizes[waiting])
+            if not (count := int((ends <= size + room).sum())):
                 return
-            offsets[segment] = start
-            entries = np.stack([offsets, ~offsets], axis=1).astype("<i8")
-            # The list goes first: after a kill between the two, the new offset is past the end, and so does not count.
-            os.pwrite(self._descriptor, entries.tobytes(), 0)
-            os.ftruncate(self._descriptor, stop)
-        self._offsets[segment] = offsets[segment]
+            offsets[waiting[:count]] = (ends - sizes[waiting])[:count]
+            # The list goes first: after a kill between the two, the new offsets are past the end, and so do not count.
+            os.pwrite(self._descriptor, np.stack([offsets, ~offsets], axis=1).astype("<i8").tobytes(), 0)
+            os.ftruncate(self._descriptor, int(ends[count - 1]))
+        self._offsets = np.where(self._offsets > 0, self._offsets, offsets)  # A write under way keeps its place.

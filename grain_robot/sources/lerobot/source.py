@@ -239,6 +239,17 @@ class LeRobotSource(DecodingSource):
         self._refuse_miscounted(name, rows)
         threads.for_each(work, tasks)
 
+    def _frame_stamp(self, field: str) -> str:
+        """The tables and the episodes' places decide which frame a row shows. Tasks and other cameras have no say."""
+        meta, camera = self._meta, self._schema.cameras.get(field)
+        files = [file.path for file in (*self._tables.files, *(camera.files if camera else ()))]
+        keys = ["episode_index", "length", f"videos/{field}/from_timestamp", f"videos/{field}/to_timestamp"]
+        places = [[record.get(key) for key in keys] for record in meta.episodes]
+        paths = meta.paths(), meta.paths(field) if camera else None
+        return documents.digest(
+            [meta.snapshot.digest_of(files), repr(places), paths, meta.fps, meta.features.get(field)]
+        )
+
     def _side_field(self, name: str) -> SideField | None:
         return super()._side_field(name) or score_field(self._meta, str(name))
 

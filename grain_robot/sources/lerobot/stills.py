@@ -27,7 +27,7 @@ _copies: "weakref.WeakSet[_Copies]" = weakref.WeakSet()
 
 
 class _Copies:
-    """A file without a name in the cache folder, which therefore goes when its process does."""
+    """A file without a name in the cache folder, which therefore goes when its process does. All sources share it."""
 
     def __init__(self, folder: str) -> None:
         self.process, self.size = os.getpid(), 0
@@ -83,7 +83,7 @@ class Stills:
             if sum(each.size for each in _copies) + size > min(disk_cache.cap(), shutil.disk_usage(folder).free):
                 return
             if self._copies is None or self._copies.process != os.getpid():  # A fork must not write into its parent's.
-                self._copies = _Copies(folder)
+                self._copies = next((each for each in _copies if each.process == os.getpid()), None) or _Copies(folder)
                 _copies.add(self._copies)
             copies = self._copies
             starts += copies.size

@@ -232,6 +232,10 @@ class MineStudioSource(DecodingSource, events.EventStores):
     def _locations(self) -> Sequence[Location]:
         return self._roots
 
+    def _frame_stamp(self, field: str) -> str:
+        # The order of the roots decides which copy of a repeated episode is read.
+        return documents.digest([self._identity, [root.path for root in self._roots]])
+
     def episode_metadata(self, episode: int) -> dict[str, Any]:
         return {"name": self._names[self._episode_number(episode)]}
 

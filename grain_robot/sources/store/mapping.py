@@ -45,20 +45,20 @@ class WatchedFile:
             weakref.finalize(self, os.close, self._target)
             _holders.add(self)
 
-    def require_size(self, size: int) -> os.stat_result:
-        """The file's status, if it is at least this long. Touching mapped pages past its end would kill the process."""
+    def status(self) -> os.stat_result | None:
+        """None if the file is no longer at its path, and has no descriptor."""
         try:
             now = os.stat(self._target)
-        except (FileNotFoundError, NotADirectoryError) as error:
-            raise FileChangedError("it is missing now, so ") from error
-        if not os.path.samestat(now, self._first):
-            raise FileChangedError
-        if now.st_size < size:
-            raise FileChangedError("it was cut short, so ")
-        return now
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return now if os.path.samestat(now, self._first) else None
 
     def require_unwritten(self, size: int) -> None:
-        now, first = self.require_size(size), self._first
+        now, first = self.status(), self._first
+        if now is None:
+            raise FileChangedError("it is missing or replaced now, so ")
+        if now.st_size < size:  # Touching mapped pages past its end would kill the process.
+            raise FileChangedError("it was cut short, so ")
         # A writer can set the modification time back, but not the change time. Deleting a file also moves that one.
         if now.st_mtime_ns != first.st_mtime_ns or (now.st_nlink and now.st_ctime_ns != first.st_ctime_ns):
             raise FileChangedError

@@ -8,6 +8,7 @@ from grain_robot.errors import DatasetError, describe
 from grain_robot.sources.store import disk_cache
 from grain_robot.sources.store.mapping import WatchedFile, map_file
 from grain_robot.storage.paths import cache_folder
+from grain_robot.storage.snapshot import FileChangedError
 
 _GRANT = 16 << 20  # Bytes written between two looks at the folder.
 
@@ -31,6 +32,11 @@ class Mirror:
             raise DatasetError(
                 f"Cannot use the cache folder {self._folder}: {describe(error)}. Set GRAIN_ROBOT_CACHE to another."
             ) from error
+
+    def require_size(self, size: int) -> None:
+        """Raises if the file was cut short. One that was deleted is still whole in the map, and only takes no more."""
+        if (now := self.file.status()) is not None and now.st_size < size:
+            raise FileChangedError("its copy in the cache folder was cut short, so ")
 
     def read(self, offset: int, size: int) -> bytes:
         """What the file holds there, if anything. Reading a hole through the map could fill it, and use up the disk."""

@@ -94,7 +94,7 @@ class Tables:
             return read(self, *given)
         try:
             if self._mirror:  # It is written all the time, but only by us.
-                self._watched.require_size(self._size)
+                self._mirror.require_size(self._size)
                 return read(self, *given)
             self._watched.require_unwritten(self._size)
             result = read(self, *given)

@@ -10,9 +10,9 @@ import pytest
 from ml_collections import ConfigDict
 
 import grain_robot as gr
-from grain_robot.sources.frame_cache import cache, folder
+from grain_robot.sources.frame_cache import folder
 from tests.support import PRESETS, Numbers, assert_same, everything, having, join, take
-from tests.writers import lerobot, pictures, replay_buffer
+from tests.writers import lerobot, minestudio, pictures, replay_buffer
 from tests.writers.lerobot import STILL, VIDEO
 
 R, T = gr.recipes, gr.transforms
@@ -98,6 +98,27 @@ def test_a_video_that_is_encoded_again_is_decoded_again(tmp_path):
     assert [set(pictures.read_back(each[VIDEO])[0].tolist()) for each in (before, after)] == [{0}, {3}]
 
 
+def test_another_task_keeps_the_frames(tmp_path):
+    root = lerobot.write_lerobot(tmp_path / "set", [9], "v2.1")
+    run(gr.configs.chunks(root, {VIDEO: 0}), frame_cache=tmp_path / "cache")
+    for file in root.glob("meta/*.jsonl"):
+        file.write_text(file.read_text().replace("cups", "bowls"))
+    assert run(gr.configs.chunks(root, {VIDEO: 0}), frame_cache=tmp_path / "cache")[2] == 1
+
+
+def test_the_order_of_roots_that_repeat_an_episode_counts(tmp_path):
+    roots = [minestudio.write_store(tmp_path / str(n), {"same": minestudio.episode(n, 16)}) for n in range(2)]
+    for path in (roots, roots[::-1]):
+        expected = run(gr.configs.chunks(path, {"image": 0}))[0]
+        assert_same(run(gr.configs.chunks(path, {"image": 0}), frame_cache=tmp_path / "cache")[0], expected)
+
+
+def test_a_cap_below_what_is_there_gives_a_warning(data, tmp_path, caplog):
+    run(video(data), frame_cache=tmp_path)
+    gr.make_loader(having(video(data), frame_cache=tmp_path, frame_cache_gb=1e-6))
+    assert "is full" in caplog.text
+
+
 def test_another_version_of_a_codec_has_other_frames(data, tmp_path, monkeypatch):
     run(video(data), frame_cache=tmp_path)
     monkeypatch.setitem(av.library_versions, "libswscale", (0, 0, 1))
@@ -161,14 +182,15 @@ def test_the_default_cap_is_half_of_the_free_disk(data, tmp_path, monkeypatch):
 
 
 def test_only_frames_that_have_lain_idle_make_room_for_others(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_LOOKUPS_BEFORE_EVICTING", 1)
+    monkeypatch.setattr(folder, "_LOOKUPS_BEFORE_EVICTING", 30)
     settings = {"frame_cache": tmp_path, "frame_cache_gb": 60_000 / 1e9}
     (tmp_path / "notes.txt").write_text("mine")
     run(video(data, (20, 20)), **settings)
     assert [run(video(data, (20, 21)), **settings)[2] < 0.5 for _ in range(2)] == [True, True]
     for table in tmp_path.glob("frames-v1/*"):
         os.utime(table, (0, time.time() - 7200))
-    assert [run(video(data, (20, 21)), **settings)[2] == 1 for _ in range(2)] == [False, True]
+    run(video(data, (20, 21)), 18, **settings)
+    assert run(video(data, (20, 21)), **settings)[2] == 1
     assert size_of(tmp_path) <= 60_000 and (tmp_path / "notes.txt").exists()
 
 
