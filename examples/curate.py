@@ -21,7 +21,7 @@ config.filters = [T.Keep("score", lambda score: score >= np.quantile(score, 0.2)
 config.recipe = R.Recipe(sampler=R.Balanced("language_instruction"))
 config.batch_size = 8
 
-(frame,) = source.read_encoded(camera, np.array([15]))  # Some bytes of a frame in episode 1 rot.
+(frame,) = source.read_encoded(camera, np.array([17]))  # Some bytes of a frame in episode 1 rot.
 for shard in store.glob("*.array_record"):
     shard.write_bytes(shard.read_bytes().replace(frame[1000:1050], bytes(50)))
 with iter(gr.make_loader(config)) as it:

@@ -62,6 +62,17 @@ class DamagedRowError(DatasetError):
         return f"{self.file}: cannot read {self.field!r} {where}: {self.reason}.{self.advice}"
 
 
+def with_advice(error: DatasetError, advice: str) -> DatasetError:
+    """A damaged row's error keeps its class and attributes."""
+    if not isinstance(error, DamagedRowError):
+        return DatasetError(f"{error} {advice}", file=error.file, episode=error.episode, step=error.step)
+    advised = DamagedRowError(
+        error.file, error.reason, error.field, error.row, error.episode, error.step, error.permanent
+    )
+    advised.advice = f" {advice}"
+    return advised
+
+
 def may_pass(error: BaseException) -> bool:
     return isinstance(error, DamagedRowError) and not error.permanent
 

@@ -42,12 +42,29 @@ class _UnknownSettingError(ConfigError, AttributeError, KeyError):
 
 
 class _Config(ConfigDict):
+    """A config that puts another in an order, such as a pooled one, hands that one's settings on to it."""
+
+    def _inner_with(self, key: str) -> ConfigDict | None:
+        inner = super().__getitem__("config") if key not in self and "config" in self else None
+        return inner if isinstance(inner, ConfigDict) and key in inner else None
+
+    def __getitem__(self, key: str) -> Any:
+        return super().__getitem__(key) if (inner := self._inner_with(key)) is None else inner[key]
+
     def __setitem__(self, key: str, value: Any) -> None:
-        if self.is_locked and key not in self:
-            raise _UnknownSettingError(unknown("setting", key, self.keys()))
-        super().__setitem__(
-            key, arguments.as_tuple(value) if isinstance(value, Iterator) else value
-        )  # It is read many times.
+        if (inner := self._inner_with(key)) is not None:
+            inner[key] = value
+        elif self.is_locked and key not in self:
+            raise _UnknownSettingError(self._why_unknown(key))
+        else:  # An iterator would be used up, and a setting is read many times.
+            super().__setitem__(key, arguments.as_tuple(value) if isinstance(value, Iterator) else value)
+
+    def _why_unknown(self, key: str) -> str:
+        if key in ("on_damage", "max_damage", "sampler", "readers"):
+            return f"{key} belongs to a recipe. Set recipe = gr.recipes.Recipe({key}=...) on one dataset's config."
+        if key in _DATASET_SETTINGS and "configs" in self:
+            return f"{key} is a setting of one dataset. Set config.configs[i].{key}."
+        return unknown("setting", key, self.keys())
 
     def __setattr__(self, key: str, value: Any) -> None:
         self._ensure_mutability(key)

@@ -74,6 +74,8 @@ def convert(
         with destination.locked() if isinstance(destination, Local) else contextlib.nullcontext():
             if arguments.flag("append", append) and job.is_published:
                 job = appending(job)
+            elif append:
+                _log.warning("%s holds no store to append to, so every episode is converted.", destination)
             if _claim_to_append(job) if job.base else _claim(job):
                 _run(job, workers, runner, arguments.as_tuple(beam_options))
             job.work.delete()

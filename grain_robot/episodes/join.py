@@ -45,8 +45,8 @@ class Join(Derivation):
     fill: Any = None
 
     def __post_init__(self) -> None:
-        if not arguments.names("Join's on", self.on):
-            raise ConfigError("Join's on must name a column, such as 'file_path' or 'episode'.")
+        if not set(arguments.names("Join's on", self.on)).difference(joining.STEP_COLUMNS):
+            raise ConfigError("Join's on must name the column of the episode, such as 'file_path' or 'episode'.")
         if not isinstance(self.table, str | os.PathLike):
             if not hasattr(self.table, "items") or not all(isinstance(name, str) for name, _ in self.table.items()):
                 raise ConfigError(f"Join's table must be a file, or a dict of columns, not {self.table!r:.80}.")
@@ -63,7 +63,7 @@ class Join(Derivation):
         return f"the columns {list(self.table)}" if isinstance(self.table, Mapping) else os.fspath(self.table)
 
     def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
-        on = arguments.as_tuple(self.on)
+        on = [key for key in arguments.as_tuple(self.on) if key not in joining.STEP_COLUMNS]  # Those join anyway.
         episodes = joining.Episodes(on, names.episode_keys(source, on), source.episode_lengths, is_needed)
         file = None if isinstance(self.table, Mapping) else _local(self.table)
         try:

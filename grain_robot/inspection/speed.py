@@ -21,6 +21,7 @@ from grain_robot.loading.producer import BatchProducer
 from grain_robot.loading.stream import Stream
 from grain_robot.readers.base import read_together
 from grain_robot.recipes.nodes.ahead import Ahead
+from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.recipes.nodes.transform import ElementNode, TransformNode
 from grain_robot.sources import access
@@ -50,20 +51,34 @@ def measure(config: ConfigDict, seconds: float) -> Speed:
         while time.perf_counter() - steady < seconds and next(it, None) is not None:
             timed += 1
         rate = timed * producer.batch_size / (time.perf_counter() - steady) or it.metrics()["samples_per_second"]
+        hit_rate = it.metrics().get("frame_cache_hit_rate")
     stages = _stages(producer, count + timed + 8, seconds / 2)
     cores = min(threads.usable_cores(), producer.threads * max(1, producer.workers))
     limit = cores / stages["decode"] if stages["decode"] else None
-    return Speed(rate, first - began, cores, stages, limit, _advice(producer, stages, rate, cores))
+    advice = _advice(producer, stages, rate, cores) if hit_rate is None else [_advice_on_the_cache(hit_rate)]
+    return Speed(rate, first - began, cores, stages, limit, advice)
+
+
+def _advice_on_the_cache(hit_rate: float) -> str:
+    found = f"{hit_rate:.0%} of the frames were in the frame cache."
+    if hit_rate > 0.95:
+        return f"{found} A larger batch_size, a faster disk or more cores will raise the rate."
+    return f"{found} It fills during the first epoch. If it has warned that it is full, raise frame_cache_gb."
 
 
 def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, float]:
     """Profiles batches that the timed run has not cached."""
-    profile, samples, transfer, began = cProfile.Profile(), 0, 0.0, time.perf_counter()
+    profile, samples, transfer = cProfile.Profile(), 0, 0.0
     jax.device_put(np.zeros(1)).block_until_ready()
     size = producer.batch_size
     ahead = Ahead(range(first * size, LAST_POSITION, size), np.arange(size), None)
+    # A pooled order begins with a run for every lane, which says nothing of its steady cost.
+    skipped = max((-(-pool.lanes // size) for pool in map(pool_in, producer.stream.node.members) if pool), default=0)
+    for number in range(skipped):
+        producer.stream.in_turn(ahead, number)
+    began = time.perf_counter()
     while not samples or time.perf_counter() - began < seconds:
-        batch, _ = profile.runcall(producer.stream.in_turn, ahead, samples // size)
+        batch, _ = profile.runcall(producer.stream.in_turn, ahead, skipped + samples // size)
         start = time.perf_counter()
         jax.block_until_ready(jax.device_put([value for value in batch.values() if not value.dtype.hasobject]))
         transfer += time.perf_counter() - start
@@ -104,7 +119,7 @@ def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, core
     has_video = any(codec and codec.endswith("video") for codec in codecs)
     is_scattered = (share["decode"] > 0.4 and has_video) or (share["read"] > 0.4 and producer.stream.is_remote)
     if is_scattered and not producer.stream.is_pooled:
-        advice.append("Read neighbouring frames together: use gr.experimental.pooled(config).")
+        advice.append("Read neighbouring frames together: return gr.experimental.pooled(config) from a --config file.")
     if share["decode"] > 0.4 and codecs - {"jpeg"}:
         advice.append("JPEG decodes several times faster: grain-robot convert SRC DST --image-format jpeg")
     if share["resize"] > 0.15:

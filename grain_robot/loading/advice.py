@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from grain_robot.loading.stream import Stream
-from grain_robot.order.anchors import Anchors
+from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.edits import Edits, Grow
+
+_MOST_CANDIDATES = 32
 
 
 def advice_on_edits(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stream) -> Iterator[str]:
@@ -18,10 +20,12 @@ def advice_on_edits(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: S
             continue
         dataset = stream.datasets[number]
         whose = f"the config of dataset {number}" if len(stream.datasets) > 1 else "its config"
-        if had := _episodes_before_growth(dataset.anchors, was["anchors"], was["anchors_digest"]):
-            kept = [(at, edit) for at, edit in dataset.edits.listed if at < position or not isinstance(edit, Grow)]
-            yield f"\n{dataset.name} has gained episodes. To go on with them, set this on {whose}:"
-            yield f"\n    config.edits = {Edits([*kept, (position, Grow(had))])}"
+        had = _episodes_before_growth(dataset, was["anchors"], was["anchors_digest"])
+        if had is not None:
+            coming = [(at, edit) for at, edit in dataset.edits.listed if at >= position and not isinstance(edit, Grow)]
+            edits = Edits([*Edits.from_state(was.get("edits", [])).listed, *coming, (position, Grow(had))])
+            yield f"\nIt seems that {dataset.name} has gained episodes. To go on with them, set this on {whose}:"
+            yield f"\n    config.edits = {edits}"
         elif len(dataset.anchors) < was["anchors"]:
             yield (
                 f"\nIf episodes of {dataset.name} were deleted or left out, restore them, and exclude them instead, on "
@@ -35,7 +39,11 @@ def advice_on_edits(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: S
             )
 
 
-def _episodes_before_growth(anchors: Anchors, count: int, digest: str) -> int | None:
-    """The fewest first episodes that have exactly the saved anchors, if any do."""
-    had = 1 + int(np.searchsorted(np.cumsum(np.bincount(anchors.episodes, anchors.counts)), count))
-    return had if anchors.in_episodes(np.arange(had)).digest() == digest else None
+def _episodes_before_growth(dataset: Dataset, count: int, digest: str) -> int | None:
+    """The fewest first episodes that have exactly the saved anchors, and that no split has moved since."""
+    anchors, episodes = dataset.anchors, len(dataset.source.episode_lengths)
+    totals = np.cumsum(np.bincount(anchors.episodes, anchors.counts, episodes))
+    candidates = (1 + np.flatnonzero(totals == count)).tolist()[:_MOST_CANDIDATES]
+    if not candidates or anchors.in_episodes(np.arange(candidates[0])).digest() != digest:
+        return None
+    return next((had for had in candidates if not dataset.growth_moves_episodes(had)), None)

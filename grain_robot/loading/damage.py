@@ -6,7 +6,7 @@ import numpy as np
 
 from grain_robot.core.tally import Damage
 from grain_robot.core.tree import Flat
-from grain_robot.errors import DatasetError
+from grain_robot.errors import DatasetError, abridged
 from grain_robot.recipes.dataset import Dataset
 
 _FEWEST_SAMPLES = 1000  # A share of fewer would be mostly chance.
@@ -15,6 +15,7 @@ _FEWEST_SAMPLES = 1000  # A share of fewer would be mostly chance.
 class DamageCount:
     def __init__(self, datasets: Sequence[Dataset]) -> None:
         self._datasets = datasets
+        self._episodes: list[set[int]] = [set() for _ in datasets]
         self.is_counting = any(dataset.on_damage for dataset in datasets)
         self.damaged, self._samples = np.zeros(len(datasets), np.int64), np.zeros(len(datasets), np.int64)
 
@@ -26,6 +27,7 @@ class DamageCount:
         damaged = self.damaged.copy()
         for case in damage:
             self._datasets[case.dataset].log_damage(case.error)
+            self._episodes[case.dataset].add(case.error.episode or 0)
         for case in {
             case.position: case for case in damage
         }.values():  # A sample counts once, however often it is drawn.
@@ -34,8 +36,9 @@ class DamageCount:
             if damaged[case.dataset] > dataset.max_damage * max(samples[case.dataset], _FEWEST_SAMPLES):
                 raise DatasetError(
                     f"{dataset.name}: {damaged[case.dataset]} of this process's {samples[case.dataset]} samples were "
-                    f"damaged, which is over max_damage={dataset.max_damage:g}. Repair the data, exclude the episodes "
-                    f"with `edits`, or raise the recipe's max_damage. The last: {error}",
+                    f"damaged, which is over max_damage={dataset.max_damage:g}. They were in the episodes "
+                    f"{abridged(sorted(self._episodes[case.dataset]), 40)}. Repair the data, exclude those with "
+                    f"`edits`, or raise the recipe's max_damage. The last: {error}",
                     file=error.file,
                     episode=error.episode,
                     step=error.step,

@@ -14,7 +14,7 @@ import numpy as np
 from grain_robot import arguments
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat
-from grain_robot.errors import ConfigError, DamagedRowError, DatasetError
+from grain_robot.errors import ConfigError, DatasetError, with_advice
 from grain_robot.loading import state as states
 from grain_robot.loading.damage import DamageCount
 from grain_robot.loading.prefetch import Prefetch, Prepared
@@ -104,7 +104,7 @@ class LoaderIterator(grain.DatasetIterator):
                     return self._awaited()
             return self._awaited()
         except DatasetError as error:
-            raise _with_advice(error, self._advice()) from error
+            raise with_advice(error, self._advice()) from error
         finally:
             self._waited += time.perf_counter() - began
 
@@ -124,7 +124,8 @@ class LoaderIterator(grain.DatasetIterator):
         batch, call = (f"batch {number}", number + 1) if not rest else ("it", f"position={self._position + self._size}")
         return (
             f"The state has not moved, so next() tries {batch} again. To step over it, call seek({call}) on every "
-            "host; `grain-robot validate` lists all damage."
+            "host; `grain-robot validate PATH` lists all damage. To go on past damage, set "
+            "config.recipe = R.Recipe(on_damage='redraw'), or exclude the episode with `config.edits`."
         )
 
     def start_prefetch(self) -> None:
@@ -230,14 +231,3 @@ class LoaderIterator(grain.DatasetIterator):
             self.set_state(json.loads((directory / _STATE_FILE).read_text()))
 
         return read()
-
-
-def _with_advice(error: DatasetError, advice: str) -> DatasetError:
-    """A damaged row's error keeps its class and attributes."""
-    if not isinstance(error, DamagedRowError):
-        return DatasetError(f"{error} {advice}", file=error.file, episode=error.episode, step=error.step)
-    advised = DamagedRowError(
-        error.file, error.reason, error.field, error.row, error.episode, error.step, error.permanent
-    )
-    advised.advice = f" {advice}"
-    return advised

@@ -114,6 +114,11 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
             before, after = (Edits.from_state(each.get("edits", [])) for each in (was, now))
             where = f"new ones go at position {ours['position']} or later"
             yield f"the edits of {name} so far were {before} and are {after} ({where})"
+        dataset = stream.datasets[number]
+        if moved := [
+            had for at, had in dataset.edits.growths if at >= ours["position"] and dataset.growth_moves_episodes(had)
+        ]:
+            yield f"the split of {name} has moved some of its first {moved[0]} episodes, as it lacks stable=True"
         if was.get("sampler") != now.get("sampler"):
             yield f"{name} has another sampler, or other weights"
         if was.get("stages") != now.get("stages"):
@@ -127,7 +132,9 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
         elif was["samples"] != now["samples"]:
             yield f"an epoch of {name} was {was['samples']} samples and is {now['samples']}"
         elif list(was.get("unchecked", [])) != now.get("unchecked", []):
-            _log.warning("The state was not checked against the values of %s, as some are in excluded episodes.", name)
+            _log.warning(
+                "The state was not checked against the values of %s, as some are in excluded or lost episodes.", name
+            )
         else:
             # A converted copy may hold only some of the fields.
             shared = sorted(was["fields"].keys() & now["fields"].keys())

@@ -16,7 +16,8 @@ from grain_robot.core.stage import LAST_POSITION
 from grain_robot.episodes.base import Filter, kept_by
 from grain_robot.episodes.derive import Derivation
 from grain_robot.episodes.filters import Episodes, listed_episodes
-from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, abridged, may_pass
+from grain_robot.episodes.splits import Split
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, abridged, may_pass, with_advice
 from grain_robot.order.anchors import Anchors
 from grain_robot.order.samplers import Draws, EpisodeDraws, Sampler
 from grain_robot.order.weights import WeightedDraws
@@ -43,6 +44,7 @@ class Dataset:
     earlier: Sequence["Dataset"] = ()  # The dataset as it was before each `Grow`.
     on_damage: str | None = None  # `mask`, `redraw`, or None to raise.
     max_damage: float = 0.0
+    splits: Sequence[Split] = ()  # Those among the filters.
     lost: Sequence[int] = ()  # Those of the chosen episodes that were known at opening to be unreadable.
 
     @classmethod
@@ -114,6 +116,12 @@ class Dataset:
             raise ConfigError(f"{self.name}: R.Grow(had={count}) leaves no sample before the growth. {self.report}.")
         return dataclasses.replace(self, source=SourceView(self.source, first), anchors=anchors, draws=None, earlier=())
 
+    def growth_moves_episodes(self, had: int) -> bool:
+        """Whether a split chose otherwise among the first episodes when there were no more, so that its parts leak."""
+        sources = SourceView(self.source, np.arange(had)), self.source
+        first = Anchors.everywhere(self.source.episode_lengths[:had])
+        return any(len({split.keep(first, source).digest() for source in sources}) > 1 for split in self.splits)
+
     def at(self, position: int) -> "Dataset":
         """The dataset as it was for the sample before a position."""
         later = (each for (start, _), each in zip(self.edits.growths, self.earlier, strict=False) if position <= start)
@@ -124,12 +132,13 @@ class Dataset:
         try:
             yield
         except DatasetError as error:
-            if self.on_damage or self.spared:
-                error.add_note(
-                    f"This was read for {stage}, which decides the whole stream, so neither on_damage nor Exclude can "
-                    "pass over it. Repair the file, or start a new run without the episode, by setting `episodes`."
-                )
-            raise
+            if not self.on_damage and not self.spared:
+                raise
+            raise with_advice(
+                error,
+                f"This was read for {stage}, which decides the whole stream, so neither on_damage nor Exclude can pass "
+                "over it. Repair the file, or start a new run without the episode, by setting `episodes`.",
+            ) from error
 
     def filtered(self, filter_: Filter) -> "Dataset":
         with self._before_the_run(filter_._label()):
@@ -138,8 +147,14 @@ class Dataset:
             f"{self.report}; {filter_._label()} kept {len(kept.distinct_episodes())} episodes and {len(kept)} steps"
         )
         if not len(kept):
-            raise ConfigError(f"No sample is left. {report}. Loosen that filter, or shorten the window.")
-        return dataclasses.replace(self, anchors=kept, report=report)
+            remedy = (
+                "Change its fraction or seed"
+                if isinstance(filter_, Split)
+                else "Loosen that filter, or shorten the window"
+            )
+            raise ConfigError(f"No sample is left. {report}. {remedy}.")
+        splits = [*self.splits, filter_] if isinstance(filter_, Split) else self.splits
+        return dataclasses.replace(self, anchors=kept, report=report, splits=splits)
 
     def sampled(self, sampler: Sampler) -> "Dataset":
         with self._before_the_run(repr(sampler)):

@@ -57,7 +57,11 @@ class Recipe:
         for setting, (kind, example) in _LISTS.items():
             for stage in getattr(self, setting):
                 if not isinstance(stage, kind):
-                    raise ConfigError(f"{stage!r} cannot be in `{setting}`, which takes such as {example}.")
+                    homes = {name: each for name, (each, _) in _LISTS.items()} | {"Recipe(sampler=...)": Sampler}
+                    hint = next(
+                        (f" It goes in `{name}`." for name, each in homes.items() if isinstance(stage, each)), ""
+                    )
+                    raise ConfigError(f"{stage!r} cannot be in `{setting}`, which takes such as {example}.{hint}")
         for stage in self.transforms:
             if isinstance(stage, Reader):
                 raise ConfigError(f"{stage!r} cannot be in `transforms`. It goes in the `readers` of a recipe.")

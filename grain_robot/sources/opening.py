@@ -110,8 +110,9 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
     if lost:
         raise DatasetError(
             f"{access.info_of(source).lost[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or "
-            "train without them: `grain-robot validate --good-episodes good.json` writes the list for "
-            "`config.episodes`. A run that has begun takes R.Exclude in `config.edits` instead.",
+            "train without them: `grain-robot validate PATH --good-episodes good.json` writes the list for "
+            "`config.episodes`. A run that has begun takes R.Exclude in `config.edits` instead, or on_damage if the "
+            "file is damaged.",
             episode=lost[0],
         )
 

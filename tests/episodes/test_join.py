@@ -93,6 +93,17 @@ def test_a_csv_file_as_people_save_it(tmp_path, monkeypatch, text):
     assert joined("~/mes scores é.CSV", ["score"], "code")["score"].tolist() == [0.5, 0.5, 2, 2, 2]
 
 
+def test_spaces_after_commas_are_dropped(tmp_path):
+    (tmp_path / "t.csv").write_text("episode, who, ok\n0, José, true\n  \n1, Ann, FALSE\n")
+    found = joined(tmp_path / "t.csv", ["who", "ok"])
+    assert (found["who"][0], found["ok"].tolist()) == ("José", [True, True, False, False, False])
+
+
+def test_rows_that_match_nothing_beside_places_that_are_filled_give_a_warning(caplog):
+    joined({"code": ["001", "002"], "frame_index": [0, 0], "n": [1, 2]}, ["n"], ["code", "frame_index"], fill=0)
+    assert "such as 002, are not used" in caplog.text
+
+
 def test_a_csv_column_may_start_with_whole_numbers_or_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_CSV_BYTES_AT_ONCE", 64)
     columns = {
@@ -161,6 +172,8 @@ def test_a_wrong_table_is_refused_by_name(table, on, message):
     ("name", "content", "message"),
     [
         ("t.csv", b"episode;n\n0;1\n1;2\n", "with commas"),
+        ("t.csv", b"My scores,\nepisode,n\n0,1\n", "begin with the columns' names"),
+        ("t.csv", b"episode,n\n0,0.5\n1,#DIV/0!\n", "'n' is mostly numbers, but has '#DIV/0!'"),
         ("t.csv", "episode,n\n0,1\n1,2\n".encode("utf-16"), "UTF-8"),
         ("t.csv", "episode,n\n0,é\n1,2\n".encode("latin-1"), "UTF-?8"),
         ("t.csv", b"episode,n,n\n0,1,1\n", "two columns named 'n'"),

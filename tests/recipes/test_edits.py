@@ -112,6 +112,35 @@ def test_growth_is_refused_if_the_first_episodes_or_their_anchors_changed():
             resumed(make(grown, stable, edits=grow), state_at(make(Numbers([5] * 30), stable), 64), 1)
 
 
+def test_growth_is_neither_advised_nor_accepted_if_validation_episodes_would_leak():
+    def make(count, **settings):
+        return having(gr.configs.chunks(Numbers([5] * count), {"row": 0}), filters=[T.Split("train", 0.3)], **settings)
+
+    assert [set(take(make(count), 1)["origin/episode"]) for count in (3, 4)] == [{0, 1}, {0, 1, 2}]
+    for edits in ({}, {64: R.Grow(2)}, {64: R.Grow(3)}):
+        with pytest.raises(gr.StateError, match="stable=True"):
+            resumed(make(4, edits=edits), state_at(make(3), 64), 1)
+
+
+def test_the_advice_drops_an_edit_that_came_too_early_and_works_on_a_pooled_config():
+    state, config = state_at(edited("pooled", 3), 64), edited("pooled", 6, {2: R.Exclude([1])})
+    with pytest.raises(gr.StateError) as raised:
+        resumed(config, state, 1)
+    exec(str(raised.value).splitlines()[-1].strip())
+    assert config.edits == {64: R.Grow(3)} and resumed(config, state, 1)["origin/episode"].max() == 5
+
+
+def test_a_setting_in_the_wrong_place_says_where_it_goes():
+    for config, key, message in [
+        (edited("mixed", 3), "edits", r"configs\[i\].edits"),
+        (edited("alone", 3), "on_damage", "Recipe"),
+    ]:
+        with pytest.raises(gr.ConfigError, match=message):
+            config[key] = None
+    with pytest.raises(gr.ConfigError, match=r"goes in `Recipe\(sampler"):
+        gr.make_loader(having(edited("alone", 3), filters=[R.Weighted("w")]))
+
+
 def test_a_shrunk_dataset_is_to_be_restored_and_its_episodes_excluded():
     for shrunk in (edited("alone", 5), having(edited("alone", 6), episodes=[0, 1, 2, 4, 5])):
         with pytest.raises(gr.StateError, match=r"restore them, and exclude them .* = \{40: R.Exclude"):

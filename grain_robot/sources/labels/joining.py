@@ -16,7 +16,7 @@ from grain_robot.sources.labels.tables import FILE_RULE, Piece, Table, WidenedEr
 from grain_robot.sources.rows import block_of, starts_of
 
 _log = logging.getLogger("grain_robot")
-_STEP_COLUMNS = ("step", "frame_index")
+STEP_COLUMNS = ("step", "frame_index")
 _ELSEWHERE = -1
 
 
@@ -104,10 +104,10 @@ class _Joining:
         if twice := [name for name, count in collections.Counter(map(str.strip, names)).items() if name and count > 1]:
             raise ValueError(f"it has two columns named {twice[0]!r}")
         if absent := [key for key in episodes.on if key.casefold() not in folded]:
-            hint = f" Note that {FILE_RULE}." if len(names) == 1 else ""
+            hint = f" Note that {FILE_RULE}." if len(set(filter(str.strip, names))) < 2 else ""
             raise ValueError(f"{unknown('column', absent[0], names)}{hint}".rstrip("."))
         self._key_columns = [key if key in names else folded[key.casefold()] for key in episodes.on]
-        self._step_column = next((folded[name] for name in _STEP_COLUMNS if name in folded), None)
+        self._step_column = next((folded[name] for name in STEP_COLUMNS if name in folded), None)
         # pandas writes its row numbers under these names.
         unnamed = [name for name in names if not name.strip() or name.startswith(("__index_level_", "Unnamed: "))]
         self._names = [name for name in names if name not in (*self._key_columns, self._step_column, *unnamed)]
@@ -218,7 +218,11 @@ class _Joining:
                 f"it names no episode of the dataset, which has such as {self._episodes.name(0)}; {theirs}"
             )
         if self._stranger is not None:
-            _log.info("Labels for episodes that are not in this dataset, such as %s, are not used.", self._stranger)
+            # If places are also filled, the table may name its episodes in another way than the dataset does.
+            level = logging.WARNING if fill is not None and not self._is_seen.all() else logging.INFO
+            _log.log(
+                level, "Labels for episodes outside this dataset, such as %s, are not used.", ", ".join(self._stranger)
+            )
         names = [name.strip() for name in self._names]
         if isinstance(fill, Mapping) and (strays := sorted(fill.keys() - set(names))):
             raise ValueError(f"fill is for a column that it lacks. {unknown('column', strays[0], names)}".rstrip("."))

@@ -7,14 +7,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.core.field import objects
 from grain_robot.errors import import_extra
 from grain_robot.sources.labels.cells import Cells, factorized, text_cells
 
 Piece: TypeAlias = dict[str, Cells]
-FILE_RULE = "a table must be parquet or CSV, and a CSV file must be UTF-8 with commas between its columns"
+FILE_RULE = (
+    "a table must be parquet or CSV, and a CSV file must be UTF-8 with commas, and begin with the columns' names"
+)
 _ROWS_AT_ONCE = 1 << 19
 _CSV_BYTES_AT_ONCE = 4 << 20
-_NO_NUMBER = ["", "NA", "N/A", "#N/A", "NULL", "null", "None"]
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"]
 
 
 class WidenedError(Exception):
@@ -90,8 +94,13 @@ class CsvTable:
         return self._csv.open_csv(
             self._path,
             self._csv.ReadOptions(use_threads=False, block_size=_CSV_BYTES_AT_ONCE),
-            self._csv.ParseOptions(newlines_in_values=True),
-            self._csv.ConvertOptions(column_types=self._types, null_values=_NO_NUMBER),
+            self._csv.ParseOptions(newlines_in_values=True, invalid_row_handler=_skip_if_blank),
+            self._csv.ConvertOptions(
+                column_types=self._types,
+                null_values=_NO_NUMBER,
+                true_values=_spellings("true"),
+                false_values=_spellings("false"),
+            ),
         )
 
     def pieces(self, as_text: Collection[str]) -> Iterator[Piece]:
@@ -100,12 +109,40 @@ class CsvTable:
         try:
             with self._opened() as reader:
                 for batch in reader:
-                    yield {name: _cells_of_arrow(name, batch.column(name)) for name in self.names}
+                    piece = {name: _trimmed(_cells_of_arrow(name, batch.column(name))) for name in self.names}
+                    for name in piece.keys() - as_text:
+                        _refuse_spoilt_numbers(name, piece[name])
+                    yield piece
         except ValueError as error:
             if not (found := re.search(r"column #(\d+).*conversion error to int64", str(error))):
                 raise
             self._types[self.names[int(found[1])]] = "double"
             raise WidenedError from error
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
+def _spellings(word: str) -> list[str]:
+    return [space + each for space in ("", " ") for each in (word, word.title(), word.upper())]
+
+
+def _trimmed(cells: Cells) -> Cells:
+    return cells if cells.texts is None else cells._replace(texts=objects([text.strip() for text in cells.texts]))
+
+
+def _refuse_spoilt_numbers(name: str, cells: Cells) -> None:
+    """One cell such as `#DIV/0!` or `1,250` would make a column of scores text."""
+    if cells.texts is None or not len(cells.values):
+        return
+    is_number = np.array([bool(_NUMBER.fullmatch(text)) for text in cells.texts])[cells.values]
+    is_odd = ~is_number & np.array([text not in _NO_NUMBER for text in cells.texts])[cells.values]
+    if 0 < is_odd.sum() <= is_number.sum():
+        odd = cells.texts[cells.values[is_odd]]
+        raise ValueError(
+            f"{name!r} is mostly numbers, but has {odd[0]!r:.40}. Correct that, or use parquet if the column is text"
+        )
 
 
 def _csv_type(inferred: Any) -> str:
