@@ -9,9 +9,10 @@ import numpy as np
 from grain_robot import arguments, limits, threads
 from grain_robot.core.stage import Stage
 from grain_robot.errors import ConfigError
+from grain_robot.order.search import Search
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.rows import block_of, expand, starts_of
+from grain_robot.sources.rows import expand, starts_of
 
 _SPAN = 4 * limits.EPISODE_STEPS  # episode * _SPAN + step puts all steps on one line, with room between episodes
 _AT_ONCE = 1 << 18
@@ -50,6 +51,7 @@ class Anchors(Stage):
             labels[used] if labels is not None and has_labels else np.broadcast_to(np.int64(0), len(self.counts))
         )
         self.starts = starts_of(self.counts)
+        self._search = Search(self.starts)
         super().__init__(int(self.starts[-1]))
 
     @classmethod
@@ -58,7 +60,7 @@ class Anchors(Stage):
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The episode, step and label of each anchor number. Only a preset of events gives labels other than 0."""
-        runs = block_of(self.starts, indices)
+        runs = self._search.count_up_to(np.asarray(indices)) - 1
         return self.episodes[runs], self.firsts[runs] + (indices - self.starts[runs]) * self.stride, self.labels[runs]
 
     def distinct_episodes(self) -> np.ndarray:

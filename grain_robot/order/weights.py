@@ -12,6 +12,7 @@ from grain_robot.core.randomness import Keys
 from grain_robot.errors import ConfigError
 from grain_robot.order.anchors import Anchors
 from grain_robot.order.samplers import Draws, Sampler
+from grain_robot.order.search import Search
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.labels.cells import factorized
@@ -32,14 +33,14 @@ class WeightedDraws:
             digest.update(whole.data)
             self._ends[piece] = total + np.cumsum(whole)
             total = int(self._ends[piece.stop - 1])
-        self.digest = digest.hexdigest()[:16]
+        self.digest, self._search = digest.hexdigest()[:16], Search(self._ends)
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def take(self, numbers: np.ndarray, keys: Keys) -> np.ndarray:
         total = self._ends[-1]
-        return np.searchsorted(self._ends, np.minimum(keys.integers("weighted", total), total - 1), side="right")
+        return self._search.count_up_to(np.minimum(keys.integers("weighted", total), total - 1))
 
 
 @dataclasses.dataclass(frozen=True)

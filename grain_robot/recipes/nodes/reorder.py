@@ -12,6 +12,7 @@ from grain_robot.core.spec import FLAG, KeySpec, Spec
 from grain_robot.core.stage import ENDLESS, LAST_POSITION
 from grain_robot.order.contiguous import Contiguous
 from grain_robot.order.shuffle import Shuffle
+from grain_robot.order.weights import WeightedDraws
 from grain_robot.recipes.nodes.base import Node, Request, Samples
 
 
@@ -45,8 +46,14 @@ class ShuffleNode(ReorderNode):
         if not parent.is_endless:  # A shuffle of several epochs visits every anchor only as a whole.
             self.epoch_length = parent.length
         self._is_sampled = any(dataset.draws is not None for dataset in self.datasets)
+        # Weighted draws go by the position alone, so shuffling their indices would change nothing.
+        self._is_needless = (
+            self.is_bare and not self.root.own_members and isinstance(self.datasets[0].draws, WeightedDraws)
+        )
 
     def _parent_indices(self, indices: np.ndarray, request: Request) -> np.ndarray:
+        if self._is_needless:
+            return indices
         stream = f"{request.shuffle_number}/{self._earlier}" if self._earlier else request.shuffle_number
         shuffle = Shuffle(self.length, request.seed if self._seed is None else self._seed, stream)
         return indices - indices % self.length + shuffle.take(indices)
