@@ -117,9 +117,8 @@ def preset_of(config: Any) -> Preset:
     known = {*preset.defaults, *inspect.signature(preset.function).parameters}
     if strays := sorted(set(config) - known):
         raise ConfigError(unknown("setting", strays[0], known))
-    if missing := sorted(
-        known - set(config) - {"recipe", "edits", *CACHE_SETTINGS}
-    ):  # An older saved config lacks these.
+    # An older saved config lacks these.
+    if missing := sorted(known - set(config) - {"recipe", "edits", *CACHE_SETTINGS}):
         raise ConfigError(f"This config has no {missing[0]!r}. Make it with gr.configs.{config.preset}().")
     return preset
 

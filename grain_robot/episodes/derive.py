@@ -1,29 +1,36 @@
 """Fields computed from whole episodes, before filtering and chunking, for what a window cannot see far enough for."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.errors import ConfigError
+from grain_robot.errors import ConfigError, DamagedRowError
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.derived import DerivedSource, Formula
 
 
 class Derivation(abc.ABC):
     @abc.abstractmethod
-    def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
-        """The source with more fields. `is_needed` marks the episodes that samples come from and that can be read."""
+    def _applied(self, source: EpisodeSource, is_needed: np.ndarray, examples: Sequence[int]) -> EpisodeSource:
+        """The source with more fields. `is_needed` marks the episodes that samples may come from.
+
+        `examples` are a few of those, any of which shows a new field's shape and type.
+        """
 
 
 class _ByFormula(Derivation):
     @abc.abstractmethod
     def _formula(self) -> Formula: ...
 
-    def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
-        return DerivedSource(source, self._formula(), int(np.argmax(is_needed)))
+    def _applied(self, source: EpisodeSource, is_needed: np.ndarray, examples: Sequence[int]) -> EpisodeSource:
+        for example in examples[:-1]:
+            with contextlib.suppress(DamagedRowError):  # One damaged record does not keep a run from starting.
+                return DerivedSource(source, self._formula(), example)
+        return DerivedSource(source, self._formula(), examples[-1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Join(Derivation):
     def _table_name(self) -> str:
         return f"the columns {list(self.table)}" if isinstance(self.table, Mapping) else os.fspath(self.table)
 
-    def _applied(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
+    def _applied(self, source: EpisodeSource, is_needed: np.ndarray, examples: Sequence[int]) -> EpisodeSource:
         on = [key for key in arguments.as_tuple(self.on) if key not in joining.STEP_COLUMNS]  # Those join anyway.
         episodes = joining.Episodes(on, names.episode_keys(source, on), source.episode_lengths, is_needed)
         file = None if isinstance(self.table, Mapping) else _local(self.table)

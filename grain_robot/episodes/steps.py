@@ -86,7 +86,7 @@ def _is_step(end: Any) -> bool:
 
 
 def _is_range(item: Any) -> bool:
-    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    is_pair = (isinstance(item, list | tuple) or np.shape(item) == (2,)) and len(item) == 2
     return is_pair and _is_step(item[0]) and _is_step(item[1]) and 0 <= item[0] <= item[1]
 
 

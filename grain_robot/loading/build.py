@@ -85,7 +85,12 @@ def _of_dataset(
         raise ConfigError(f"A {config.preset} config cannot be part of another. List its datasets there instead.")
     settings = Recipe(derived=config.derived, filters=config.filters, transforms=config.transforms)
     dataset = Dataset.open(preset.open(config), config.episodes, config.get("edits")).derived(settings.derived)
-    recipe = preset.recipe(config, dataset.source) + _added_recipe(config, dataset.source)
+    recipe, added = preset.recipe(config, dataset.source), _added_recipe(config, dataset.source)
+    if recipe.sampler is not None and added.sampler is not None:
+        raise ConfigError(
+            f"Both recipes set sampler. To use yours in place of {config.preset}'s own, set draws_per_epoch=None."
+        )
+    recipe += added
     recipe += dataclasses.replace(settings, derived=(), filters=(*settings.filters, *last_filters))
     return bind(recipe, dataclasses.replace(dataset, batch_size=batch_size), order)
 

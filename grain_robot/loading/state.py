@@ -13,13 +13,8 @@ from grain_robot.recipes.edits import Edits
 
 _log = logging.getLogger("grain_robot")
 _NEWEST_VERSION = 2
-_SINCE_VERSION_2 = {
-    "stages",
-    "sampler",
-    "edits",
-    "on_damage",
-    "unchecked",
-}  # A state with none of them is written as version 1.
+# A state with none of them is written as version 1.
+_SINCE_VERSION_2 = {"stages", "sampler", "edits", "on_damage", "unchecked"}
 
 
 def state_at(stream: Stream, position: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from grain_robot.recipes.edits import Edits
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
-from grain_robot.sources.opening import refuse_lost
+from grain_robot.sources.opening import is_damage, refuse_lost
 from grain_robot.sources.views import SourceView
 
 _log = logging.getLogger("grain_robot")
@@ -77,9 +77,9 @@ class Dataset:
         return self.edits.excluded.union(self.lost)
 
     def guarded(self, on_damage: str | None = None, max_damage: float = 0.0) -> "Dataset":
-        """Refuses the lost episodes that are neither excluded nor left to `on_damage`. A missing file is not damage."""
+        """Refuses the lost episodes that are neither excluded nor left to `on_damage`."""
         reasons, lost = access.info_of(self.stored).lost, sorted(set(self.lost) - self.edits.excluded)
-        refuse_lost(self.stored, [each for each in lost if on_damage is None or " is missing" in reasons[each]])
+        refuse_lost(self.stored, [each for each in lost if on_damage is None or not is_damage(reasons[each])])
         if lost:
             _log.warning("%s The episodes %s count as damaged.", reasons[lost[0]], abridged(lost))
         return dataclasses.replace(self, on_damage=on_damage, max_damage=max_damage)
@@ -100,12 +100,13 @@ class Dataset:
         return evenly_spaced(len(self), count)
 
     def derived(self, derivations: Sequence[Derivation]) -> "Dataset":
-        source, is_needed = self.source, np.zeros(len(self.source.episode_lengths), bool)
-        is_needed[self.anchors.episodes] = True
-        if is_needed.sum() > is_needed[list(self.spared)].sum():
-            is_needed[list(self.spared)] = False
+        source, used = self.source, self.anchors.distinct_episodes()
+        never_drawn = [*self.lost, *np.flatnonzero(self.edits.excluded_from(len(source.episode_lengths)) == 0)]
+        is_needed = np.isin(np.arange(len(source.episode_lengths)), np.setdiff1d(used, never_drawn))
+        readable = np.setdiff1d(used, list(self.spared)).tolist() or used.tolist()
+        examples = [readable[number] for number in (0, *evenly_spaced(len(readable), 4))]
         for each in derivations:
-            source = each._applied(source, is_needed)
+            source = each._applied(source, is_needed, examples)
         return dataclasses.replace(self, source=source)
 
     def with_only(self, count: int) -> "Dataset":
@@ -128,7 +129,8 @@ class Dataset:
         return next(later, self)
 
     @contextlib.contextmanager
-    def _before_the_run(self, stage: str) -> Iterator[None]:
+    def before_the_run(self, stage: str) -> Iterator[None]:
+        """Around a stage that reads whole fields at start-up."""
         try:
             yield
         except DatasetError as error:
@@ -141,7 +143,7 @@ class Dataset:
             ) from error
 
     def filtered(self, filter_: Filter) -> "Dataset":
-        with self._before_the_run(filter_._label()):
+        with self.before_the_run(filter_._label()):
             kept = kept_by(filter_, self.anchors, self.source)
         report = (
             f"{self.report}; {filter_._label()} kept {len(kept.distinct_episodes())} episodes and {len(kept)} steps"
@@ -157,7 +159,7 @@ class Dataset:
         return dataclasses.replace(self, anchors=kept, report=report, splits=splits)
 
     def sampled(self, sampler: Sampler) -> "Dataset":
-        with self._before_the_run(repr(sampler)):
+        with self.before_the_run(repr(sampler)):
             draws = sampler.bind(self.anchors, self.source)
         if not isinstance(draws, Draws) or isinstance(draws, np.ndarray):
             raise ConfigError(

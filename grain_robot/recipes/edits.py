@@ -70,7 +70,10 @@ class Edits:
                 listed.append((arguments.integer("A position in edits", position, 0, LAST_POSITION), edit))
         edits = cls(listed)
         if (highest := max(edits.excluded, default=0)) >= count:
-            raise ConfigError(f"edits exclude episode {highest}, but {name} has episodes 0 to {count - 1}.")
+            raise ConfigError(
+                f"edits exclude episode {highest}, but {name} has episodes 0 to {count - 1}. If it was deleted, "
+                "restore it."
+            )
         positions, sizes = [position for position, _ in edits.growths], [had for _, had in edits.growths]
         if max(sizes, default=0) > count:
             raise ConfigError(
@@ -93,6 +96,16 @@ class Edits:
         for position, episodes in reversed(self.exclusions):
             firsts[[episode for episode in episodes if episode < count]] = position
         return firsts
+
+    def require_episodes_left(self, name: str, episodes: np.ndarray) -> None:
+        """`episodes` are those that have anchors."""
+        firsts = self.excluded_from(int(episodes.max()) + 1)
+        for end, had in [*self.growths, (LAST_POSITION + 1, len(firsts))]:
+            if len(present := episodes[episodes < had]) and (last := firsts[present].max()) < end:
+                raise ConfigError(
+                    f"edits exclude every episode of {name} that has samples, at position {last}. To stop using one "
+                    "dataset of a mixture, give it the weight 0 with `changes`."
+                )
 
     def before(self, position: int) -> list[dict[str, Any]]:
         """What a state at this position holds."""

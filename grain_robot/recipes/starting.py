@@ -66,11 +66,7 @@ def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Cha
         chain = chain.filter(each)
     dataset = chain._node.datasets[0]
     dataset.log()
-    if dataset.edits.exclusions and dataset.edits.excluded.issuperset(dataset.anchors.distinct_episodes().tolist()):
-        raise ConfigError(
-            f"edits exclude every episode of {dataset.name} that has samples. To stop using one dataset of a mixture, "
-            "give it the weight 0 with `changes`."
-        )
+    dataset.edits.require_episodes_left(dataset.name, dataset.anchors.distinct_episodes())
     earlier = [_sampled_and_read(recipe, _start(dataset.with_only(had)), order) for _, had in dataset.edits.growths]
     if earlier:
         dataset = dataclasses.replace(dataset, earlier=[each._node.datasets[0] for each in earlier])
@@ -89,7 +85,8 @@ def _sampled_and_read(recipe: Recipe, chain: Chain, order: Callable[[Chain], Any
         raise ConfigError(
             "A contiguous order follows episodes, so it takes neither edits nor a redraw. It can mask damage."
         )
-    chain = Chain(ReadNode(chain._node, recipe.readers), [chain])
+    with dataset.before_the_run("a reader's own set-up"):
+        chain = Chain(ReadNode(chain._node, recipe.readers), [chain])
     if pool := pool_in(chain._node):
         chain = Chain(HoldNode(chain._node, pool), [chain])
     return Chain(GuardNode(chain._node), [chain]) if dataset.on_damage or dataset.edits.exclusions else chain

@@ -76,9 +76,8 @@ class _Memory:
                 value = load()
                 entry = value, _size(value) + 256
                 with self._lock:
-                    if (
-                        entry[1] <= self._limit() - self._reserved
-                    ):  # Or it would push out all the rest, and then go too.
+                    # Or it would push out all the rest, and then go too.
+                    if entry[1] <= self._limit() - self._reserved:
                         self._values[key] = entry
                         self._held += entry[1]
                         self._trim()

@@ -101,6 +101,11 @@ def open_scan(path: DatasetPath, fields: Sequence[str] | None = None, keep_all: 
     return SourceScan(open_whole(path))
 
 
+def is_damage(reason: str) -> bool:
+    """Whether an episode was lost to wrong bytes. Indexes store only the reason's text."""
+    return " is missing" not in reason and " was replaced" not in reason
+
+
 def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
     lost = (
         [episode for episode in episodes if episode in access.info_of(source).lost]
@@ -113,6 +118,7 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
             "train without them: `grain-robot validate PATH --good-episodes good.json` writes the list for "
             "`config.episodes`. A run that has begun takes R.Exclude in `config.edits` instead, or on_damage if the "
             "file is damaged.",
+            file=access.name_of(source),
             episode=lost[0],
         )
 

@@ -122,6 +122,16 @@ def test_a_fill_widens_whole_numbers_and_leaves_text_empty():
     assert found["n"][0] == 3 and np.isnan(found["n"][-1]) and found["text"][-1] == ""
 
 
+def test_with_a_fill_a_table_need_not_name_any_episode_of_a_split(caplog):
+    assert joined({"code": ["777"], "bad": [True]}, ["bad"], "code", fill=False)["bad"].tolist() == [False] * 5
+    assert "such as 777" in caplog.text
+
+
+def test_an_episode_that_is_excluded_later_needs_its_rows():
+    with pytest.raises(gr.ConfigError, match="no 'n' for episode 0"):
+        joined({"episode": [1], "n": [3]}, ["n"], edits={9: gr.recipes.Exclude([0])})
+
+
 def test_episodes_that_are_left_out_or_excluded_need_no_rows():
     assert joined({"episode": [1], "n": [3]}, ["n"], episodes=[1])["n"].tolist() == [3] * 3
     assert joined({"episode": [1], "n": [3]}, ["n"], edits={0: gr.recipes.Exclude([0])})["n"].tolist() == [3] * 5

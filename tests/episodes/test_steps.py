@@ -76,9 +76,8 @@ def test_droids_filters_are_the_public_ones(data, tmp_path):
 def test_non_idle_takes_any_numbers_and_its_own_limits():
     source = Numbers([9], position=np.array([9, 8, 7, 7, 7, 7, 6, 5, 4], np.uint8), text=["a"] * 9)
     assert rows(source, T.NonIdle("position", 0.5, 2, 1, 0)) == [0, 1, 2, 6, 7, 8]
-    with pytest.raises(
-        gr.ConfigError, match="No sample is left"
-    ):  # Going down by one is a small change, even in bytes.
+    # Going down by one is a small change, even in bytes.
+    with pytest.raises(gr.ConfigError, match="No sample is left"):
         rows(source, T.NonIdle("position", 2, 2, 2, 0))
     with pytest.raises(gr.ConfigError, match="needs a field of numbers"):
         rows(source, T.NonIdle("text"))

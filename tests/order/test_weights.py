@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import grain_robot as gr
 from grain_robot.order import weights as weights_module
-from tests.support import Numbers, everything, having, take
+from tests.support import PRESETS, Numbers, everything, having, take
 
 R, T = gr.recipes, gr.transforms
 
@@ -79,3 +79,15 @@ def test_a_state_notices_one_changed_weight_in_a_million_but_not_their_type():
     weights[123_457] = 1.001
     with pytest.raises(gr.StateError, match="other weights"):
         iter(gr.make_loader(drawn(R.Weighted("w"), [10**6], w=weights))).set_state(state)
+
+
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"mix", "concat"}))
+def test_every_preset_takes_joined_weights(data, name):
+    config = PRESETS[name](data)
+    if name == "rewind":
+        with pytest.raises(gr.ConfigError, match="draws_per_epoch=None"):
+            gr.make_loader(having(config, recipe=R.Recipe(sampler=R.Balanced("is_first"))))
+        config.draws_per_epoch = None
+    chosen = int(take(having(config, recipe=None, batch_size=4), 1)["origin/episode"][0])
+    config.derived = [T.Join({"episode": [chosen], "weight": [2.5]}, "episode", fill=0)]
+    assert set(take(having(config, recipe=R.Recipe(sampler=R.Weighted("weight"))), 3)["origin/episode"]) == {chosen}

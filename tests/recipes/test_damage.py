@@ -125,7 +125,7 @@ def test_past_the_share_a_process_raises_and_stays_where_it_is():
 
 def test_a_redraw_gives_up_on_a_dataset_that_is_all_damaged():
     with pytest.raises(gr.DatasetError, match="33 draws in a row .* it is spoilt"):
-        take(config_of(Spoilt([9], range(9)), "redraw", 1, batch_size=2), 1)
+        take(config_of(Spoilt([9], range(9)), "redraw", 1, batch_size=64), 1)
 
 
 def test_a_policy_can_be_added_to_a_state_and_only_a_redraw_makes_it_version_2():
@@ -136,6 +136,11 @@ def test_a_policy_can_be_added_to_a_state_and_only_a_redraw_makes_it_version_2()
         with iter(gr.make_loader(config_of(Spoilt([99], [4]), policy))) as it:
             it.set_state(state)
             assert it.get_state()["version"] == version and (policy == "redraw" or it.get_state() == state)
+
+
+def test_a_derived_field_does_not_need_the_first_episode_to_be_sound():
+    derived = [T.Derive("row", ["image"], lambda image: image[:, 0, 0, 0].astype(np.int64))]
+    assert take(config_of(Spoilt([5, 50], [0]), "redraw", derived=derived), 2)["row"].min() >= 5
 
 
 def test_statistics_pass_over_damage():
@@ -179,6 +184,9 @@ def test_a_shard_that_is_cut_short_is_damage_but_a_missing_one_is_not(data, copy
     )
     os.truncate(shard, 100)
     assert take(config, 3)["origin/episode"].min() == 4 and "0, 1, 2, 3 count as damaged" in caplog.text
+    os.truncate(shard, 10**7)
+    with pytest.raises(gr.DatasetError, match="replaced"):
+        gr.make_loader(config)
     shard.unlink()
     with pytest.raises(gr.DatasetError, match="missing"):
         gr.make_loader(config)

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import grain_robot as gr
+from grain_robot.sources.opening import open_whole
+from grain_robot.sources.rlds import index
 from tests.recipes.test_damage import ORDERS, Spoilt, config_of
 from tests.support import PRESETS, ROOT, Numbers, assert_same, flip, having, join, take
 from tests.writers import lerobot
@@ -220,6 +222,21 @@ def test_a_run_on_rlds_goes_on_after_a_flipped_bit_has_been_indexed(data, copy):
         gr.make_loader(having(config, edits={320: R.Exclude([episode])})).batch(1)
 
 
+def test_an_index_that_kept_nothing_of_a_lost_episode_is_built_again(data, copy, monkeypatch):
+    root = copy(data.droid)
+    (picture,) = gr.open_source(root).read_encoded("observation/wrist_image_left", np.array([7]))
+    shard = next(file for file in root.glob("*tfrecord*") if picture in file.read_bytes())
+    flip(shard, shard.read_bytes().index(picture) + len(picture) - 9)
+    with monkeypatch.context() as as_first_released:
+        write = index.manifest.write_manifest
+        as_first_released.setattr(index, "_stand_in", lambda *_: (0, {}, {}))
+        as_first_released.setattr(
+            index.manifest, "write_manifest", lambda at, all_: (all_.pop("stand_ins"), write(at, all_))
+        )
+        assert open_whole(root).episode_lengths[1] == 0
+    assert open_whole(root).episode_lengths[1] == 12
+
+
 def test_a_filter_that_cannot_read_says_why_excluding_does_not_help():
     config = config_of(Spoilt([5, 5], [1]), None, edits={9: R.Exclude([0])}, filters=[T.Keep("image", np.any)])
     with pytest.raises(gr.DatasetError, match="decides the whole stream"):
@@ -234,6 +251,7 @@ def test_a_filter_that_cannot_read_says_why_excluding_does_not_help():
         ({1: [1, 2]}, r"edits\[1\] must be R.Exclude"),
         ({1: R.Exclude([6])}, "has episodes 0 to 5"),
         ({1: R.Exclude(range(3)), 9: R.Exclude(range(3, 6))}, "exclude every episode"),
+        ({1: R.Exclude([0, 1]), 2: R.Grow(2)}, "exclude every episode .* at position 1"),
         ({1: R.Grow(7)}, "has only 6"),
         ({1: R.Grow(3), 5: R.Grow(2)}, "no fewer episodes"),
     ],

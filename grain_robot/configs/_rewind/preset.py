@@ -25,7 +25,7 @@ def rewind(
     mismatch_probability: float = 0.0,
     *,
     prompt: str | None = None,
-    draws_per_epoch: int = 6400,
+    draws_per_epoch: int | None = 6400,
     image_size: tuple[int, int] | None = None,
     split: str | None = None,
 ) -> ConfigDict:
@@ -42,7 +42,7 @@ def rewind(
         rewind_probability: The chance that a clip goes on backwards from its end.
         mismatch_probability: The chance that the prompt is another task's, with `progress` 0 and `matched` False.
         prompt: The text field of instructions. None looks for the usual names.
-        draws_per_epoch: What `num_epochs` counts.
+        draws_per_epoch: What `num_epochs` counts. None visits every anchor once, or leaves that to your own sampler.
         image_size: Resizes images to (height, width), with padding.
         split: A split's name, or a slice such as `train[:95%]`.
 
@@ -75,7 +75,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         prompt,
         arguments.number("mismatch_probability", config.mismatch_probability, 0, 1),
     )
-    sampler = ByEpisode(arguments.integer("draws_per_epoch", config.draws_per_epoch, 1))
+    draws = config.draws_per_epoch
+    sampler = None if draws is None else ByEpisode(arguments.integer("draws_per_epoch", draws, 1))
     return Recipe(filters=[Trim(start=SHORTEST_CLIP - 1)], sampler=sampler, readers=[clip])
 
 

@@ -38,9 +38,8 @@ class GrowNode(Node):
         if request.target is not None:
             return self.parent.evaluate(indices, request)
         starts = np.array([0, *map(request.draws_before, self._positions)])
-        first_epochs = np.append(
-            0, np.cumsum(-(-np.diff(starts) // self._sizes[:-1]))
-        )  # So that no shuffle comes twice.
+        # So that no shuffle comes twice.
+        first_epochs = np.append(0, np.cumsum(-(-np.diff(starts) // self._sizes[:-1])))
         request = dataclasses.replace(request, positions=indices if request.positions is None else request.positions)
         pieces = []
         for number, where in groups(block_of(starts, indices)):

@@ -44,12 +44,12 @@ class _GuardedBatch:
         self._episodes = self._anchors.batch["origin/episode"]
         self._draws = np.zeros(len(indices), np.int64)  # How often each slot has been drawn again.
         self._pieces: list[Piece] = []
+        self._errors: list[DatasetError] = []
 
     def read(self) -> Samples:
         where = np.arange(len(self._indices))
-        if (
-            self._request.target is not None
-        ):  # Statistics and the like have no positions, and pass over what is not valid.
+        # Statistics and the like have no positions, and pass over what is not valid.
+        if self._request.target is not None:
             is_out = self._node.excluded_from[self._episodes] < np.iinfo(np.int64).max
             self._mask(np.append(where[is_out], self._damaged_of(where[~is_out])))
         else:
@@ -83,14 +83,15 @@ class _GuardedBatch:
             self._episodes[where], self._anchors.batch["origin/step"][where], self._anchors.labels[where] = found
             where = where[self._is_excluded(where)]
 
-    def _replace(self, damaged: np.ndarray) -> None:
-        for _ in range(_MOST_DAMAGED_DRAWS):
-            if not len(damaged):
-                return
+    def _replace(self, damaged: np.ndarray, draws_left: int = _MOST_DAMAGED_DRAWS) -> None:
+        if len(damaged) and draws_left:
             self._redraw(damaged)
-            damaged = self._damaged_of(damaged)
-        if len(damaged):
-            last = self._request.tally.damage[-1].error
+            still = self._damaged_of(damaged)
+            # If every new draw is damaged too, nearly all of the dataset may be. One slot alone finds that out quickly.
+            for some in [still[:1], still[1:]] if len(still) == len(damaged) else [still]:
+                self._replace(some, draws_left - 1)
+        elif len(damaged):
+            last = self._errors[-1]
             raise DatasetError(
                 f"{self._dataset.name}: {_MOST_DAMAGED_DRAWS + 1} draws in a row for one sample were damaged, so most "
                 f"of the dataset is. `grain-robot validate` lists it all. The last: {last}",
@@ -106,9 +107,8 @@ class _GuardedBatch:
         for slot in damaged:
             self._record(slot, self._lost(slot))
         waiting = [where[~is_lost]]
-        if (
-            self._node.parent is not self._node.readers
-        ):  # A pooled order holds only the samples that it has drawn itself.
+        # A pooled order holds only the samples that it has drawn itself.
+        if self._node.parent is not self._node.readers:
             waiting = [waiting[0][self._draws[waiting[0]] > 0], waiting[0][self._draws[waiting[0]] == 0]]
         while waiting:
             if not len(some := waiting.pop()):
@@ -151,8 +151,9 @@ class _GuardedBatch:
         return error
 
     def _record(self, slot: int, error: DatasetError) -> None:
+        error.__traceback__ = error.__cause__ = error.__context__ = None  # They hold the arrays of the failed read.
+        self._errors.append(error)
         if self._request.valid[slot]:
-            error.__traceback__ = error.__cause__ = error.__context__ = None  # They hold the arrays of the failed read.
             self._request.tally.damage.append(Damage(int(self._positions[slot]), self._request.dataset, error))
 
     def _mask(self, where: np.ndarray) -> None:

@@ -210,7 +210,7 @@ class _Joining:
         return "; ".join(names) + (f" and {more} more" if more else "")
 
     def finish(self, fill: Any) -> dict[str, Labels]:
-        if not self._is_seen.any():
+        if not self._is_seen.any() and (fill is None or self._stranger is None):
             theirs = (
                 "it has no rows" if self._stranger is None else f"its names are such as {', '.join(self._stranger)}"
             )

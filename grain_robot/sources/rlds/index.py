@@ -43,7 +43,9 @@ def ensure_index(scan: RldsScan, shared: Location | None = None) -> Location:
             break
         passed.append(name)
         name = f"v1-{documents.digest([name, probed])}"  # Other shards of the same sizes and times have that one.
-    is_stale = content is not None and _can_read_a_lost_episode(scan, content)
+    # The first release kept nothing of a lost episode. Hosts must not differ in that, unless they share the index.
+    is_outdated = content is not None and shared is None and bool(content.get("lost")) and "stand_ins" not in content
+    is_stale = content is not None and (is_outdated or _can_read_a_lost_episode(scan, content))
     if index is places[0] and not is_stale:
         return places[0]
     for folder in filter(None, (local, shared)):
@@ -205,6 +207,7 @@ def _build(scan: RldsScan, index: Local) -> None:
         "tables": layout,
         "lost": {str(episode): lost[episode] for episode in sorted(lost)},
         **probes,
+        **({"stand_ins": True} if lost else {}),
     }
     manifest.write_manifest(index, content)
 

@@ -38,6 +38,7 @@ def open_store(root: Location, listing: Mapping[str, Entry] | None = None) -> "S
         if entry is None or entry.size != shard["size"]:
             file = root / shard["file"]
             reason = "the file is missing" if entry is None else f"it has {entry.size} bytes, not {shard['size']}"
+            reason += ", so it was replaced" if entry and entry.size > shard["size"] else ""
             message = f"Cannot read {file}: {documents.explain(file, ValueError(reason))}."
             lost.update(dict.fromkeys(range(*source._shard_starts[number : number + 2]), message))
     source._set_info(lost=lost)
