@@ -20,9 +20,9 @@ def _config(path: pathlib.Path, count: int, has_images: bool) -> Any:
 
 
 def speed(path: pathlib.Path, seconds: float, count: int, has_images: bool) -> dict[str, float]:
-    """Samples for each second of CPU time."""
+    """Samples for each second of CPU time, once the mixture reads ahead at its full size."""
     measuring.page_in(path)
-    found = measuring.timed(_config(path, count, has_images), seconds)
+    found = measuring.timed(_config(path, count, has_images), seconds, 12)
     return {"rate": 1e6 / found["cpu_us"], "first_batch": found["first_batch"], "peak_mb": found["peak_mb"]}
 
 
