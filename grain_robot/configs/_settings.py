@@ -45,7 +45,7 @@ class _Config(ConfigDict):
     """A config that puts another in an order, such as a pooled one, hands that one's settings on to it."""
 
     def _inner_with(self, key: str) -> ConfigDict | None:
-        inner = super().__getitem__("config") if key not in self and "config" in self else None
+        inner = super().__getitem__("config") if self.is_locked and key not in self and "config" in self else None
         return inner if isinstance(inner, ConfigDict) and key in inner else None
 
     def __getitem__(self, key: str) -> Any:
