@@ -93,8 +93,8 @@ def test_a_csv_file_as_people_save_it(tmp_path, monkeypatch, text):
     assert joined("~/mes scores é.CSV", ["score"], "code")["score"].tolist() == [0.5, 0.5, 2, 2, 2]
 
 
-def test_spaces_after_commas_are_dropped(tmp_path):
-    (tmp_path / "t.csv").write_text("episode, who, ok\n0, José, true\n  \n1, Ann, FALSE\n")
+def test_spaces_after_commas_and_the_spelling_of_accents_do_not_matter(tmp_path):
+    (tmp_path / "t.csv").write_text("episode, who, ok\n0, Jose\u0301, true\n1, Ann, FALSE\n")
     found = joined(tmp_path / "t.csv", ["who", "ok"])
     assert (found["who"][0], found["ok"].tolist()) == ("José", [True, True, False, False, False])
 

@@ -1,5 +1,6 @@
 """A piece of one column of a table, and the numbering of its distinct values."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,11 @@ def factorized(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
         unique, codes = np.unique(values[heads], return_inverse=True)
         distinct = unique.tolist()
     return distinct, np.repeat(codes, np.diff(heads, append=len(values)))
+
+
+def tidied(text: str) -> str:
+    """Without spaces around it, and with one spelling for each accent, as macOS writes them in another way."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def text_cells(texts: Sequence[str | None], codes: np.ndarray) -> Cells:

@@ -10,7 +10,7 @@ import numpy as np
 
 from grain_robot.core.field import Field, objects
 from grain_robot.errors import abridged, unknown
-from grain_robot.sources.labels.cells import Cells, factorized
+from grain_robot.sources.labels.cells import Cells, factorized, tidied
 from grain_robot.sources.labels.names import BY_NUMBER, as_name
 from grain_robot.sources.labels.tables import FILE_RULE, Piece, Table, WidenedError
 from grain_robot.sources.rows import block_of, starts_of
@@ -116,7 +116,7 @@ class _Joining:
         by_key = zip(self._key_columns, episodes.keys, strict=True)
         self.text_keys = [name for name, values in by_key if any(isinstance(each, str | bytes) for each in values)]
         self._numbers: dict[tuple[str, ...], int] = {}  # of the distinct names
-        named = (tuple(as_name(value).strip() for value in each) for each in zip(*episodes.keys, strict=True))
+        named = (tuple(tidied(as_name(value)) for value in each) for each in zip(*episodes.keys, strict=True))
         self._name_of_episode = np.array([self._numbers.setdefault(each, len(self._numbers)) for each in named])
         _, self._first_named, self._times_named = np.unique(
             self._name_of_episode, return_index=True, return_counts=True
@@ -169,7 +169,7 @@ class _Joining:
         for cells in keys:
             values, own = cells.distinct()
             pairs, codes = factorized(codes * len(values) + own % len(values))
-            names = [(*names[pair // len(values)], as_name(values[pair % len(values)]).strip()) for pair in pairs]
+            names = [(*names[pair // len(values)], tidied(as_name(values[pair % len(values)]))) for pair in pairs]
         numbers = np.array([self._numbers.get(name, _ELSEWHERE) for name in names], np.int64)[codes]
         if len(strangers := np.flatnonzero((numbers == _ELSEWHERE) & ~is_blank)):
             self._stranger = names[codes[strangers[0]]]

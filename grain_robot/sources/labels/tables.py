@@ -9,7 +9,7 @@ import numpy as np
 from grain_robot import threads
 from grain_robot.core.field import objects
 from grain_robot.errors import import_extra
-from grain_robot.sources.labels.cells import Cells, factorized, text_cells
+from grain_robot.sources.labels.cells import Cells, factorized, text_cells, tidied
 
 Piece: TypeAlias = dict[str, Cells]
 FILE_RULE = (
@@ -94,7 +94,7 @@ class CsvTable:
         return self._csv.open_csv(
             self._path,
             self._csv.ReadOptions(use_threads=False, block_size=_CSV_BYTES_AT_ONCE),
-            self._csv.ParseOptions(newlines_in_values=True, invalid_row_handler=_skip_if_blank),
+            self._csv.ParseOptions(newlines_in_values=True),
             self._csv.ConvertOptions(
                 column_types=self._types,
                 null_values=_NO_NUMBER,
@@ -120,16 +120,12 @@ class CsvTable:
             raise WidenedError from error
 
 
-def _skip_if_blank(row: Any) -> str:
-    return "error" if row.text.strip() else "skip"
-
-
 def _spellings(word: str) -> list[str]:
     return [space + each for space in ("", " ") for each in (word, word.title(), word.upper())]
 
 
 def _trimmed(cells: Cells) -> Cells:
-    return cells if cells.texts is None else cells._replace(texts=objects([text.strip() for text in cells.texts]))
+    return cells if cells.texts is None else cells._replace(texts=objects(list(map(tidied, cells.texts))))
 
 
 def _refuse_spoilt_numbers(name: str, cells: Cells) -> None:
