@@ -2,6 +2,9 @@
 
 import collections
 import concurrent.futures as futures
+import contextlib
+import itertools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,18 +20,27 @@ class Prepared(NamedTuple):
 
 
 class Prefetch:
-    """The results of `make(number)`, in order, with `depth` of them in the making."""
+    """The results of `make(number)`, in order, with `depth` of them in the making.
+
+    The first has all the threads to itself, because training waits for it.
+    """
 
     def __init__(self, make: Callable[[int], Any], numbers: Iterable[int], size: int, depth: int) -> None:
-        self._make, self._numbers, self._pool = make, iter(numbers), threads.Pool(size)
+        self._make, self._numbers, self._pool, self._depth = make, iter(numbers), threads.Pool(size), depth
         self._jobs: collections.deque[futures.Future[Any]] = collections.deque()
-        for _ in range(depth):
-            self._submit()
+        self._lock = threading.RLock()
+        self._fill(1)
+        if self._jobs:
+            self._jobs[0].add_done_callback(self._after_first)
 
-    def _submit(self) -> None:
-        number = next(self._numbers, None)
-        if number is not None:
-            self._jobs.append(self._pool.submit(self._make, number))
+    def _after_first(self, _: object) -> None:
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and takes no new jobs.
+            self._fill(self._depth)
+
+    def _fill(self, depth: int) -> None:
+        with self._lock:
+            for number in itertools.islice(self._numbers, depth - len(self._jobs)):
+                self._jobs.append(self._pool.submit(self._make, number))
 
     def is_done(self) -> bool:
         """Whether the next result, or its error, is there already."""
@@ -39,8 +51,10 @@ class Prefetch:
 
     def advance(self) -> None:
         self._jobs.popleft()
-        self._submit()
+        self._fill(self._depth)
 
     def close(self, wait: bool = True) -> None:
-        self._jobs.clear()
+        with self._lock:
+            self._numbers = iter(())
+            self._jobs.clear()
         self._pool.close(wait)
