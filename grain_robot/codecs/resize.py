@@ -27,18 +27,19 @@ def fitted_size(size: tuple[int, ...], target: tuple[int, int]) -> tuple[int, in
 class Resize:
     """`pad` keeps the aspect and centres the picture on black; `fit` leaves the black out. Both antialias.
 
-    `stretch` is plain bilinear sampling to the full size, as MineStudio does it.
+    `stretch` is plain bilinear sampling to the full size, as MineStudio does it. `lanczos` stretches as Octo does:
+    with antialiased Lanczos-3, or for one channel of floats with an antialiased bilinear filter.
     """
 
     size: tuple[int, int]
-    mode: Literal["pad", "fit", "stretch"] = "pad"
+    mode: Literal["pad", "fit", "stretch", "lanczos"] = "pad"
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*(fitted_size(shape, self.size) if self.mode == "fit" else self.size), shape[2])
 
     def content(self, shape: tuple[int, ...]) -> tuple[slice, slice]:
         """Where in the output the picture goes."""
-        height, width = self.size if self.mode == "stretch" else fitted_size(shape, self.size)
+        height, width = self.size if self.mode in ("stretch", "lanczos") else fitted_size(shape, self.size)
         top, left = ((self.size[0] - height) // 2, (self.size[1] - width) // 2) if self.mode == "pad" else (0, 0)
         return slice(top, top + height), slice(left, left + width)
 
@@ -55,11 +56,14 @@ class Resize:
         if image.shape == out.shape:
             out[...] = image
             return
+        if self.mode == "lanczos":
+            _as_octo_does(image, out)
+            return
         method = cv2.INTER_LINEAR
         if image.shape[2] == 1 and image.dtype != np.uint8:
             method = cv2.INTER_NEAREST_EXACT  # A blend of two depths is a surface that is not there.
         elif self.mode != "stretch" and (image.shape[0] > out.shape[0] or image.shape[1] > out.shape[1]):
-            (_shrink if simd else _shrink_with_pillow)(image, out)
+            (_filtered if simd else _filtered_with_pillow)(image, out, "bilinear")
             return
         if out.flags.c_contiguous:
             cv2.resize(image, out.shape[1::-1], dst=out, interpolation=method)
@@ -67,14 +71,26 @@ class Resize:
             out[...] = cv2.resize(image, out.shape[1::-1], interpolation=method).reshape(out.shape)
 
 
-def _shrink(image: np.ndarray, out: np.ndarray) -> None:
-    """Pillow's antialiased bilinear filter, which openpi trains and serves with, in a fraction of Pillow's time."""
+def _as_octo_does(image: np.ndarray, out: np.ndarray) -> None:
+    filtered = _filtered if simd else _filtered_with_pillow
+    if image.dtype != np.uint8:
+        filtered(image, out, "bilinear")
+    elif image.shape[0] >= out.shape[0] and image.shape[1] >= out.shape[1]:
+        filtered(image, out, "lanczos3")
+    else:  # An enlarged edge overshoots far, and in bytes the first of the two passes would be clipped.
+        exact = np.empty(out.shape, np.float32)
+        filtered(image.astype(np.float32), exact, "lanczos3")
+        out[...] = cv2.add(exact, 0, dtype=cv2.CV_8U).reshape(out.shape)  # This rounds and clips in one pass.
+
+
+def _filtered(image: np.ndarray, out: np.ndarray, name: str) -> None:
+    """One of Pillow's antialiased filters, in a fraction of Pillow's time. openpi trains and serves with `bilinear`."""
     (rows, columns, channels), (height, width) = image.shape, out.shape[:2]
-    pixel, options = _settings(image.dtype, channels)
+    pixel, options = _settings(image.dtype, channels, name)
     heap.keep_freed(4 * image.nbytes)  # The library takes only bytes, and copies them.
     # Pillow shrinks the width, rounds, and then shrinks the height. The library takes the other order, which is faster,
     # but at or just over a whole ratio it is no closer to Pillow than a plain blur and sampling would be.
-    passes = [rows, height] if min(rows % height, columns % width) <= 2 else [height]
+    passes = [rows, height] if name == "bilinear" and min(rows % height, columns % width) <= 2 else [height]
     # The library's Python wrappers around these classes cost a measurable share of a small image's time.
     picture = simd.rust_lib.Image(columns, rows, pixel, image.tobytes())
     for new_rows in passes:
@@ -84,17 +100,18 @@ def _shrink(image: np.ndarray, out: np.ndarray) -> None:
 
 
 @functools.cache
-def _settings(dtype: np.dtype, channels: int) -> tuple[int, Any]:
+def _settings(dtype: np.dtype, channels: int, filter_name: str) -> tuple[int, Any]:
     """The library's code for this kind of pixel, and its options."""
     name = {"uint8": "U8", "uint16": "U16", "float32": "F32"}[dtype.name] + (f"x{channels}" if channels > 1 else "")
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear), use_alpha=False)
+    options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType[filter_name]), use_alpha=False)
     return simd.PixelType[name].value, options.rust_options
 
 
-def _shrink_with_pillow(image: np.ndarray, out: np.ndarray) -> None:
+def _filtered_with_pillow(image: np.ndarray, out: np.ndarray, name: str) -> None:
     from PIL import Image
 
+    method = Image.Resampling.BILINEAR if name == "bilinear" else Image.Resampling.LANCZOS
     # Pillow has colour modes only for bytes, and with four channels it would weigh the colours by the last one.
     is_rgb = image.dtype == np.uint8 and image.shape[2] == 3
     for channel in [slice(None)] if is_rgb else range(image.shape[2]):
-        out[..., channel] = Image.fromarray(image[..., channel]).resize(out.shape[1::-1], Image.Resampling.BILINEAR)
+        out[..., channel] = Image.fromarray(image[..., channel]).resize(out.shape[1::-1], method)
