@@ -195,6 +195,8 @@ def _publish(job: Job, summaries: dict[int, dict[str, Any]]) -> None:
     }
     if named_only := sorted(job.scan.named_only & job.columns.keys()):
         content["named_only"] = named_only
+    if names := {name: list(each) for name, each in job.scan.dimension_names.items() if name in job.columns}:
+        content["dimension_names"] = names
     manifest.write_manifest(job.destination, content)
     if job.base:
         delete_leftovers(job)

@@ -24,6 +24,7 @@ class SourceInfo:
         named_only: The fields that are read only when they are named, and not as part of all the fields.
         missing: For some fields, the episodes whose file was missing at opening, each with the reason.
         left_out: The names of stored episodes that got no number, each with the reason.
+        dimension_names: For some fields, a name for each dimension of the last axis: `<group>/<name>` in a group.
 
     Example:
         self.source_info = dataclasses.replace(self.source_info, format="HDF5", remote=True)
@@ -40,3 +41,4 @@ class SourceInfo:
     unsupported: frozenset[str] = frozenset()
     named_only: frozenset[str] = frozenset()
     missing: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)
+    dimension_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict, repr=False)

@@ -179,7 +179,7 @@ def _refuse(root: Location) -> str:
         raise DatasetError(
             f"{root} is HDF5, which has no one layout. See examples/hdf5_source.py for a source to adapt."
         )
-    nearby = [str(each) for each in _neighbours(root) if _is_dataset(each)]
+    nearby = [str(each) for each in _neighbours(root) if is_dataset(each)]
     raise DatasetError(
         f"{root} is not a dataset: it has no dataset_info.json (RLDS), .zgroup or zarr.json (Zarr), meta/info.json "
         f"(LeRobot), <modality>/<part>/data.mdb (MineStudio) or {MANIFEST} (converted)."
@@ -187,7 +187,7 @@ def _refuse(root: Location) -> str:
     )
 
 
-def _is_dataset(root: Location) -> bool:
+def is_dataset(root: Location) -> bool:
     try:
         return _format_of(root) is not None
     except OSError:
@@ -202,6 +202,6 @@ def _neighbours(root: Location) -> list[Location]:
     level = [root]
     for _ in range(3):
         with contextlib.suppress(OSError):
-            level = [each / name for each in level if not _is_dataset(each) for name in each.folders()][:20]
+            level = [each / name for each in level if not is_dataset(each) for name in each.folders()][:20]
             found += level
     return found

@@ -46,6 +46,7 @@ class Scan(Protocol):
     shards: list[Shard]
     videos: set[str]  # The image fields that were recorded as video.
     named_only: frozenset[str]
+    dimension_names: Mapping[str, Sequence[str]]
 
     @property
     def fields(self) -> Mapping[str, Field]: ...
@@ -68,6 +69,7 @@ class SourceScan:
             set(access.info_of(source).videos),
         )
         self.named_only = access.info_of(source).named_only
+        self.dimension_names = access.info_of(source).dimension_names
         self.shards: list[Shard] = []
         self._members: list[np.ndarray] = []
         row_bytes = max(1, sum(map(step_bytes, source.fields.values())))

@@ -18,6 +18,7 @@ from grain_robot.sources.cache import BlockColumn
 from grain_robot.sources.frames import FrameSink, Keeper
 from grain_robot.sources.lerobot import depth, language, parquet
 from grain_robot.sources.lerobot.cameras import NoFrameError
+from grain_robot.sources.lerobot.dimensions import dimension_names
 from grain_robot.sources.lerobot.meta import Meta
 from grain_robot.sources.lerobot.schema import INTEGER, TEXT, Schema, image_bytes
 from grain_robot.sources.lerobot.scores import score_field, score_names
@@ -67,6 +68,7 @@ class LeRobotSource(DecodingSource):
             lost=lost,
             unsupported=frozenset(schema.unsupported & absent.keys()),
             named_only=frozenset(schema.named_only & self._fields.keys()),
+            dimension_names=dimension_names(self._meta, self._fields),
             missing={name: camera.missing_files() for name, camera in schema.cameras.items()},
         )
         if not is_quiet:

@@ -3,7 +3,7 @@
 import collections
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class RldsScan:
         self.root, self.name = root, str(root)
         self.fps: float | None = None
         self.videos: set[str] = set()
+        self.dimension_names: Mapping[str, Sequence[str]] = {}
         self.named_only: frozenset[str] = frozenset()
         self.leaves, self.unsupported = read_features(root / "features.json")
         for reason in () if is_quiet else self.unsupported.values():

@@ -74,6 +74,7 @@ class StoreSource(DecodingSource):
             remote=root.remote,
             splits=splits,
             named_only=frozenset(manifest.get("named_only", [])),
+            dimension_names={name: tuple(each) for name, each in manifest.get("dimension_names", {}).items()},
             videos=frozenset(manifest.get("videos", [])),
             lost={int(episode): reason for episode, reason in manifest.get("lost", {}).items()},
         )
