@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from grain_robot import checkpoint, configs, experimental, integrations, recipes, sources, transforms
     from grain_robot.batch.stats import Stats, load_stats, save_stats
     from grain_robot.conversion.convert import convert
+    from grain_robot.inference.chain import serving
     from grain_robot.loading.loader import make_dataset, make_loader
     from grain_robot.sources.opening import open_source
     from grain_robot.statistics.compute import compute_stats
@@ -42,6 +43,7 @@ __all__ = [
     "open_source",
     "recipes",
     "save_stats",
+    "serving",
     "sources",
     "transforms",
 ]
@@ -56,6 +58,7 @@ _HOMES = {
     "make_loader": "loading.loader",
     "open_source": "sources.opening",
     "save_stats": "batch.stats",
+    "serving": "inference.chain",
 }
 
 

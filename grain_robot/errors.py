@@ -69,7 +69,7 @@ def with_advice(error: DatasetError, advice: str) -> DatasetError:
     advised = DamagedRowError(
         error.file, error.reason, error.field, error.row, error.episode, error.step, error.permanent
     )
-    advised.advice = f" {advice}"
+    advised.advice = f"{error.advice} {advice}"
     return advised
 
 

@@ -7,7 +7,8 @@ from grain_robot.batch.actions import AbsoluteActions, DeltaActions
 from grain_robot.batch.agent_actions import AgentActions, EnvActions
 from grain_robot.batch.augment import AddNoise, ColorJitter, RandomCrop
 from grain_robot.batch.base import RandomTransform, Transform
-from grain_robot.batch.layout import Cast, Concatenate, Drop, FillCamera, PadDimensions, Rename, Select
+from grain_robot.batch.dimensions import PadDimensions, TakeDimensions
+from grain_robot.batch.layout import Cast, Concatenate, Drop, FillCamera, Rename, Select
 from grain_robot.batch.normalize import Normalize, Unnormalize
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.poses import AbsolutePoses, RelativePoses
@@ -52,6 +53,7 @@ __all__ = [
     "Select",
     "SkipUnlabelled",
     "Split",
+    "TakeDimensions",
     "Tokenize",
     "Transform",
     "Trim",

@@ -24,18 +24,19 @@ from tests.support import ROOT, Numbers, assert_same, having, join, take
 STORED, STORED_2 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v2"
 PUBLIC = {
     "": "ConfigError DamagedRowError DatasetError Error StateError Stats checkpoint compute_stats configs convert "
-    "experimental integrations load_stats make_dataset make_loader open_source recipes save_stats sources transforms",
+    "experimental integrations load_stats make_dataset make_loader open_source recipes save_stats serving "
+    "sources transforms",
     ".checkpoint": "restore_args save_args",
     ".configs": "chunks concat custom diffusion_policy droid from_dataset lerobot minestudio minestudio_events mix "
-    "rewind umi umi_steps",
+    "open_x open_x_mix register_open_x rewind umi umi_steps",
     ".integrations.openpi": "compute_norm_stats create_data_loader save_state",
-    ".recipes": "Anchors Balanced Chunk Computed Exclude Filter Grow KeySpec Mask Plan Reader Recipe Sampler Weighted "
-    "anchors future_step mix",
+    ".recipes": "Anchors Balanced Chunk Computed Exclude Filter Grow KeySpec Mask Plan Reader Recipe Sampler "
+    "StepsToEnd Weighted anchors future_step mix",
     ".sources": "DamagedRowError EpisodeSource Field SourceInfo SourceView register_modality",
     ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast "
     "ColorJitter Concatenate DeltaActions Derive Drop EnvActions EveryNth FillCamera GripperFromCommands Join Keep "
     "KeepRanges Keys NonIdle Normalize PadDimensions PerSample RandomCrop RandomTransform RelativePoses Rename Select "
-    "SkipUnlabelled Split Tokenize Transform Trim Unnormalize Where Window",
+    "SkipUnlabelled Split TakeDimensions Tokenize Transform Trim Unnormalize Where Window",
 }
 
 

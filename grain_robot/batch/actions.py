@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.batch.base import SpecTransform
-from grain_robot.batch.layout import with_dimensions
+from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.dimensions import with_dimensions
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError
@@ -16,16 +17,31 @@ from grain_robot.errors import ConfigError
 @dataclasses.dataclass(frozen=True)
 class _ShiftActions(SpecTransform):
     mask: Sequence[bool]
-    actions: str = "actions"
+    actions: Keyed = "actions"
     state: str = "state"
     slot: int = -1
+    _LISTED = ("actions",)
+    _SIGN: ClassVar[int]
 
     def __post_init__(self) -> None:
         name = type(self).__name__
         flags = tuple(arguments.flag(f"Each entry of {name}' mask", each) for each in arguments.as_tuple(self.mask))
         object.__setattr__(self, "mask", flags)
-        arguments.names(f"{name}' actions and state", [self.actions, self.state])
+        self._check_lists()
+        arguments.name(f"{name}' state", self.state)
         arguments.integer(f"{name}' slot", self.slot, None)
+
+    def _changes_its_reference(self) -> bool:
+        return self.actions == self.state
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        return self._shifted(batch, spec, self._SIGN)
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        if self.actions not in prediction:
+            return prediction
+        both = {self.state: before[self.state], self.actions: prediction[self.actions]}
+        return prediction | {self.actions: self._shifted(both, self._input_spec(before), -self._SIGN)[self.actions]}
 
     def _current_state(self, batch: Flat, spec: Spec, actions: np.ndarray) -> np.ndarray:
         """The state without a time axis, shaped to broadcast over the actions."""
@@ -58,13 +74,13 @@ class DeltaActions(_ShiftActions):
     """Subtracts the current state from every step of a chunk, where the mask is True. The mask may be short.
 
     If the state has a time axis, `slot` is its current step: the last of a history, `pad_before` in `diffusion_policy`.
+    `actions` may be a list of keys.
 
     Example:
         DeltaActions([True] * 7, actions="actions", state="observation/joint_position")
     """
 
-    def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        return self._shifted(batch, spec, -1)
+    _SIGN = -1
 
 
 class AbsoluteActions(_ShiftActions):
@@ -74,5 +90,4 @@ class AbsoluteActions(_ShiftActions):
         AbsoluteActions([True] * 7).map({"actions": predicted, "state": state})["actions"]
     """
 
-    def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        return self._shifted(batch, spec, 1)
+    _SIGN = 1

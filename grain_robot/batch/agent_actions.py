@@ -6,7 +6,7 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.base import Keyed, SpecTransform
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
@@ -30,11 +30,22 @@ _MAX_DEGREES, _BIN_SIZE, _MU = 10, 2, 10
 
 @dataclasses.dataclass(frozen=True)
 class _Conversion(SpecTransform):
-    key: str
-    into: str
+    key: Keyed
+    into: Keyed
+    _LISTED = ("key", "into")
 
     def __post_init__(self) -> None:
-        arguments.names(f"{type(self).__name__}' key and into", [self.key, self.into])
+        arguments.names(f"{type(self).__name__}' into", self.into or "")
+        self._check_lists()
+
+    def _undone(self, prediction: Flat, before: Flat, inverse: "_Conversion") -> Flat:
+        """Keys that the prediction has in both forms stay as they are."""
+        rest = {key: value for key, value in prediction.items() if not key.startswith(f"{self.into}/")}
+        if len(rest) == len(prediction):
+            return prediction
+        converted = inverse._apply(prediction, {}).items()
+        own = [(key, value) for key, value in converted if key.startswith(f"{self.key}/") and key in before]
+        return {key: value.astype(before[key].dtype) for key, value in own} | rest
 
     def _input(self, batch: Flat, name: str, width: int) -> np.ndarray:
         value = get(batch, f"{self.key}/{name}")
@@ -58,8 +69,11 @@ class AgentActions(_Conversion):
         AgentActions("env_action", into="agent_action")
     """
 
-    key: str = "env_action"
-    into: str = "agent_action"
+    key: Keyed = "env_action"
+    into: Keyed = "agent_action"
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        return self._undone(prediction, before, EnvActions(self.into, self.key))
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         x = np.clip(self._input(batch, "camera", 2), -_MAX_DEGREES, _MAX_DEGREES) / _MAX_DEGREES
@@ -90,8 +104,11 @@ class EnvActions(_Conversion):
         EnvActions().map({"agent_action": {"buttons": buttons, "camera": camera}})["env_action"]
     """
 
-    key: str = "agent_action"
-    into: str = "env_action"
+    key: Keyed = "agent_action"
+    into: Keyed = "env_action"
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        return self._undone(prediction, before, AgentActions(self.into, self.key))
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         buttons, camera = (self._input(batch, name, 1)[..., 0] for name in ("buttons", "camera"))

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from grain_robot import arguments, threads
-from grain_robot.batch.base import RandomTransform
+from grain_robot.batch.base import Keyed, RandomTransform, one_or_several
 from grain_robot.codecs.resize import cv2
 from grain_robot.core.field import computed_field
 from grain_robot.core.randomness import Keys
@@ -21,35 +21,55 @@ _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 
 
 @dataclasses.dataclass(frozen=True)
-class ImageTransform(RandomTransform):
-    """It changes no shape, and nothing but the pixels of one key."""
-
-    key: str
+class _OfKeys(RandomTransform):
+    key: Keyed
 
     def __post_init__(self) -> None:
-        arguments.name(f"{type(self).__name__}'s key", self.key)
+        one_or_several(self, "key")
 
-    def _require_rgb(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        if len(shape) < 3 or shape[-1] != 3 or dtype != np.uint8:
-            raise ConfigError(f"{self} needs uint8 RGB images, and {self.key!r} is {show(shape, dtype)}.")
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        return arguments.as_tuple(self.key)
 
-    def _clips(self, batch: Flat) -> np.ndarray:
-        """`[B, T, H, W, 3]`, whether or not the key has a time axis."""
-        images = get(batch, self.key)
-        self._require_rgb(images.shape[1:], images.dtype)
-        return np.ascontiguousarray(images).reshape(len(images), -1, *images.shape[-3:])
+    def draw_name(self) -> str:
+        """Keys that are added after the first one do not change its draws."""
+        return f"{type(self).__name__} {self._keys[0]}"
+
+
+class ImageTransform(_OfKeys):
+    """It changes no shape, and nothing but the pixels of its keys."""
+
+    def _frame_axes(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        """How many of the last axes are one frame. It refuses what this transform cannot work on."""
+        if not _is_rgb(shape, dtype):
+            raise ConfigError(f"{self} needs uint8 RGB images, and {key!r} is {show(shape, dtype)}.")
+        return 3
+
+    def _clips(self, batch: Flat, key: str) -> np.ndarray:
+        """`[B, T, H, W, ...]`, whether or not the key has a time axis."""
+        images = get(batch, key)
+        frame = images.shape[-self._frame_axes(key, images.shape[1:], images.dtype) :]
+        return np.ascontiguousarray(images).reshape(len(images), -1, *frame)
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        self._require_rgb(spec_of(spec, self.key).field.shape, spec[self.key].dtype)
+        for key in self._keys:
+            self._frame_axes(key, spec_of(spec, key).field.shape, spec[key].dtype)
         return self, spec
+
+
+def _is_rgb(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return len(shape) >= 3 and shape[-1] == 3 and dtype == np.uint8
 
 
 @dataclasses.dataclass(frozen=True)
 class RandomCrop(ImageTransform):
     """Crops to between `min_scale` and all of each side, keeping the aspect, and scales back to the same size.
 
+    With a list of keys, all get the first one's crop, whatever their sizes. After the first, a key may be a depth
+    image or a mask, with one channel or none. Those are scaled by taking the nearest pixel.
+
     Example:
-        RandomCrop("observation/image", min_scale=0.9)
+        RandomCrop(["observation/image", "observation/depth", "goal"], min_scale=0.9)
     """
 
     min_scale: float = 0.9
@@ -58,27 +78,51 @@ class RandomCrop(ImageTransform):
         super().__post_init__()
         arguments.number("RandomCrop's min_scale", self.min_scale, 0, 1)
 
+    def _frame_axes(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        if key == self._keys[0] or _is_rgb(shape, dtype):
+            return super()._frame_axes(key, shape, dtype)
+        axes = 3 if len(shape) >= 3 and shape[-1] == 1 else 2
+        if len(shape) < axes or dtype.kind not in "biuf" or (axes == 2 and shape[-1] <= 4):
+            raise ConfigError(f"{self} needs uint8 RGB or one-channel images, and {key!r} is {show(shape, dtype)}.")
+        return axes
+
     def apply(self, batch: Flat, keys: Keys) -> Flat:
-        clips = self._clips(batch)
-        out, size = np.empty_like(clips), np.array(clips.shape[2:4])
+        every = {key: self._clips(batch, key) for key in self._keys}
+        size = np.array(every[self._keys[0]].shape[2:4])
         scales = 1 - keys.uniform("scale") * (1 - float(self.min_scale))
         sides = np.maximum(np.round(scales[:, None] * size), 1).astype(int)
         corners = (keys.uniform("corner", (2,)) * (size - sides + 1)).astype(int)
+        cropped = {key: _cropped(clips, corners / size, sides / size) for key, clips in every.items()}
+        return batch | {key: clips.reshape(batch[key].shape) for key, clips in cropped.items()}
 
-        def work(i: int) -> None:
-            (top, left), (height, width) = corners[i], sides[i]
-            for frame, target in zip(clips[i], out[i], strict=True):
-                cv2.resize(frame[top : top + height, left : left + width], frame.shape[1::-1], dst=target)
 
-        threads.for_each(work, range(len(clips)))
-        return {**batch, self.key: out.reshape(batch[self.key].shape)}
+def _cropped(clips: np.ndarray, corners: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Each sample's corner and sides `[B, 2]` are shares of the height and the width."""
+    out, size = np.empty_like(clips), np.array(clips.shape[2:4])
+    is_rgb = _is_rgb(clips.shape[2:], clips.dtype)
+
+    def work(i: int) -> None:
+        if not is_rgb:  # A blend of two depths is a surface that is not there.
+            rows, columns = (
+                (corner * count + (np.arange(count) + 0.5) * side).astype(int)
+                for corner, side, count in zip(corners[i], sides[i], size, strict=True)
+            )
+            out[i] = clips[i][:, rows][:, :, columns]
+            return
+        height, width = lengths = np.maximum(np.round(sides[i] * size), 1).astype(int)
+        top, left = np.minimum(np.round(corners[i] * size).astype(int), size - lengths)
+        for frame, target in zip(clips[i], out[i], strict=True):
+            cv2.resize(frame[top : top + height, left : left + width], frame.shape[1::-1], dst=target)
+
+    threads.for_each(work, range(len(clips)))
+    return out
 
 
 @dataclasses.dataclass(frozen=True)
 class ColorJitter(ImageTransform):
     """Scales brightness, contrast and saturation by 1 +- their setting, and turns the hue by +- that part of a turn.
 
-    Frames where the key `mask` is False stay as they are.
+    With a list of keys, all get the same change. Frames where the key `mask` is False stay as they are.
 
     Example:
         ColorJitter("observation/image", brightness=0.2, hue=0.05)
@@ -98,19 +142,20 @@ class ColorJitter(ImageTransform):
             arguments.name("ColorJitter's mask", self.mask)
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        frames = math.prod(spec_of(spec, self.key).shape[:-3])
-        if self.mask is not None and (math.prod(spec_of(spec, self.mask).shape), spec[self.mask].dtype) != (
-            frames,
-            bool,
-        ):
-            raise ConfigError(f"{self} needs a mask of one bool for each of {frames} frames, not {spec[self.mask]}.")
+        for key in self._keys if self.mask is not None else ():
+            frames, mask = math.prod(spec_of(spec, key).shape[:-3]), spec_of(spec, str(self.mask))
+            if (math.prod(mask.shape), mask.dtype) != (frames, bool):
+                raise ConfigError(f"{self} needs a mask of one bool for each of {frames} frames, not {mask}.")
         return super().with_spec(spec)
 
     def apply(self, batch: Flat, keys: Keys) -> Flat:
-        clips = self._clips(batch)
-        out = np.empty_like(clips)
         ranges = np.array([self.brightness, self.contrast, self.saturation, self.hue], np.float64)
         draws = (2 * keys.uniform("colour", (4,)) - 1) * ranges
+        return batch | {key: self._jittered(batch, key, draws) for key in self._keys}
+
+    def _jittered(self, batch: Flat, key: str, draws: np.ndarray) -> np.ndarray:
+        clips = self._clips(batch, key)
+        out = np.empty_like(clips)
 
         def work(i: int) -> None:
             (brightness, contrast, saturation), angle = 1 + draws[i, :3], 2 * np.pi * draws[i, 3]
@@ -124,34 +169,37 @@ class ColorJitter(ImageTransform):
         if self.mask is not None:
             padding = ~get(batch, self.mask).reshape(clips.shape[:2])
             out[padding] = clips[padding]
-        return {**batch, self.key: out.reshape(batch[self.key].shape)}
+        return out.reshape(batch[key].shape)
 
 
 @dataclasses.dataclass(frozen=True)
-class AddNoise(RandomTransform):
-    """Adds Gaussian noise to every number of a key.
+class AddNoise(_OfKeys):
+    """Adds Gaussian noise to every number of a key. With a list of keys, each gets noise of its own.
 
     Example:
         AddNoise("observation/state", std=0.01)
     """
 
-    key: str
     std: float
 
     def __post_init__(self) -> None:
-        arguments.name("AddNoise's key", self.key)
+        super().__post_init__()
         arguments.number("AddNoise's std", self.std, 0)
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        given = spec_of(spec, self.key)
-        if given.dtype.hasobject:
-            raise ConfigError(f"{self} needs numbers, and {self.key!r} is text.")
-        field = computed_field(
-            given.field.shape, given.dtype if given.dtype.kind == "f" else np.float32, given.field.kind
-        )
-        return self, {**spec, self.key: dataclasses.replace(given, field=field)}
+        noisy = dict(spec)
+        for key in self._keys:
+            given = spec_of(spec, key)
+            if given.dtype.hasobject:
+                raise ConfigError(f"{self} needs numbers, and {key!r} is text.")
+            dtype = given.dtype if given.dtype.kind == "f" else np.float32
+            noisy[key] = dataclasses.replace(given, field=computed_field(given.field.shape, dtype, given.field.kind))
+        return self, noisy
 
     def apply(self, batch: Flat, keys: Keys) -> Flat:
-        value = get(batch, self.key)
-        noisy = value + float(self.std) * keys.normal("noise", value.shape[1:])
-        return {**batch, self.key: noisy.astype(value.dtype if value.dtype.kind == "f" else np.float32)}
+        out = dict(batch)
+        for key in self._keys:
+            value = get(batch, key)
+            noise = keys.normal("noise" if key == self._keys[0] else f"noise of {key}", value.shape[1:])
+            out[key] = (value + float(self.std) * noise).astype(value.dtype if value.dtype.kind == "f" else np.float32)
+        return out

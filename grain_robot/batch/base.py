@@ -3,18 +3,22 @@
 import abc
 import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
 import grain
 import numpy as np
 
+from grain_robot import arguments
 from grain_robot.batch.guess import guess_spec
 from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.sample import TrackedSample
 from grain_robot.core.spec import ArraySpec, KeySpec, Spec, blank_batch, fitted, without_lost_masks
 from grain_robot.core.tree import Flat, as_array, batch_of_one, batch_size_of, flatten, nest, sample_at
-from grain_robot.errors import without_stopping
+from grain_robot.errors import ConfigError, without_stopping
+
+# A key, or a list of keys. Each part of a transform of several keys has one, so the code treats it as text.
+Keyed: TypeAlias = str | Any
 
 
 class BatchStage:
@@ -77,6 +81,23 @@ def declares_its_output(stage: BatchStage) -> bool:
     )
 
 
+def declares_its_inverse(stage: BatchStage) -> bool:
+    """False also for a subclass that changes `apply` and inherits `undo`, which then undoes only part of it."""
+    nearest = next(each for each in type(stage).__mro__ if vars(each).keys() & {"apply", "undo"})
+    has_undo = getattr(type(stage), "undo", Transform.undo) is not Transform.undo
+    return has_undo and ("undo" in vars(nearest) or nearest.__module__.startswith("grain_robot."))
+
+
+def one_or_several(stage: object, setting: str) -> tuple[str, ...]:
+    """Checks a frozen transform's setting that is a key or a list of keys. A list of one becomes that key."""
+    label = f"{type(stage).__name__}'s {setting}"
+    keys = arguments.names(label, getattr(stage, setting))
+    if not keys or len(set(keys)) < len(keys):
+        raise ConfigError(f"{label} must be a key, or a list of different keys, not {getattr(stage, setting)!r}.")
+    object.__setattr__(stage, setting, keys if len(keys) > 1 else keys[0])
+    return keys
+
+
 class Transform(BatchStage, grain.transforms.Map):
     """A Grain transform of a whole batch, which treats each sample alone and leaves its input as it was.
 
@@ -93,6 +114,15 @@ class Transform(BatchStage, grain.transforms.Map):
     def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
         """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
         return without_stopping(_on_element, self, element, None)
+
+    def undo(self, prediction: Flat, before: Flat) -> Flat:
+        """Maps a model's prediction back to this transform's input, for `gr.serving`. Overriding this is optional.
+
+        Args:
+            prediction: A flat batch that has only some of the keys that `apply` gives, such as the actions.
+            before: The flat batch that `apply` gets for the same observation. Its actions are only placeholders.
+        """
+        raise ConfigError(f"{self!r} has no inverse.")
 
 
 class RandomTransform(BatchStage, grain.transforms.RandomMap):
@@ -131,6 +161,32 @@ class SpecTransform(Transform):
     """A built-in transform. The shapes and types of its output are those that it gives a blank sample."""
 
     _spec: Spec | None = None
+    _bound_parts: Sequence["SpecTransform"] = ()
+    # The settings that may be lists, one entry for each key. Such a transform runs as one transform for each.
+    _LISTED: ClassVar[tuple[str, ...]] = ()
+
+    def _check_lists(self) -> None:
+        given = [name for name in self._LISTED if getattr(self, name) is not None or name == self._LISTED[0]]
+        if len({len(one_or_several(self, name)) for name in given}) > 1:
+            raise ConfigError(f"{self} needs as many entries in `{given[1]}` as in `{given[0]}`.")
+
+    def _parts(self) -> Sequence["SpecTransform"]:
+        """One transform for each key of a list, in the order to run them in. A transform of one key has none."""
+        lists = {name: getattr(self, name) for name in self._LISTED if isinstance(getattr(self, name), tuple)}
+        if not lists or self._bound_parts:
+            return self._bound_parts
+        parts = [copy.copy(self) for _ in lists[self._LISTED[0]]]
+        for part, entries in zip(parts, zip(*lists.values(), strict=True), strict=True):
+            part.__dict__.update(zip(lists, entries, strict=True))
+        return sorted(parts, key=lambda part: part._changes_its_reference())
+
+    def _changes_its_reference(self) -> bool:
+        """Whether it overwrites a key that the other keys of its list are measured against, and so must run last."""
+        return False
+
+    def _input_spec(self, batch: Flat) -> Spec:
+        is_described = self._spec is not None and self._spec.keys() == batch.keys()
+        return self._spec if self._spec and is_described else guess_spec(batch, self._spec)
 
     @abc.abstractmethod
     def _apply(self, batch: Flat, spec: Spec) -> Flat: ...
@@ -143,12 +199,34 @@ class SpecTransform(Transform):
         return blank_batch(spec)
 
     def apply(self, batch: Flat) -> Flat:
-        is_described = self._spec is not None and self._spec.keys() == batch.keys()
-        return self._apply(batch, self._spec if self._spec and is_described else guess_spec(batch, self._spec))
+        parts = self._parts()
+        for part in parts:
+            batch = SpecTransform.apply(part, batch)
+        return batch if parts else self._apply(batch, self._input_spec(batch))
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        """This default is for a transform without an inverse, and lets the keys pass that it leaves alone."""
+        is_changed = prediction.keys() & self._meanings(self._input_spec(before))
+        return super().undo(prediction, before) if is_changed else prediction
+
+    def undo(self, prediction: Flat, before: Flat) -> Flat:
+        parts, inputs = self._parts() or [self], [before]
+        for part in parts[:-1]:
+            inputs.append(SpecTransform.apply(part, inputs[-1]))
+        for part in reversed(parts):
+            prediction = part._undo(prediction, inputs.pop())
+        return prediction
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        example, bound = self._apply(self._example(spec), spec), copy.copy(self)
+        bound, bound_parts = copy.copy(self), []
         object.__setattr__(bound, "_spec", spec)
+        for part in self._parts():
+            bound_part, spec = SpecTransform.with_spec(part, spec)
+            bound_parts.append(bound_part)
+        if bound_parts:
+            object.__setattr__(bound, "_bound_parts", bound_parts)
+            return bound, spec
+        example = self._apply(self._example(spec), spec)
         meanings = {**spec, **self._meanings(spec)}
         timed = {mask.key for each in meanings.values() if each.steps for mask in each.masks if mask.over == "time"}
         for key in (timed & example.keys()) - meanings.keys():

@@ -6,18 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from grain_robot import arguments, limits
+from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.base import Keyed, SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
 from grain_robot.core.spec import KeySpec, Mask, Spec, spec_of
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
-
-
-def with_dimensions(batch: Flat, spec: Spec, key: str) -> np.ndarray:
-    """A key's array with dimensions as its last axis. One number a step is one dimension."""
-    return batch[key] if spec_of(spec, key).field.shape else batch[key][..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +50,10 @@ class Rename(SpecTransform):
         if len(renamed) < len(batch):
             raise ConfigError(f"{self} would put two arrays under one key. Drop one of them first.")
         return renamed
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        old_keys = {new: old for old, new in self._moves(self._input_spec(before)).items()}
+        return {old_keys.get(key, key): value for key, value in prediction.items()}
 
     def _meanings(self, spec: Spec) -> Spec:
         moves = self._moves(spec)
@@ -135,6 +134,18 @@ class Concatenate(_OfKeys):
                 joined[mask.key] = np.logical_and.reduce([each for each in found if each is not None])
         return masks.without(batch, spec, self.keys) | joined
 
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        rest = dict(prediction)
+        if (joined := rest.pop(self.into, None)) is None:
+            return prediction
+        rank = max(
+            3 if any(self._input_spec(before)[key].steps for key in self.keys) else 2,
+            *(before[key].ndim for key in self.keys),
+        )
+        widths = [before[key].shape[-1] if before[key].ndim == rank else 1 for key in self.keys]
+        parts = zip(self.keys, np.split(joined, np.cumsum(widths[:-1], dtype=int), axis=-1), strict=True)
+        return rest | {key: part if before[key].ndim == rank else part[..., 0] for key, part in parts}
+
     def _masks(self, spec: Spec) -> tuple[Mask, ...]:
         kinds = {mask.over for key in self.keys for mask in spec[key].masks if mask.over != "time" or spec[key].steps}
         every = (
@@ -146,40 +157,16 @@ class Concatenate(_OfKeys):
 
     def _meanings(self, spec: Spec) -> Spec:
         model = next((spec[key] for key in self.keys if spec[key].steps is not None), spec[self.keys[0]])
-        return {self.into: dataclasses.replace(model, masks=self._masks(spec))}
+        unnamed = [("",) * (spec[key].field.shape or (1,))[-1] for key in self.keys]
+        names = tuple(name for key, blank in zip(self.keys, unnamed, strict=True) for name in spec[key].names or blank)
+        return {self.into: dataclasses.replace(model, masks=self._masks(spec), names=names if any(names) else ())}
 
 
-@dataclasses.dataclass(frozen=True)
-class PadDimensions(SpecTransform):
-    """Pads the last axis with zeros. `dimension_masks/<key>`, bool `[B, size]`, is True on the real dimensions.
+class JoinParts(Concatenate):
+    """Joins the stored parts of a preset's action. The robot takes the joined action, so serving does not split it."""
 
-    A key of one number a step counts as one dimension, and gains an axis.
-
-    Example:
-        PadDimensions("action", 32)
-    """
-
-    key: str
-    size: int
-
-    def __post_init__(self) -> None:
-        arguments.name("PadDimensions' key", self.key)
-        arguments.integer("PadDimensions' size", self.size, 1, limits.DIMENSIONS)
-
-    def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        value, mask_key = with_dimensions(batch, spec, self.key), f"dimension_masks/{self.key}"
-        if value.dtype.hasobject or value.shape[-1] > self.size:
-            raise ConfigError(f"{self} cannot pad {spec[self.key]}; it pads numbers, and never cuts.")
-        padded = np.zeros((*value.shape[:-1], self.size), value.dtype)
-        padded[..., : value.shape[-1]] = value
-        mask = np.zeros((len(value), self.size), bool)
-        mask[:, : value.shape[-1]] = batch.get(mask_key, True)
-        return {**batch, self.key: padded, mask_key: mask}
-
-    def _meanings(self, spec: Spec) -> Spec:
-        mask = Mask(f"dimension_masks/{self.key}", "dimension")
-        others = (each for each in spec[self.key].masks if each != mask)
-        return {self.key: dataclasses.replace(spec[self.key], masks=(mask, *others))}
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        return prediction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,24 +175,50 @@ class FillCamera(SpecTransform):
 
     Give it to every dataset of a mixture, so that all have the mask. Every step of an added window counts as padding.
 
+    Args:
+        key: The camera, or a list of cameras.
+        like: The camera that gives the shape of a missing one.
+        present: A key of one flag a sample, or a list with one key for each camera. The mask takes its place, and
+            the camera is made black where it is False.
+
     Example:
-        FillCamera("wrist_image", like="image")
+        FillCamera("wrist_image", like="image"), FillCamera("side_image", like="image", present="has_side_image")
     """
 
-    key: str
+    key: Keyed
     like: str
+    present: Keyed | None = dataclasses.field(default=None, kw_only=True)
+    _LISTED = ("key", "present")
 
     def __post_init__(self) -> None:
-        arguments.names("FillCamera's key and like", [self.key, self.like])
+        arguments.name("FillCamera's like", self.like)
+        self._check_lists()
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         model = get(batch, self.like)
+        if self.present is not None:
+            return self._masked_by(self.present, batch, spec)
         added: Flat = {f"camera_masks/{self.key}": np.full(len(model), self.key in batch)}
         if self.key not in batch:
             added[self.key] = np.zeros(model.shape, model.dtype)
             for old, mask in masks.time_masks_for(spec, self.like, self.key).items():
                 added[mask.key] = np.full(batch[old].shape, mask.true_is_pad)
         return added | batch
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        return prediction
+
+    def _masked_by(self, present: str, batch: Flat, spec: Spec) -> Flat:
+        flags, images = get(batch, present), get(batch, self.key).copy()
+        if flags.size != len(flags) or flags.dtype.hasobject:
+            raise ConfigError(f"{self} needs one number or bool a sample in {present!r}, not {spec[present]}.")
+        is_there = flags.reshape(len(flags)).astype(bool)
+        images[~is_there] = 0
+        changed = {self.key: images, f"camera_masks/{self.key}": is_there}
+        for mask in spec[self.key].masks:
+            if mask.over == "time" and mask.key in masks.masks_named_after(spec, self.key):
+                changed[mask.key] = np.where(is_there[:, None], batch[mask.key], mask.true_is_pad)
+        return masks.without(batch, spec, [present]) | changed
 
     def _meanings(self, spec: Spec) -> Spec:
         own = spec[self.key].masks if self.key in spec else masks.time_masks_for(spec, self.like, self.key).values()
@@ -235,6 +248,14 @@ class Cast(_OfKeys):
             return batch | {key: get(batch, key).astype(self.dtype) for key in self.keys}
         except ValueError as error:
             raise ConfigError(f"{self} cannot convert text that is not a number: {error}.") from error
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        restored = dict(prediction)
+        for key in prediction.keys() & self.keys:
+            is_rounded = before[key].dtype.kind in "biu" and prediction[key].dtype.kind not in "biu"
+            value = np.rint(prediction[key].astype(np.float64)) if is_rounded else prediction[key]
+            restored[key] = value.astype(before[key].dtype)
+        return restored
 
     def _example(self, spec: Spec) -> Flat:
         blank = super()._example(spec)  # Text may hold numbers, which the empty text of a blank sample does not.

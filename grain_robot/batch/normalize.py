@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -15,33 +16,47 @@ from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError, unknown
 
 _log = logging.getLogger("grain_robot")
-_EPSILON = 1e-6
 _NEARLY_CONSTANT = 1e-4
 _METHODS = {"z_score": ("mean", "std"), "quantile": ("q01", "q99"), "min_max": ("min", "max")}
 
 
-def warn_if_constant(key: str, spreads: np.ndarray) -> None:
+# The dimensions of each of these statistics that there has been a warning about.
+_warned: weakref.WeakKeyDictionary[Stats, set[int]] = weakref.WeakKeyDictionary()
+
+
+def warn_if_constant(key: str, stats: Stats, spreads: np.ndarray, are_zeroed: bool = False) -> None:
+    """It warns once, however many transforms are made from the same statistics."""
     dimensions = np.flatnonzero(spreads < _NEARLY_CONSTANT).tolist()
-    if dimensions:
-        _log.warning(
-            "%r is nearly constant in dimensions %s. Normalising them blows up any small change, which makes training "
-            "diverge; leave them out with Normalize's `masks`.",
-            key,
-            dimensions,
+    known = _warned.setdefault(stats, set()) if isinstance(stats, Stats) else set()
+    if not known.issuperset(dimensions):
+        known.update(dimensions)
+        danger = (
+            "Normalising them blows up any small change, which makes training diverge. Give Normalize "
+            "zero_constant=True, or leave them out with its `masks`."
         )
+        advice = "Normalize makes them 0." if are_zeroed else danger
+        _log.warning("%r is nearly constant in dimensions %s. %s", key, dimensions, advice)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Affine(SpecTransform):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Affine(SpecTransform):
     stats: Mapping[str, Stats]
     method: str = "z_score"
     masks: Mapping[str, Sequence[bool]] | None = None
+    zero_constant: bool = dataclasses.field(default=False, kw_only=True)
+    _EPSILON = 1e-6
+
+    def __repr__(self) -> str:
+        masks = "" if self.masks is None else f", masks={self.masks!r}"
+        zero_constant = ", zero_constant=True" if self.zero_constant else ""
+        return f"{type(self).__name__}(<statistics of {list(self.stats)}>, {self.method!r}{masks}{zero_constant})"
 
     def __post_init__(self) -> None:
         if not isinstance(self.stats, Mapping):
             raise ConfigError(f"stats must be a dict of gr.Stats, as gr.load_stats gives, not {self.stats!r:.80}.")
         if strays := sorted(arguments.mapping("masks", self.masks).keys() - self.stats.keys()):
             raise ConfigError(f"`masks` has a key without statistics. {unknown('key', strays[0], self.stats)}")
+        arguments.flag("zero_constant", self.zero_constant)
         for key in self.stats:
             self._coefficients(key)
 
@@ -52,7 +67,7 @@ class _Affine(SpecTransform):
         if first is None or second is None:
             raise ConfigError(f"The statistics of {key!r} lack {_METHODS[method]}, which {method} needs.")
         first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
-        scale = second + _EPSILON if method == "z_score" else (second - first + _EPSILON) / 2
+        scale = second + self._EPSILON if method == "z_score" else (second - first + self._EPSILON) / 2
         centre = first if method == "z_score" else first + scale
         mask = np.asarray((self.masks or {}).get(key, np.ones(scale.shape)), bool)
         if mask.shape != scale.shape:
@@ -80,17 +95,20 @@ class _Affine(SpecTransform):
                 centre = np.pad(centre, extra)[..., : value.shape[-1]]
                 scale = np.pad(scale, extra, constant_values=1)[..., : value.shape[-1]]
             result = value * scale + centre if inverse else (value - centre) / scale
+            if self.zero_constant:
+                result = np.where(scale < _NEARLY_CONSTANT, centre if inverse else 0, result)
             out[key] = result.astype(value.dtype if value.dtype.kind == "f" else np.float32)
         return out
 
 
-class Normalize(_Affine):
+class Normalize(Affine):
     """Normalises every key of `stats`. Nothing is clipped.
 
     Args:
         stats: From `gr.compute_stats` or `gr.load_stats`.
         method: `z_score`, or `quantile` or `min_max`, which map that range to [-1, 1].
         masks: For any key, which dimensions to normalise. The others pass unchanged.
+        zero_constant: Makes a dimension 0 if its spread is under 1e-4. `Unnormalize` then gives its centre back.
 
     Example:
         Normalize(stats, "quantile", masks={"actions": [True] * 7 + [False]})
@@ -99,13 +117,16 @@ class Normalize(_Affine):
     def __post_init__(self) -> None:
         super().__post_init__()
         for key in self.stats:
-            warn_if_constant(key, self._coefficients(key)[1])
+            warn_if_constant(key, self.stats[key], self._coefficients(key)[1], self.zero_constant)
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        return self._scaled(prediction, self._input_spec(before), prediction.keys() & self.stats, inverse=True)
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         return self._scaled(batch, spec, self.stats, inverse=False)
 
 
-class Unnormalize(_Affine):
+class Unnormalize(Affine):
     """Undoes `Normalize`, for those keys of `stats` that the batch has: a prediction seldom has them all.
 
     Example:
@@ -114,3 +135,8 @@ class Unnormalize(_Affine):
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         return self._scaled(batch, spec, [key for key in self.stats if key in batch] or self.stats, inverse=True)
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        keys = prediction.keys() & self.stats
+        normalised = self._scaled(before | prediction, self._input_spec(before), keys, inverse=False)
+        return {key: normalised[key] for key in prediction}

@@ -7,7 +7,7 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.base import Keyed, SpecTransform
 from grain_robot.core import rotations
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
@@ -22,18 +22,33 @@ def _inverse(rotation: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _PoseTransform(SpecTransform):
-    key: str
+    key: Keyed
     base: str | Sequence[str]
     representation: str = "relative"
-    into: str | None = None
+    into: Keyed | None = None
+    _LISTED = ("key", "into")
 
     def __post_init__(self) -> None:
         name = type(self).__name__
-        arguments.names(f"{name}' key and into", [self.key, self.into or self.key])
+        object.__setattr__(self, "into", self.into or None)
+        self._check_lists()
         if not arguments.names(f"{name}' base", self.base):
             raise ConfigError(f"{self} needs at least one base.")
         representation = arguments.choice("pose representation", self.representation, _REPRESENTATIONS)
         object.__setattr__(self, "representation", representation)
+        if sum(part._changes_its_reference() for part in self._parts()) > 1:
+            raise ConfigError(f"{self} would overwrite several of its own bases. Give them other keys with `into`.")
+
+    def _changes_its_reference(self) -> bool:
+        return (self.into or self.key) in arguments.as_tuple(self.base)
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        rest = dict(prediction)
+        if (value := rest.pop(self.into or self.key, None)) is None:
+            return prediction
+        kind = AbsolutePoses if isinstance(self, RelativePoses) else RelativePoses
+        poses = kind(self.key, self.base, self.representation)._converted(value, before, self._input_spec(before))
+        return {self.key: poses} | rest
 
     def _meanings(self, spec: Spec) -> Spec:
         into = self.into or self.key
@@ -41,7 +56,11 @@ class _PoseTransform(SpecTransform):
         return {into: dataclasses.replace(spec[self.key], masks=own)}
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        value, bases = get(batch, self.key), [get(batch, key) for key in arguments.as_tuple(self.base)]
+        into, poses = self.into or self.key, self._converted(get(batch, self.key), batch, spec)
+        return {**batch, into: poses, **masks.copied_masks(batch, masks.time_masks_for(spec, self.key, into))}
+
+    def _converted(self, value: np.ndarray, batch: Flat, spec: Spec) -> np.ndarray:
+        bases = [get(batch, key) for key in arguments.as_tuple(self.base)]
         widths = [spec[key].field.shape[-1:] for key in arguments.as_tuple(self.base)]
         if value.ndim != 3 or value.shape[-1] % len(bases) or min(widths) < (6,):
             raise ConfigError(
@@ -51,9 +70,7 @@ class _PoseTransform(SpecTransform):
         for arm, base in zip(np.split(value.astype(np.float64), len(bases), axis=-1), bases, strict=True):
             base = base.reshape(len(base), -1, base.shape[-1])[:, -1:].astype(np.float64)  # A history ends with now.
             arms.append(self._convert(arm, base[..., :3], rotations.matrix_of(base[..., 3:6]), self.representation))
-        into = self.into or self.key
-        copies = masks.copied_masks(batch, masks.time_masks_for(spec, self.key, into))
-        return {**batch, into: np.concatenate(arms, axis=-1).astype(np.float32), **copies}
+        return np.concatenate(arms, axis=-1).astype(np.float32)
 
     def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
         raise NotImplementedError
@@ -66,6 +83,7 @@ class RelativePoses(_PoseTransform):
     are shared equally among that many arms. Columns after an arm's pose, such as a
     gripper's width, pass through. The representations are UMI's: `relative` is in the base's frame; `absolute`
     ignores the base; `rel` subtracts it in the world's axes; `delta` does that from each step to the next.
+    `key` and `into` may be lists.
 
     Example:
         RelativePoses("action", base="pose")  # [B, 16, 7] to [B, 16, 10]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from grain_robot import arguments, limits
-from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.base import Keyed, SpecTransform
 from grain_robot.core.spec import Mask, Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
@@ -16,19 +16,23 @@ from grain_robot.errors import ConfigError
 class Tokenize(SpecTransform):
     """Replaces text by int32 tokens, cut or padded with 0 to `length`. `masks/<into>` is True on the real ones.
 
+    `key` and `into` may be lists of the same length.
+
     Example:
         Tokenize(lambda text: list(text.encode()), length=48, key="prompt", into="tokens")
     """
 
     function: Callable[[str], Sequence[int]]
     length: int
-    key: str = "prompt"
-    into: str = "tokens"
+    key: Keyed = "prompt"
+    into: Keyed = "tokens"
+    _LISTED = ("key", "into")
 
     def __post_init__(self) -> None:
         arguments.function("Tokenize's function", self.function)
         arguments.integer("Tokenize's length", self.length, 1, limits.DIMENSIONS)
-        arguments.names("Tokenize's key and into", [self.key, self.into])
+        arguments.names("Tokenize's into", self.into or "")
+        self._check_lists()
 
     def _example(self, spec: Spec) -> Flat:
         """It has no samples, so that the tokeniser is not asked for the empty text, which it may not know."""

@@ -10,6 +10,8 @@ from typing import Any
 
 from grain_robot.errors import ConfigError, unknown
 
+_NOT_FROM_A_PATH = ("mix", "concat", "custom", "from_dataset", "register_open_x")
+
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="?", metavar="PATH", help="a dataset's folder, zip or URL")
@@ -59,7 +61,7 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
             overrides = defaults | overrides
         else:
             name, given = args.config.lower().replace("-", "_"), {}
-        presets = [each for each in configs.__all__ if each not in ("mix", "concat", "custom", "from_dataset")]
+        presets = [each for each in configs.__all__ if each not in _NOT_FROM_A_PATH]
         if name not in presets:
             raise ConfigError(f"{unknown('preset', args.config, presets)} A config file's name ends in .py.")
         for parameter in list(inspect.signature(getattr(configs, name)).parameters.values())[1:]:
@@ -80,6 +82,11 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
         except (KeyError, IndexError, TypeError) as error:
             raise ConfigError(f"--config.{dotted} names no setting.") from error
     return config
+
+
+def name_or_number(dataset: str | None) -> str | int | None:
+    """What `--dataset` says."""
+    return int(dataset) if dataset is not None and dataset.isdecimal() else dataset
 
 
 def _from_file(argument: str) -> Any:

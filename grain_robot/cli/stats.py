@@ -2,14 +2,15 @@
 
 import argparse
 
-from grain_robot.cli._config import add_config_arguments, config_of
+from grain_robot.cli._config import add_config_arguments, config_of, name_or_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--keys", nargs="+", metavar="KEY", help="keys of the batch; by default all that hold floats")
     parser.add_argument("--out", metavar="FILE", help="a .json file, or a folder for openpi's norm_stats.json")
-    parser.add_argument("--dataset", type=int, metavar="N", help="describe only this dataset of a mixture")
+    parser.add_argument("--dataset", metavar="NAME|N", help="describe only this dataset of a mixture")
+    parser.add_argument("--no-padding", action="store_true", help="leave out the steps that pad a window")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
 
     config = config_of(args)
     keys = [key for word in args.keys for key in word.split(",") if key] if args.keys else float_keys(config)
-    stats = compute_stats(config, keys, dataset=args.dataset)
+    stats = compute_stats(config, keys, dataset=name_or_number(args.dataset), padding=not args.no_padding)
     for key, each in stats.items():
         print(f"{key} ({each.count} rows)")
         for name in ("mean", "std", "min", "max", "q01", "q99"):

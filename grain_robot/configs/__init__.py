@@ -7,6 +7,9 @@ from grain_robot.configs._diffusion_policy.preset import diffusion_policy
 from grain_robot.configs._droid.preset import droid
 from grain_robot.configs._lerobot import lerobot
 from grain_robot.configs._minestudio.preset import minestudio, minestudio_events
+from grain_robot.configs._open_x.mixture import open_x_mix
+from grain_robot.configs._open_x.preset import open_x
+from grain_robot.configs._open_x.table import register_open_x
 from grain_robot.configs._rewind.preset import rewind
 from grain_robot.configs._umi.preset import umi
 from grain_robot.configs._umi.steps import umi_steps
@@ -22,6 +25,9 @@ __all__ = [
     "minestudio",
     "minestudio_events",
     "mix",
+    "open_x",
+    "open_x_mix",
+    "register_open_x",
     "rewind",
     "umi",
     "umi_steps",

@@ -9,12 +9,13 @@ from ml_collections import ConfigDict
 from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, preset_of, register
 from grain_robot.recipes.chain import Batches, Chain, chain_in
 from grain_robot.recipes.nodes.reorder import contiguous_in
+from grain_robot.recipes.starting import Weights
 
 
 def mix(
-    configs: Sequence[ConfigDict],
-    weights: Sequence[float],
-    changes: Mapping[int, Sequence[float]] | None = None,
+    configs: Sequence[ConfigDict] | Mapping[str, ConfigDict],
+    weights: Weights,
+    changes: Mapping[int, Weights] | None = None,
     *,
     size_power: float = 0.0,
 ) -> ConfigDict:
@@ -23,18 +24,19 @@ def mix(
     The seed, batch size, threads and workers are the mixture's own, and its `transforms` run last.
 
     Args:
-        configs: One config for each dataset. Their batches must agree in keys and shapes.
-        weights: Any non-negative numbers; they need not sum to 1.
+        configs: One config for each dataset. Their batches must agree in keys and shapes. A dict gives them names, for
+            statistics, serving, metrics and errors. In a list, each is named after its folder.
+        weights: Any non-negative numbers, in a list or in a dict by name. They need not sum to 1.
         changes: From a position on, other weights. To add a dataset to a run, append it with weight 0 and a change.
         size_power: Multiplies each weight by the dataset's number of anchors to this power.
 
     Example:
-        gr.configs.mix([bridge, droid], [0.3, 0.7], changes={1_000_000: [0.5, 0.5]})
+        gr.configs.mix({"bridge": bridge, "droid": droid}, [0.3, 0.7], changes={1_000_000: [0.5, 0.5]})
     """
     return make_config("mix", locals())
 
 
-def concat(configs: Sequence[ConfigDict]) -> ConfigDict:
+def concat(configs: Sequence[ConfigDict] | Mapping[str, ConfigDict]) -> ConfigDict:
     """Several datasets as one, with every anchor once an epoch: for evaluation.
 
     Example:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.configs._settings import Preset, image_size_of, make_config, register
-from grain_robot.configs._sized import Sized
+from grain_robot.configs._settings import Preset, make_config, register
+from grain_robot.configs._sized import ImageSize, Sized, image_sizes
 from grain_robot.errors import ConfigError
 from grain_robot.readers.window import Window
 from grain_robot.recipes import Chunk, Mask, Recipe
@@ -27,7 +27,7 @@ def lerobot(
     fields: Sequence[str] | None = None,
     episodes: Sequence[int] | PathLike | None = None,
     split: str | None = None,
-    image_size: tuple[int, int] | None = None,
+    image_size: ImageSize = None,
 ) -> ConfigDict:
     """LeRobot's keys at every step, with `task`. Images are uint8, channels last.
 
@@ -38,7 +38,7 @@ def lerobot(
         fields: The other keys to give. None is all that have data.
         episodes: The episodes to keep, or a JSON file that lists them.
         split: A split's name, or a slice such as `train[:95%]`.
-        image_size: Resizes images to (height, width), with padding.
+        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
 
     Example:
         gr.configs.lerobot(path, delta_timestamps={"action": [t / 30 for t in range(50)]})
@@ -65,12 +65,12 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     if config.fields is None:
         for name in access.info_of(source).absent.keys() - deltas.keys() - access.info_of(source).unsupported:
             _log.warning("%s It is left out.", access.info_of(source).absent[name][1])
-    size = image_size_of(config)
-    readers = [Sized(Chunk(name), size) for name in names if name not in deltas]
+    sizes = image_sizes(config, [*names, *deltas])
+    readers = [Sized(Chunk(name), sizes[name]) for name in names if name not in deltas]
     for name, seconds in deltas.items():
         steps = _steps(name, seconds, source)
         window = Window(steps[0] if len(steps) == 1 and name in access.info_of(source).videos else steps)
-        readers.append(Sized(Chunk(name, window=window, masks=[Mask(f"{name}_is_pad", true_is_pad=True)]), size))
+        readers.append(Sized(Chunk(name, window=window, masks=[Mask(f"{name}_is_pad", true_is_pad=True)]), sizes[name]))
     return Recipe(readers=readers)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
+from grain_robot.configs import _printing as printing
 from grain_robot.errors import ConfigError, unknown
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
@@ -64,11 +65,25 @@ class _Config(ConfigDict):
             return f"{key} belongs to a recipe. Set recipe = gr.recipes.Recipe({key}=...) on one dataset's config."
         if key in _DATASET_SETTINGS and "configs" in self:
             return f"{key} is a setting of one dataset. Set config.configs[i].{key}."
+        if key in _DATASET_SETTINGS and "settings" in self:
+            return f"{key} is a setting of one dataset. Set config.settings = {{name: {{{key!r}: ...}}}}."
         return unknown("setting", key, self.keys())
 
     def __setattr__(self, key: str, value: Any) -> None:
         self._ensure_mutability(key)
         self[key] = value
+
+    def __repr__(self) -> str:
+        """The call that makes it, without the settings that are at their defaults."""
+        if self.get("preset") not in _presets:
+            return super().__repr__()
+        preset = _presets[self.preset]
+        parameters = inspect.signature(preset.function).parameters
+        defaults = preset.defaults | {name: each.default for name, each in parameters.items()}
+        order = dict.fromkeys([*parameters, *defaults, *self.keys()])
+        return printing.call(self.preset, {name: self[name] for name in order if name in self}, defaults)
+
+    __str__ = __repr__
 
 
 def _open_split(config: ConfigDict) -> EpisodeSource:
@@ -80,6 +95,7 @@ class Preset:
     function: Callable[..., ConfigDict]
     recipe: Callable[[ConfigDict, EpisodeSource], Recipe] | None = None  # None if it opens no dataset.
     open: Callable[[ConfigDict], EpisodeSource] = _open_split
+    expand: Callable[[ConfigDict], ConfigDict] | None = None  # Gives the mixture that it stands for.
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -128,5 +144,34 @@ def open_split(config: ConfigDict, split: str | None, modalities: list[str] | No
     return select_split(open_whole(config.path, split, modalities, allow_lost), split)
 
 
-def image_size_of(config: ConfigDict) -> tuple[int, int] | None:
-    return None if config.image_size is None else arguments.image_size(config.image_size)
+def added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    """The setting `recipe`."""
+    given = config.get("recipe")
+    recipe = Recipe() if given is None else given(source) if callable(given) else given
+    if not isinstance(recipe, Recipe):
+        raise ConfigError(
+            f"recipe must be a gr.recipes.Recipe, or a function of a source that returns one: {recipe!r}."
+        )
+    return recipe
+
+
+def members_of(config: ConfigDict) -> list[ConfigDict]:
+    """The configs directly inside a mixture, a concatenation or an order."""
+    preset_of(config)
+    if "configs" not in config:
+        return [config.config] if "config" in config else []
+    members = list(config.configs.values()) if isinstance(config.configs, Mapping) else config.configs
+    if not isinstance(members, list | tuple) or not members:
+        raise ConfigError(f"{config.preset} needs a list of one or more configs, or a dict of them by name.")
+    for member in members:
+        preset_of(member)
+    return list(members)
+
+
+def expanded(config: ConfigDict) -> ConfigDict:
+    """The same config, in which each preset that stands for a mixture is written out as that mixture."""
+    if (expand := preset_of(config).expand) is not None:
+        return expand(config)
+    if "config" not in config:
+        return config
+    return make_config(config.preset, dict(config.items()) | {"config": expanded(config.config)})

@@ -1,15 +1,35 @@
-"""A preset has one `image_size` for all its fields, of which only some are images."""
+"""A preset's `image_size`: one for each camera, or one for all its fields, of which only some are images."""
 
 import dataclasses
 import logging
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError, unknown
 from grain_robot.recipes import Anchors, Chunk, Plan, Reader
 from grain_robot.sources import EpisodeSource, access
 
 _log = logging.getLogger("grain_robot")
 _SMALLEST_PICTURE = 16  # A smaller table of numbers is more likely keypoints or a matrix.
+
+ImageSize: TypeAlias = tuple[int, int] | Mapping[str, tuple[int, int]] | None
+
+
+def image_sizes(config: ConfigDict, cameras: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+    """The size of each of these. A camera that a dict of sizes leaves out keeps its stored size."""
+    given, sizes = config.image_size, dict.fromkeys(cameras)
+    if not isinstance(given, Mapping | ConfigDict):
+        return dict.fromkeys(sizes, None if given is None else arguments.image_size(given))
+    for name, size in given.items():
+        if name not in sizes:
+            raise ConfigError(f"image_size has a size for something that is not read. {unknown('camera', name, sizes)}")
+        sizes[name] = None if size is None else arguments.image_size(size)
+    return sizes
 
 
 def size_for(source: EpisodeSource, name: str, size: tuple[int, int] | None) -> tuple[int, int] | None:

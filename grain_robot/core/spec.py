@@ -44,6 +44,7 @@ class KeySpec:
         field: The shape, type and kind of one step.
         steps: The length of the time axis, which comes first, or None if there is no time axis.
         masks: The keys that say which parts of this key are real.
+        names: The dataset's names for the dimensions of the last axis, if it has any.
 
     Example:
         KeySpec(gr.sources.Field((7,), np.float32), steps=16, masks=(Mask("masks/actions"),)).shape  # (16, 7)
@@ -52,8 +53,10 @@ class KeySpec:
     field: Field
     steps: int | None = None
     masks: tuple[Mask, ...] = ()
+    names: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(self.names))
         object.__setattr__(self, "masks", arguments.as_tuple(self.masks))
         if not isinstance(self.field, Field) or not all(isinstance(mask, Mask) for mask in self.masks):
             raise ConfigError(f"A KeySpec takes a gr.sources.Field and gr.recipes.Mask objects, unlike {self!r}.")
@@ -145,7 +148,10 @@ def fitted(template: KeySpec | None, value: np.ndarray) -> KeySpec:
         field = computed_field(shape, object, "text")
     else:
         field = computed_field(shape, value.dtype, "image" if is_image else "array")
-    return KeySpec(field) if template is None else dataclasses.replace(template, field=field, steps=steps)
+    if template is None:
+        return KeySpec(field)
+    names = template.names if (len(template.names),) == shape[-1:] else ()
+    return dataclasses.replace(template, field=field, steps=steps, names=names)
 
 
 def differences(spec: Spec, batch: Flat) -> list[str]:

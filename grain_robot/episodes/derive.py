@@ -22,7 +22,7 @@ class Derivation(abc.ABC):
         """
 
 
-class _ByFormula(Derivation):
+class ByFormula(Derivation):
     @abc.abstractmethod
     def _formula(self) -> Formula: ...
 
@@ -34,7 +34,7 @@ class _ByFormula(Derivation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Derive(_ByFormula):
+class Derive(ByFormula):
     """Adds or replaces the field `name` with `function(*inputs)` of each episode's arrays `[T, ...]`.
 
     A result `[T, H, W, 1, 3 or 4]` is an image, and so is resized by `image_size`, if it is uint8 or uint16, or floats
@@ -61,7 +61,7 @@ class Derive(_ByFormula):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gripper(_ByFormula):
+class _Gripper(ByFormula):
     field: str
     column: int = -1
 
@@ -111,7 +111,7 @@ class GripperFromCommands(_Gripper):
 
 
 @dataclasses.dataclass(frozen=True)
-class ActionsFromStates(_ByFormula):
+class ActionsFromStates(ByFormula):
     """Replaces an action's first dimensions by the next change of state, as Octo does for Bridge.
 
     The last step has no next state and repeats the action before it; `Trim(end=1)` takes no sample there.

@@ -9,10 +9,10 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments
 from grain_robot.batch.per_sample import PerSample
-from grain_robot.configs._settings import CACHE_SETTINGS
+from grain_robot.configs._settings import CACHE_SETTINGS, members_of
 from grain_robot.core.tree import flatten, sample_at
 from grain_robot.errors import ConfigError, DatasetError, abridged
-from grain_robot.integrations._openpi_configs import copied, members_of
+from grain_robot.integrations._openpi_configs import copied
 from grain_robot.integrations._openpi_samples import Pipeline, is_ours, without_needless_work
 from grain_robot.loading.build import build_chain
 from grain_robot.recipes.nodes.base import Node

@@ -85,16 +85,6 @@ def copied(value: Any) -> Any:
     return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
 
 
-def members_of(config: ConfigDict) -> list[ConfigDict]:
-    """The configs directly inside a mixture, a concatenation or an order."""
-    preset_of(config)
-    if "configs" not in config:
-        return [config.config] if "config" in config else []
-    if not isinstance(config.configs, list | tuple) or not config.configs:
-        raise ConfigError(f"{config.preset} needs a list of one or more configs.")
-    return list(config.configs)
-
-
 def _from_data_config(config: Any, data_config: Any) -> ConfigDict:
     members = [_lerobot(config, data_config)] if data_config.rlds_data_dir is None else _droids(config, data_config)
     return members[0] if len(members) == 1 else configs.mix(members, [each.weight for each in data_config.datasets])

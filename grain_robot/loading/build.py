@@ -9,20 +9,20 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.configs._combine import settings_of
-from grain_robot.configs._settings import RUN_SETTINGS, make_config, preset_of
+from grain_robot.configs._settings import RUN_SETTINGS, added_recipe, expanded, make_config, members_of, preset_of
 from grain_robot.episodes.base import Filter
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
 from grain_robot.loading.caches import with_frame_caches
 from grain_robot.recipes.chain import Batches, Chain, chain_in
 from grain_robot.recipes.dataset import Dataset
+from grain_robot.recipes.names import given_names, naming
 from grain_robot.recipes.nodes.combine import ConcatNode
 from grain_robot.recipes.nodes.pooled import PoolNode
 from grain_robot.recipes.nodes.reorder import ContiguousNode, EpochsNode
 from grain_robot.recipes.nodes.transform import JoinNode
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.recipes.starting import bind, mixture, require_one_dataset, with_transforms
-from grain_robot.sources.base import EpisodeSource
 
 _log = logging.getLogger("grain_robot")
 
@@ -33,6 +33,7 @@ def batch_size_of(config: ConfigDict) -> int:
 
 def build_chain(config: ConfigDict) -> Chain:
     """It reads no image and needs no camera's files, so that statistics can use it too."""
+    config = expanded(config)
     return with_frame_caches(_chain(config), config)
 
 
@@ -52,8 +53,8 @@ def _chain(config: ConfigDict) -> Chain:
     if config.preset == "contiguous":
         chain = _contiguous(config, seed, shuffle, epochs, batch_size)
     elif config.preset == "concat":
-        members = [_member(each, batch_size, None) for each in _members(config)]
-        chain = Chain(ConcatNode([member._node for member in members], seed, shuffle), members).repeat(epochs)
+        members, names = _members(config, lambda member: _member(member, batch_size, None))
+        chain = Chain(ConcatNode([member._node for member in members], names, seed, shuffle), members).repeat(epochs)
     else:
         chain = _mixture(config, order)
     return with_transforms(chain, config.transforms)
@@ -85,7 +86,7 @@ def _of_dataset(
         raise ConfigError(f"A {config.preset} config cannot be part of another. List its datasets there instead.")
     settings = Recipe(derived=config.derived, filters=config.filters, transforms=config.transforms)
     dataset = Dataset.open(preset.open(config), config.episodes, config.get("edits")).derived(settings.derived)
-    recipe, added = preset.recipe(config, dataset.source), _added_recipe(config, dataset.source)
+    recipe, added = preset.recipe(config, dataset.source), added_recipe(config, dataset.source)
     if recipe.sampler is not None and added.sampler is not None:
         raise ConfigError(
             f"Both recipes set sampler. To use yours in place of {config.preset}'s own, set draws_per_epoch=None."
@@ -93,16 +94,6 @@ def _of_dataset(
     recipe += added
     recipe += dataclasses.replace(settings, derived=(), filters=(*settings.filters, *last_filters))
     return bind(recipe, dataclasses.replace(dataset, batch_size=batch_size), order)
-
-
-def _added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
-    given = config.get("recipe")
-    recipe = Recipe() if given is None else given(source) if callable(given) else given
-    if not isinstance(recipe, Recipe):
-        raise ConfigError(
-            f"recipe must be a gr.recipes.Recipe, or a function of a source that returns one: {recipe!r}."
-        )
-    return recipe
 
 
 def _given(config: ConfigDict) -> Chain:
@@ -167,23 +158,25 @@ def _contiguous(config: ConfigDict, seed: int, shuffle: bool, epochs: int | None
 
 
 def _mixture(config: ConfigDict, order: _Order) -> Chain:
-    power, chains = arguments.number("size_power", config.size_power, -8, 8), []
-    for member in _members(config):
+    def chain_of(member: ConfigDict) -> Chain:
         is_shuffled = arguments.flag("shuffle", member.shuffle)
         if member.preset == "from_dataset" and is_shuffled and not order.shuffle:
             raise ConfigError("The mixture has shuffle=False, but one of its chains shuffles. Take that call out.")
-        own = dataclasses.replace(order, shuffle=order.shuffle and is_shuffled)
-        chains.append(_member(member, batch_size_of(config), own))
-    return mixture(chains, config.weights, config.changes, order.seed, power)
+        return _member(member, batch_size_of(config), dataclasses.replace(order, shuffle=order.shuffle and is_shuffled))
+
+    power = arguments.number("size_power", config.size_power, -8, 8)
+    chains, names = _members(config, chain_of)
+    return mixture(chains, names, config.weights, config.changes, order.seed, power)
 
 
-def _members(config: ConfigDict) -> list[ConfigDict]:
-    if not isinstance(config.configs, list | tuple) or not config.configs:
-        raise ConfigError(f"{config.preset} needs a list of one or more configs.")
-    for member in config.configs:
-        preset_of(member)
-    _check_run_settings(config, list(config.configs))
-    return list(config.configs)
+def _members(config: ConfigDict, chain_of: Callable[[ConfigDict], Chain]) -> tuple[list[Chain], list[str] | None]:
+    """The chain of each config in a mixture or concatenation, and their names if the user gave any."""
+    members, names, chains = members_of(config), given_names(config.configs), []
+    _check_run_settings(config, members)
+    for number, member in enumerate(members):
+        with naming(names[number] if names else number):
+            chains.append(chain_of(member))
+    return chains, names
 
 
 def _check_run_settings(config: ConfigDict, members: list[ConfigDict]) -> None:

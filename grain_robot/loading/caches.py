@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
+from grain_robot.configs._settings import members_of
 from grain_robot.errors import ConfigError
 from grain_robot.recipes.chain import Chain
 from grain_robot.sources.frame_cache.cache import FrameCache
@@ -44,7 +45,7 @@ def _settings(config: ConfigDict, folder: str | None, gigabytes: float | None) -
         folder = _folder(config.frame_cache)
     if config.get("frame_cache_gb") is not None:
         gigabytes = arguments.number("frame_cache_gb", config.frame_cache_gb, 0, 1e9)
-    members = config.configs if "configs" in config else [config.config] if "config" in config else []
+    members = members_of(config)
     for member in members:
         yield from _settings(member, folder, gigabytes)
     if not members:

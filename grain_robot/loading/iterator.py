@@ -170,6 +170,7 @@ class LoaderIterator(grain.DatasetIterator):
     def metrics(self) -> dict[str, float]:
         """For a logger: global samples a second and waiting since the first batch, and each dataset's epochs.
 
+        The epochs are under `epochs/<number>`, and in a mixture also under `epochs/<name>`.
         With a frame cache, `frame_cache_hit_rate` is the share of this host's frames that were found in it. With
         `on_damage`, `damaged_samples` is the number of this host's samples that were masked or drawn again.
         """
@@ -183,6 +184,7 @@ class LoaderIterator(grain.DatasetIterator):
             **({"frame_cache_hit_rate": hit_rate} if self._stream.has_frame_cache else {}),
             **({"damaged_samples": int(self._damage.damaged.sum())} if self._damage.is_counting else {}),
             **{f"epochs/{number}": count for number, count in enumerate(epochs)},
+            **{f"epochs/{name}": epochs[number] for number, name in enumerate(self._stream.node.root.own_names)},
         }
 
     def close(self) -> None:

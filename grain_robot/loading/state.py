@@ -101,7 +101,7 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
     if len(saved["datasets"]) != len(ours["datasets"]):
         yield f"there were {len(saved['datasets'])} datasets and are {len(ours['datasets'])}"
     for number, (was, now) in enumerate(zip(saved["datasets"], ours["datasets"], strict=False)):
-        name = f"dataset {number} ({stream.datasets[number].name})"
+        name = f"dataset {stream.node.label(number)}"
         if was is None or now is None:
             yield from [f"{name} had or has no weight"] if was != now else []
             continue

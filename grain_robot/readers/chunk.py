@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -35,7 +35,8 @@ class Chunk(Reader):
         at: Moves the anchor: takes a `Plan`, and returns for each sample the step that the offsets count from.
         image_size: Resizes images to (height, width), keeping the aspect and padding with black.
         same_choice_as: With a list of fields, draws the same place in the list as the chunk of this key does.
-        stretch: Stretches images to `image_size` instead, by plain bilinear sampling.
+        stretch: Stretches images to `image_size` instead, by plain bilinear sampling. `lanczos` stretches with Octo's
+            antialiased filter.
         fill: What a window with `zero` padding gives outside the episode.
         masks: The keys, or `Mask`s, that say which steps are real. None is `masks/<key>` if there is a time axis.
 
@@ -50,7 +51,7 @@ class Chunk(Reader):
     at: Callable[[Plan], np.ndarray] | None = None
     image_size: tuple[int, int] | None = None
     same_choice_as: str | None = None
-    stretch: bool = False
+    stretch: bool | Literal["lanczos"] = False
     fill: float = 0
     masks: Sequence[str | Mask] | None = None
 
@@ -79,7 +80,9 @@ class Chunk(Reader):
             raise ConfigError("its list of fields is empty.")
         if self.at is not None:
             arguments.function("at", self.at)
-        if arguments.flag("stretch", self.stretch) and self.image_size is None:
+        if self.stretch not in (True, False, "lanczos"):
+            raise ConfigError(f"stretch must be True, False or 'lanczos', not {self.stretch!r}.")
+        if self.stretch and self.image_size is None:
             raise ConfigError("stretch needs an image_size.")
         if not isinstance(self.fill, numbers.Real):
             raise ConfigError(f"fill must be a number, not {self.fill!r}.")
@@ -105,6 +108,8 @@ class Chunk(Reader):
 
     @functools.cached_property
     def _resize(self) -> Resize | None:
+        if self.stretch == "lanczos":
+            return self.image_size and Resize(self.image_size, "lanczos")
         return self.image_size and Resize(self.image_size, "stretch" if self.stretch else "pad")
 
     def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Self, Spec]:
@@ -122,7 +127,8 @@ class Chunk(Reader):
         with np.errstate(invalid="ignore"):
             if field.dtype.kind in "biu" and np.array(self.fill).astype(field.dtype) != self.fill:
                 raise ConfigError(f"{name!r} is {field}, which cannot hold fill={self.fill}.")
-        own = KeySpec(field, self._steps, self._masks)
+        names = tuple(access.info_of(source).dimension_names.get(name, ()))
+        own = KeySpec(field, self._steps, self._masks, names=names if (len(names),) == field.shape[-1:] else ())
         mask = KeySpec(FLAG, self._steps) if self._steps else KeySpec(Field((1,), bool))
         return self, {self.key: own} | {each.key: mask for each in self._masks}
 

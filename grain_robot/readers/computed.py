@@ -57,3 +57,23 @@ class Computed(Reader):
         raise ConfigError(
             f"The function of {self.key!r} gave {show(values.shape, values.dtype)}, which {self.field} cannot hold."
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class StepsToEnd(Reader):
+    """An int64 key that counts the steps from the anchor to its episode's last step, where it is 0.
+
+    Example:
+        config.recipe = R.Recipe(readers=[R.StepsToEnd()])
+    """
+
+    key: str = "steps_to_end"
+
+    def __post_init__(self) -> None:
+        arguments.name("StepsToEnd's key", self.key)
+
+    def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple[Self, Spec]:
+        return self, {self.key: KeySpec(Field((), np.int64))}
+
+    def read(self, plan: Plan) -> Flat:
+        return {self.key: np.maximum(plan.lengths - 1 - plan.steps, 0)}  # A preset may take anchors past the end.

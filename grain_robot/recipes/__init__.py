@@ -7,7 +7,7 @@ from grain_robot.order.samplers import Sampler
 from grain_robot.order.weights import Balanced, Weighted
 from grain_robot.readers.base import Reader
 from grain_robot.readers.chunk import Chunk
-from grain_robot.readers.computed import Computed
+from grain_robot.readers.computed import Computed, StepsToEnd
 from grain_robot.readers.plan import Plan, future_step
 from grain_robot.recipes.edits import Exclude, Grow
 from grain_robot.recipes.recipe import Recipe
@@ -27,6 +27,7 @@ __all__ = [
     "Reader",
     "Recipe",
     "Sampler",
+    "StepsToEnd",
     "Weighted",
     "anchors",
     "future_step",

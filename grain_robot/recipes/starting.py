@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import grain
 
@@ -10,10 +10,11 @@ from grain_robot import arguments
 from grain_robot.batch.adapters import as_batch_stage
 from grain_robot.core.stage import ENDLESS, LAST_POSITION
 from grain_robot.episodes.derive import Derivation
-from grain_robot.errors import ConfigError
+from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.order.mix import whole_weights
 from grain_robot.recipes.chain import Chain
 from grain_robot.recipes.dataset import Dataset
+from grain_robot.recipes.names import default_names, given_names
 from grain_robot.recipes.nodes.anchors import AnchorNode
 from grain_robot.recipes.nodes.combine import CombineNode, MixNode, samples_in_a_pass
 from grain_robot.recipes.nodes.grow import GrowNode
@@ -27,6 +28,8 @@ from grain_robot.sources.opening import DatasetPath, open_source
 
 _LARGEST_WEIGHT = 1e100
 _DEFAULT_MAX_DAMAGE = 0.1
+
+Weights: TypeAlias = Sequence[float] | Mapping[str, float]
 
 
 def anchors(source: DatasetPath, derived: Sequence[Derivation] = ()) -> Chain:
@@ -100,9 +103,9 @@ def with_transforms(chain: Any, transforms: Any) -> Chain:
 
 
 def mix(
-    datasets: Sequence[grain.MapDataset],
-    weights: Sequence[float] | None = None,
-    changes: Mapping[int, Sequence[float]] | None = None,
+    datasets: Sequence[grain.MapDataset] | Mapping[str, grain.MapDataset],
+    weights: Weights | None = None,
+    changes: Mapping[int, Weights] | None = None,
     *,
     seed: int | None = None,
 ) -> grain.MapDataset:
@@ -112,26 +115,30 @@ def mix(
     the mixture is Grain's own, and `origin/dataset` is whatever each member gives.
 
     Args:
-        datasets: Chains whose samples agree in keys and shapes.
-        weights: Any non-negative numbers; they need not sum to 1. None is equal weights.
+        datasets: Chains whose samples agree in keys and shapes, in a list or in a dict by name.
+        weights: Any non-negative numbers; they need not sum to 1. They may be a dict by name. None is equal weights.
         changes: From a position on, other weights.
         seed: None is the seed that the members share, or one made from their different seeds.
 
     Example:
         R.mix([bridge, droid], weights=[3, 1])
     """
+    names = given_names(datasets)
+    datasets = list(datasets.values()) if isinstance(datasets, Mapping) else datasets
     if not isinstance(datasets, list | tuple) or not all(isinstance(each, grain.MapDataset) for each in datasets):
         raise ConfigError(f"mix needs a list of Grain datasets; gr.configs.mix takes configs. It got {datasets!r:.80}.")
     if not datasets or not all(map(len, datasets)):
         raise ConfigError("mix needs one or more datasets, and none of them may be empty.")
     weights = [1] * len(datasets) if weights is None else weights
     if all(isinstance(each, Chain) and not isinstance(each._node.root, CombineNode) for each in datasets):
-        return mixture(datasets, weights, changes, None if seed is None else arguments.integer("seed", seed, None))
+        return mixture(
+            datasets, names, weights, changes, None if seed is None else arguments.integer("seed", seed, None)
+        )
     if changes or seed is not None:
         raise ConfigError("changes and seed need every member to be a chain of one dataset, from gr.recipes.anchors.")
     used = [
         (each, weight)
-        for each, weight in zip(datasets, _weights("weights", weights, len(datasets)), strict=True)
+        for each, weight in zip(datasets, _weights("weights", weights, names or [""] * len(datasets)), strict=True)
         if weight
     ]
     endless = [each if len(each) == ENDLESS else each.repeat() for each, _ in used]
@@ -143,28 +150,44 @@ def require_one_dataset(chain: Chain) -> None:
         raise ConfigError("A mixture or a contiguous order cannot be part of another. List its datasets there instead.")
 
 
-def mixture(members: Sequence[Chain], weights: Any, changes: Any, seed: int | None, size_power: float = 0) -> Chain:
+def mixture(
+    members: Sequence[Chain],
+    names: Sequence[str] | None,
+    weights: Any,
+    changes: Any,
+    seed: int | None,
+    size_power: float = 0,
+) -> Chain:
     nodes = [member._node for member in members]
     for member in members:
         require_one_dataset(member)
+    names = names or default_names([node.datasets[0].name for node in nodes])
 
     def scaled(setting: str, given: Any, position: int) -> list[int]:
         """A dataset that grows counts by its size where the weights begin, so that growth changes no earlier sample."""
         sizes = [len(e.datasets[0].at(position + 1)) if e.datasets[0].earlier else samples_in_a_pass(e) for e in nodes]
         return whole_weights(
-            [w * size**size_power for w, size in zip(_weights(setting, given, len(nodes)), sizes, strict=True)]
+            [w * size**size_power for w, size in zip(_weights(setting, given, names), sizes, strict=True)]
         )
 
     later = {}
     for position, each in arguments.mapping("changes", changes).items():
         start = arguments.integer("A position in changes", position, 0, LAST_POSITION)
         later[start] = scaled(f"changes[{position}]", each, start)
-    node = MixNode(nodes, scaled("weights", weights, 0), later, seed)
+    node = MixNode(nodes, names, scaled("weights", weights, 0), later, seed)
     node.log()
     return Chain(node, members)
 
 
-def _weights(setting: str, given: Any, count: int) -> list[float]:
+def _weights(setting: str, given: Any, names: Sequence[str]) -> list[float]:
+    count = len(names)
+    if hasattr(given, "items"):
+        by_name = dict(given.items())
+        if strays := [name for name in by_name if name not in names]:
+            raise ConfigError(f"{setting}: {unknown('dataset', strays[0], names)}")
+        if missing := [name for name in names if name not in by_name]:
+            raise ConfigError(f"{setting} has no weight for {abridged(missing)}. Give 0 to leave a dataset out.")
+        given = [by_name[name] for name in names]
     numbers = [arguments.number(setting, weight, 0, _LARGEST_WEIGHT) for weight in arguments.as_tuple(given)]
     if len(numbers) != count or not any(numbers):
         raise ConfigError(f"{setting} must be {count} numbers, one for each dataset and not all 0, not {given}.")

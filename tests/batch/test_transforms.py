@@ -69,6 +69,7 @@ EVERY_TRANSFORM = [
     T.RelativePoses("actions", "state"),
     T.Rename({"actions": "a/b"}),
     T.Select(["state"]),
+    T.TakeDimensions(["state", "actions"], [3, 0]),
     T.Tokenize(lambda text: list(text.encode()), 3),
     T.Unnormalize(STATS),
 ]
@@ -279,6 +280,14 @@ def test_a_nearly_constant_dimension_warns_unless_masked(caplog):
     assert "'state' is nearly constant in dimensions [1]" in caplog.text
     with pytest.raises(gr.ConfigError, match="q01"):
         T.Normalize(stats, "quantile")
+
+
+def test_constant_dimensions_can_be_made_zero_with_one_warning(caplog):
+    stats = {"state": gr.Stats(mean=np.array([1, 5.0]), std=np.array([2, 0.0]))}
+    scalers = [kind(stats, zero_constant=True) for kind in (T.Normalize, T.Normalize, T.Unnormalize)]
+    assert caplog.text.count("nearly constant") == 1
+    np.testing.assert_allclose(scalers[0].map({"state": np.array([[3, 5.1]])})["state"], [[1, 0]], atol=1e-5)
+    np.testing.assert_allclose(scalers[2].map({"state": np.array([[1, 0.3]])})["state"], [[3, 5]], atol=1e-5)
 
 
 @pytest.mark.parametrize("representation", ["relative", "absolute", "rel", "delta"])

@@ -6,12 +6,13 @@ from ml_collections import ConfigDict
 
 import grain_robot as gr
 from tests.support import PRESETS, assert_same, having, take
+from tests.writers.lerobot import STILL, VIDEO
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_config_is_a_locked_config_dict_that_copies_and_prints(data, name):
     config = having(PRESETS[name](data), batch_size=2)
-    assert isinstance(config, ConfigDict) and config.is_locked and "batch_size: 2" in str(config)
+    assert isinstance(config, ConfigDict) and config.is_locked and "batch_size=2" in str(config)
     assert_same(take(pickle.loads(pickle.dumps(copy.deepcopy(config))), 1), take(config, 1))
 
 
@@ -57,3 +58,15 @@ def test_a_changed_argument_takes_effect(data):
 def test_a_bad_value_names_its_setting(data, setting, value):
     with pytest.raises(gr.ConfigError, match=setting):
         gr.make_loader(having(gr.configs.droid(data.droid), **{setting: value}))
+
+
+def test_an_image_size_for_each_camera(data):
+    batch = gr.make_loader(gr.configs.droid(data.droid, image_size={"wrist_image": (4, 6)})).batch(0)["observation"]
+    assert (batch["image"].shape[1:3], batch["wrist_image"].shape[1:3]) == ((18, 32), (4, 6))
+    config = gr.configs.lerobot(data.lerobot)
+    config.image_size = {VIDEO: (8, 8), STILL: (2, 3)}
+    batch = gr.make_loader(config).batch(0)
+    assert (batch[VIDEO].shape[1:3], batch[STILL].shape[1:3]) == ((8, 8), (2, 3))
+    config.image_size = {"top": (8, 8)}
+    with pytest.raises(gr.ConfigError, match="Did you mean 'observation.images.top'"):
+        gr.make_loader(config)

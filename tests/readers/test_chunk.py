@@ -82,3 +82,8 @@ def test_a_batch_too_large_is_refused_before_allocating():
     config = having(gr.configs.chunks(Numbers([3]), {"image": range(64)}, image_size=(4000, 4000)), batch_size=64)
     with pytest.raises(gr.ConfigError, match="over the limit"):
         gr.make_loader(config).batch(0)
+
+
+def test_steps_to_the_end():
+    config = gr.configs.custom(Numbers([3, 1, 2]), gr.recipes.Recipe(readers=[gr.recipes.StepsToEnd()]))
+    assert everything(config)["steps_to_end"].tolist() == [2, 1, 0, 0, 1, 0]

@@ -83,3 +83,17 @@ def test_openpis_own_files(shared, name):
     batch = {key: np.stack([each.q01, each.q99]) for key, each in stats.items()}
     for normal in gr.transforms.Normalize(stats, "quantile").map(batch).values():
         np.testing.assert_allclose(normal.T, np.tile([-1, 1], (normal.shape[1], 1)), atol=1e-3)
+
+
+def test_padded_steps_can_be_left_out(data):
+    values = np.arange(7.0)[:, None]
+    config = gr.configs.chunks(Numbers([3, 4], x=values), {"x": range(-1, 3)})
+    real = [step for steps in ([0, 1, 2], [3, 4, 5, 6]) for at in steps for step in steps if -1 <= step - at < 3]
+    assert_describes(gr.compute_stats(config, ["x"], padding=False)["x"], values[real])
+    assert gr.compute_stats(config, ["x"])["x"].count == 28
+    config = gr.configs.lerobot(data.lerobot, {"action": [0, 0.1]}, fields=[])  # Its masks are True on padding.
+    assert gr.compute_stats(config, ["action"], padding=False)["action"].count == 2 * 63 - 5
+    config = gr.configs.open_x(data.open_x, "toto", 2, 2, corrected=True)  # Its actions have two time axes.
+    assert gr.compute_stats(config, ["action"], padding=False)["action"].count == 4 * 15 - 3 * 3
+    with pytest.raises(gr.DatasetError, match="only padding in 'x'"):
+        gr.compute_stats(gr.configs.chunks(Numbers([2], x=values), {"x": [5]}), ["x"], padding=False)

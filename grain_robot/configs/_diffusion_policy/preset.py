@@ -6,8 +6,8 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.configs._diffusion_policy.filters import DiffusionPolicySplit, Overhang
-from grain_robot.configs._settings import Preset, image_size_of, make_config, open_split, register
-from grain_robot.configs._sized import Sized
+from grain_robot.configs._settings import Preset, make_config, open_split, register
+from grain_robot.configs._sized import ImageSize, Sized, image_sizes
 from grain_robot.episodes.filters import Trim
 from grain_robot.errors import ConfigError
 from grain_robot.readers.window import Window
@@ -24,7 +24,7 @@ def diffusion_policy(
     pad_after: int = 7,
     *,
     fields: Sequence[str] | None = None,
-    image_size: tuple[int, int] | None = None,
+    image_size: ImageSize = None,
     split: str | None = None,
     val_ratio: float = 0.0,
     split_seed: int = 42,
@@ -38,7 +38,7 @@ def diffusion_policy(
         pad_before: How many slots a window may begin before its episode. The first step repeats there.
         pad_after: How many slots it may run past the end.
         fields: The fields to read. None is all.
-        image_size: Resizes images to (height, width), with padding.
+        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
         split: With `val_ratio`, `train` (the default) or `val`. Without, one of the dataset's own splits.
         val_ratio: The share of episodes held out, chosen as Diffusion Policy chooses them from `split_seed`.
         max_train_episodes: Keeps a seeded choice of this many training episodes.
@@ -75,7 +75,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     names = access.usual_fields(source) if config.fields is None else arguments.as_tuple(config.fields)
     unreachable = horizon - 1 - before - after  # Steps at the end whose window would need too much padding.
     filters = [*seeded_split(config), Trim(end=unreachable) if unreachable >= 0 else Overhang(-unreachable)]
-    return Recipe(filters=filters, readers=[Sized(Chunk(name, window=window), image_size_of(config)) for name in names])
+    sizes = image_sizes(config, names)
+    return Recipe(filters=filters, readers=[Sized(Chunk(name, window=window), sizes[name]) for name in names])
 
 
 register(Preset(diffusion_policy, _recipe, open_for_seeded_split))

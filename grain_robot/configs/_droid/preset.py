@@ -6,10 +6,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.batch.layout import Concatenate
+from grain_robot.batch.layout import JoinParts
 from grain_robot.configs._droid.filters import Contains, recording_names
-from grain_robot.configs._settings import Preset, image_size_of, make_config, register
-from grain_robot.configs._sized import Sized
+from grain_robot.configs._settings import Preset, make_config, register
+from grain_robot.configs._sized import ImageSize, Sized, image_sizes
 from grain_robot.core.field import Field, objects
 from grain_robot.episodes.steps import OPENPI_NAMES, KeepRanges, NonIdle
 from grain_robot.readers.window import Window
@@ -28,7 +28,7 @@ def droid(
     keep_ranges: PathLike | None = None,
     action_space: str = "joint_position",
     action_horizon: int = 16,
-    image_size: tuple[int, int] | None = None,
+    image_size: ImageSize = None,
     *,
     split: str | None = None,
     cameras: tuple[str, ...] = ("image", "wrist_image"),
@@ -40,7 +40,7 @@ def droid(
         keep_ranges: openpi's JSON file of ranges, or `non_idle` to compute them by its rule.
         action_space: `joint_position` or `joint_velocity`. The gripper's position follows in both.
         action_horizon: Steps in an action chunk. The episode's last action repeats.
-        image_size: Resizes images to (height, width), with padding.
+        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
         split: A split's name, or a slice such as `train[:95%]`.
         cameras: The pictures to give.
 
@@ -54,14 +54,14 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     space = arguments.choice("action_space", config.action_space, ("joint_position", "joint_velocity"))
     chunk = Window(range(arguments.integer("action_horizon", config.action_horizon, 1, limits.WINDOW_STEPS)))
     cameras = [arguments.choice("camera", name, list(_CAMERAS)) for name in arguments.as_tuple(config.cameras)]
-    names = recording_names(source)
+    names, sizes = recording_names(source), image_sizes(config, _CAMERAS)
     filters: list[Filter] = [Contains("file_path", "success")]
     if isinstance(config.keep_ranges, str) and config.keep_ranges.lower() == "non_idle":
         filters.append(NonIdle("action_dict/joint_velocity"))
     elif config.keep_ranges is not None:
         filters.append(KeepRanges(config.keep_ranges, OPENPI_NAMES))
     readers = [
-        *(Sized(Chunk(f"observation/{name}", _CAMERAS[name]), image_size_of(config)) for name in cameras),
+        *(Sized(Chunk(f"observation/{name}", _CAMERAS[name]), sizes[name]) for name in cameras),
         Chunk("observation/joint_position"),
         Chunk("observation/gripper_position"),
         Chunk("actions", f"action_dict/{space}", chunk),
@@ -69,7 +69,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         Chunk("prompt", _INSTRUCTIONS),
         Computed("step_id", functools.partial(_step_ids, names), Field((), str)),
     ]
-    return Recipe(filters=filters, readers=readers, transforms=[Concatenate(["actions", "work/gripper"], "actions")])
+    return Recipe(filters=filters, readers=readers, transforms=[JoinParts(["actions", "work/gripper"], "actions")])
 
 
 def _step_ids(names: np.ndarray, plan: Plan) -> np.ndarray:

@@ -15,8 +15,8 @@ from grain_robot.configs._minestudio.events import AtEvents, event_anchors
 from grain_robot.configs._minestudio.segmentation import Segmentation
 from grain_robot.configs._minestudio.split import MineStudioSplit
 from grain_robot.configs._minestudio.transforms import NarrowFloats, ShareMasks
-from grain_robot.configs._settings import Preset, image_size_of, make_config, open_split, register
-from grain_robot.configs._sized import Sized
+from grain_robot.configs._settings import Preset, make_config, open_split, register
+from grain_robot.configs._sized import ImageSize, Sized, image_sizes
 from grain_robot.core.field import objects
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.episodes.splits import PARTS
@@ -35,7 +35,7 @@ def minestudio(
     path: DatasetPath,
     win_len: int = 128,
     skip_frame: int = 1,
-    image_size: tuple[int, int] | None = (128, 128),
+    image_size: ImageSize = (128, 128),
     modalities: Sequence[str] = ("image", "action"),
     prev_action: bool = False,
     *,
@@ -55,7 +55,7 @@ def minestudio(
         path: A store's root, a list of roots, or a converted copy.
         win_len: Steps in a window.
         skip_frame: Frames from one step to the next.
-        image_size: Stretches frames and masks to (height, width).
+        image_size: Stretches frames and masks to (height, width). A dict gives each modality its own size.
         modalities: Of `image`, `action`, `meta_info`, `segmentation` and those registered.
         prev_action: Adds `env_prev_action` and `agent_prev_action`: the action one step earlier.
         stride: Frames between the starts of windows. None is `win_len`; 1 gives windows at any offset.
@@ -81,7 +81,7 @@ def minestudio_events(
     max_within: int | None = None,
     win_len: int = 128,
     skip_frame: int = 1,
-    image_size: tuple[int, int] | None = (128, 128),
+    image_size: ImageSize = (128, 128),
     modalities: Sequence[str] = ("image", "action"),
     prev_action: bool = False,
     *,
@@ -130,7 +130,7 @@ def _windows(config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tupl
     """The readers and transforms that both datasets share. `masks` names the masks that each modality gives."""
     length = arguments.integer("win_len", config.win_len, 1, limits.WINDOW_STEPS)
     skip = arguments.integer("skip_frame", config.skip_frame, 1)
-    size = image_size_of(config)
+    sizes = image_sizes(config, masks)
     read_bias, win_bias = (arguments.mapping(name, config[name]) for name in ("read_bias", "win_bias"))
     if strays := sorted((read_bias | win_bias).keys() - masks.keys()):
         raise ConfigError(
@@ -159,7 +159,9 @@ def _windows(config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tupl
         fields = [name for name in source.fields if name.partition("/")[0] == modality] or [modality]
         if modality == "segmentation":
             chunk_sizes = objects(metadata_values(source, "_chunk_size"))
-            readers.append(Segmentation(offsets, size or (360, 640), own_masks, chunk_sizes, config.object_event))
+            readers.append(
+                Segmentation(offsets, sizes[modality] or (360, 640), own_masks, chunk_sizes, config.object_event)
+            )
         elif modality == "action":
             readers += [
                 Chunk(f"env_{name}", name, window, masks=own_masks if name == fields[0] else ()) for name in fields
@@ -176,7 +178,7 @@ def _windows(config: ConfigDict, source: EpisodeSource, masks: Mapping[str, tupl
             fill = float("nan") if modality == "meta_info" else 0
             for name in fields:
                 chunk = Chunk(name, window=window, fill=fill, masks=own_masks if name == fields[0] else ())
-                readers.append(Sized(chunk, size, stretch=True))
+                readers.append(Sized(chunk, sizes[modality], stretch=True))
     return Recipe(readers=readers, transforms=transforms)
 
 

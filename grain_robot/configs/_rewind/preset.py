@@ -4,7 +4,8 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.configs._rewind.clips import SHORTEST_CLIP, ProgressClip
-from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._settings import Preset, make_config, register
+from grain_robot.configs._sized import ImageSize, image_sizes
 from grain_robot.episodes.filters import Trim
 from grain_robot.errors import ConfigError
 from grain_robot.order.samplers import ByEpisode
@@ -26,7 +27,7 @@ def rewind(
     *,
     prompt: str | None = None,
     draws_per_epoch: int | None = 6400,
-    image_size: tuple[int, int] | None = None,
+    image_size: ImageSize = None,
     split: str | None = None,
 ) -> ConfigDict:
     """Clips with progress targets: a uniform episode of 3 or more steps, then a uniform end, which is the anchor.
@@ -43,7 +44,7 @@ def rewind(
         mismatch_probability: The chance that the prompt is another task's, with `progress` 0 and `matched` False.
         prompt: The text field of instructions. None looks for the usual names.
         draws_per_epoch: What `num_epochs` counts. None visits every anchor once, or leaves that to your own sampler.
-        image_size: Resizes images to (height, width), with padding.
+        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
         split: A split's name, or a slice such as `train[:95%]`.
 
     Example:
@@ -71,7 +72,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         arguments.integer("max_length", config.max_length, 1, limits.WINDOW_STEPS),
         arguments.flag("random_start", config.random_start),
         arguments.number("rewind_probability", config.rewind_probability, 0, 1),
-        image_size_of(config),
+        image_sizes(config, [config.camera])[config.camera],
         prompt,
         arguments.number("mismatch_probability", config.mismatch_probability, 0, 1),
     )

@@ -8,10 +8,11 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.batch.augment import AddNoise
-from grain_robot.batch.layout import Cast, Concatenate, Drop
+from grain_robot.batch.layout import Cast, Concatenate, Drop, JoinParts
 from grain_robot.batch.poses import RelativePoses
 from grain_robot.configs._diffusion_policy.preset import open_for_seeded_split, seeded_split
-from grain_robot.configs._settings import Preset, image_size_of, make_config, register
+from grain_robot.configs._settings import Preset, make_config, register
+from grain_robot.configs._sized import ImageSize, image_sizes
 from grain_robot.configs._umi.transforms import Columns, RepeatLastFrame, never_below
 from grain_robot.episodes.derive import Derive
 from grain_robot.episodes.filters import Trim
@@ -42,7 +43,7 @@ def umi(
     repeat_frame_prob: float = 0.0,
     align_history: bool = False,
     max_steps: int | None = None,
-    image_size: tuple[int, int] | None = None,
+    image_size: ImageSize = None,
     split: str | None = None,
     val_ratio: float = 0.0,
     split_seed: int = 42,
@@ -89,9 +90,9 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     access.declared_field(source, f"robot0_{POSITION}")
     arms = [name.removesuffix(POSITION) for name in source.fields if re.fullmatch(rf"robot\d+_{POSITION}", name)]
 
-    size = image_size_of(config)
     cameras = [name for name, field in access.usual_fields(source).items() if field.kind == "image"]
-    readers = [Chunk(f"obs/{name}", name, Window(past, "stride"), image_size=size) for name in cameras]
+    sizes = image_sizes(config, cameras)
+    readers = [Chunk(f"obs/{name}", name, Window(past, "stride"), image_size=sizes[name]) for name in cameras]
     for arm in arms:
         for name, delay in ((POSITION, latency), (ROTATION, latency), (WIDTH, gripper_latency)):
             window = Window([step + delay for step in past], padding, rotation=name == ROTATION)
@@ -113,7 +114,7 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     readers += [Chunk(key, name, future) for key, name in parts.items()]
     poses = {arm: f"work/{arm}pose" for arm in arms}
     transforms += [
-        Concatenate(list(parts), into="action"),
+        JoinParts(list(parts), into="action"),
         *(Concatenate([f"obs/{arm}{POSITION}", f"obs/{arm}{ROTATION}"], into=poses[arm]) for arm in arms),
         RelativePoses("action", list(poses.values()), config.action_pose_repr),
     ]

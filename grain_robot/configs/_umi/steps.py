@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments
 from grain_robot.batch.layout import Concatenate
-from grain_robot.configs._settings import Preset, image_size_of, make_config, register
-from grain_robot.configs._sized import Sized
+from grain_robot.configs._settings import Preset, make_config, register
+from grain_robot.configs._sized import ImageSize, Sized, image_sizes
 from grain_robot.configs._umi.preset import POSITION, ROTATION, WIDTH
 from grain_robot.core.field import Field
 from grain_robot.errors import ConfigError
@@ -20,9 +20,7 @@ from grain_robot.sources.opening import DatasetPath
 _INDEX = Field((), np.int64)
 
 
-def umi_steps(
-    path: DatasetPath, fps: float = 10.0, *, arm: int = 0, image_size: tuple[int, int] | None = None
-) -> ConfigDict:
+def umi_steps(path: DatasetPath, fps: float = 10.0, *, arm: int = 0, image_size: ImageSize = None) -> ConfigDict:
     """One sample for each step, with the keys of LeRobot's UMI importer. No step is dropped, whatever `fps` is.
 
     Example:
@@ -37,8 +35,9 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         raise ConfigError(f"fps must be above 0, not {config.fps}.")
     arm = f"robot{arguments.integer('arm', config.arm)}_"
     state = {"observation.state": POSITION, "work/rotation": ROTATION, "work/width": WIDTH}
+    camera = f"camera{config.arm}_rgb"
     readers = [
-        Sized(Chunk("observation.image", f"camera{config.arm}_rgb"), image_size_of(config)),
+        Sized(Chunk("observation.image", camera), image_sizes(config, [camera])[camera]),
         *(Chunk(key, arm + name) for key, name in state.items()),
         Chunk("start_pos", f"{arm}demo_start_pose"),
         Chunk("end_pose", f"{arm}demo_end_pose"),

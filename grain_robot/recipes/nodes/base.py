@@ -16,6 +16,7 @@ from grain_robot.core.tally import Tally
 from grain_robot.core.tree import Flat, batch_size_of, sample_at
 from grain_robot.errors import ConfigError, DatasetError, without_stopping
 from grain_robot.recipes.dataset import Dataset
+from grain_robot.recipes.names import default_names
 from grain_robot.recipes.nodes.ahead import Turn
 from grain_robot.sources.frame_cache.cache import FrameCache
 
@@ -136,6 +137,7 @@ class Node:
         is_bare: Its samples are still plain anchors.
         frame_caches: Each dataset's cache, if the run has any. It serves the readers before and after this node.
         own_members: The chains that this very node joins, if it is a mixture or a concatenation.
+        own_names: The names of those.
     """
 
     parent: "Node | None" = None
@@ -148,6 +150,7 @@ class Node:
     shuffles: bool = False
     frame_caches: Sequence[FrameCache | None] = ()
     own_members: Sequence["Node"] = ()
+    own_names: Sequence[str] = ()
 
     def __init__(self, parent: "Node") -> None:
         self.parent, self.datasets, self.is_bare = parent, parent.datasets, parent.is_bare
@@ -187,6 +190,16 @@ class Node:
     def members(self) -> Sequence["Node"]:
         """The chain of each dataset. Without a mixture, that is this one."""
         return self.root.own_members or [self]
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The name of each dataset."""
+        return self.root.own_names or default_names([dataset.name for dataset in self.datasets])
+
+    def label(self, dataset: int) -> str:
+        """A dataset's number, name and path, for messages."""
+        name, path = self.names[dataset], self.datasets[dataset].name
+        return f"{dataset} ({name!r}, {path})" if self.root.own_names and name != path else f"{dataset} ({path})"
 
     def every_node(self) -> Iterator["Node"]:
         for node in self.lineage():

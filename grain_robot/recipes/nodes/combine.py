@@ -5,8 +5,8 @@ import copy
 import dataclasses
 import functools
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from grain_robot.errors import ConfigError, abridged
 from grain_robot.order.mix import Mix
 from grain_robot.order.shuffle import Shuffle
 from grain_robot.readers.base import Reader
+from grain_robot.recipes.names import naming
 from grain_robot.recipes.nodes.base import Node, Request, Samples, draw_positions
 from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.read import ReadNode
@@ -33,11 +34,12 @@ _FEWEST_MEMBERS_READ_AHEAD = 4
 class CombineNode(Node, abc.ABC):
     """Its seed serves its members too, and their random keys come from its positions."""
 
-    def __init__(self, members: Sequence[Node], seed: int | None) -> None:
+    def __init__(self, members: Sequence[Node], names: Sequence[str] | None, seed: int | None) -> None:
         seeds = list(dict.fromkeys(member.seed for member in members if member.seed is not None))
         if seed is None and seeds:
             seed = seeds[0] if len(seeds) == 1 else int(hash_of("seeds", *seeds)) >> 32
         self.seed, self.datasets = seed, tuple(member.datasets[0] for member in members)
+        self.own_names = names or self.names
         self.frame_caches = tuple(member.frame_caches[0] if member.frame_caches else None for member in members)
         # A pooled member reads ahead by itself.
         self._reads_ahead = len(members) >= _FEWEST_MEMBERS_READ_AHEAD and not any(map(pool_in, members))
@@ -72,9 +74,7 @@ class CombineNode(Node, abc.ABC):
             if (samples := spans.take(request)) is not None:
                 return samples
         parts = self.parts(indices, request)
-        found: list[Any] = [None] * len(parts)
-        threads.for_each(lambda number: found.__setitem__(number, parts[number].read()), range(len(parts)))
-        return self.joined(parts, found)
+        return self._assembled(parts, lambda number: parts[number].read())
 
     def _spans(self, slots: int) -> Spans:
         """A transform may make a sample much smaller than it was when it was read."""
@@ -98,22 +98,40 @@ class CombineNode(Node, abc.ABC):
                 valid=request.valid[where],
                 draws_before=functools.partial(self._draws_before, request.seed, dataset),
             )
-            return self.own_members[dataset].evaluate(draws[where], own)
+            with naming(self.own_names[dataset]):
+                return self.own_members[dataset].evaluate(draws[where], own)
 
         return [Part(dataset, where, functools.partial(read, dataset, where)) for dataset, where in groups(datasets)]
 
     def joined(self, parts: Sequence[Part], found: list[Samples]) -> Samples:
         """One batch from what its parts gave. It empties `found`, to free each part once it is copied."""
-        if len(parts) == 1 and (self._spec is None or found[0].is_dropped):
-            return found[0]
-        labels = np.empty(sum(len(part.where) for part in parts), np.int64)
+        waiting = dict(enumerate(found))
+        found.clear()
+        return self._assembled(parts, waiting.pop)
+
+    def _assembled(self, parts: Sequence[Part], samples_of: Callable[[int], Samples]) -> Samples:
+        """Each part is copied as soon as it is there, so that the parts of a batch are never all in memory."""
+        if len(parts) == 1:
+            only = samples_of(0)
+            if self._spec is None or only.is_dropped:
+                return only
+            samples_of = [only].pop
+        labels, lock = np.empty(sum(len(part.where) for part in parts), np.int64), threading.Lock()
         batch: Flat = {}
-        for dataset, where, _ in parts:
-            samples = found.pop(0)
+        model = 0  # The dataset whose part came first, and gave the batch its keys and shapes.
+
+        def place(number: int) -> None:
+            nonlocal model
+            samples, (dataset, where, _) = samples_of(number), parts[number]
             labels[where], own = samples.labels, samples.as_batch()
-            batch = batch or self._room_for(own, len(labels))
-            self._copy(own, batch, where, parts[0].dataset, dataset)
-        return Samples(batch, labels)
+            with lock:
+                if not batch:
+                    model = dataset
+                    batch.update(self._room_for(own, len(labels)))
+            self._copy(own, batch, where, model, dataset)
+
+        threads.for_each(place, range(len(parts)))
+        return Samples({key: batch[key] for key in self.spec if key in batch} | batch, labels)
 
     def _room_for(self, part: Flat, size: int) -> Flat:
         return {
@@ -149,7 +167,7 @@ class CombineNode(Node, abc.ABC):
     ) -> ConfigError:
         lines = (f"{key!r} is {one.get(key, 'absent')} against {other.get(key, 'absent')}" for key in sorted(keys))
         return ConfigError(
-            f"Dataset {first} ({self.datasets[first].name}) and dataset {second} ({self.datasets[second].name}) "
+            f"Dataset {self.label(first)} and dataset {self.label(second)} "
             f"disagree: {abridged(lines, 12)}. Bring them to one layout with image_size, and with Rename, Select, "
             "PadDimensions and FillCamera in each one's `transforms`."
         )
@@ -181,7 +199,8 @@ def _shared(specs: Sequence[KeySpec]) -> KeySpec:
     model = max(specs, key=lambda each: (type(each) is KeySpec, each.field.kind == "image", each.steps is not None))
     field = computed_field(model.field.shape, np.result_type(*{each.dtype for each in specs}), model.field.kind)
     masks = tuple(dict.fromkeys(mask for each in specs for mask in each.masks))
-    return dataclasses.replace(model, field=field, masks=masks)
+    names = model.names if all(each.names == model.names for each in specs) else ()
+    return dataclasses.replace(model, field=field, masks=masks, names=names)
 
 
 class MixNode(CombineNode):
@@ -190,9 +209,14 @@ class MixNode(CombineNode):
     length, epoch_length = ENDLESS, None
 
     def __init__(
-        self, members: Sequence[Node], weights: Sequence[int], changes: Mapping[int, Sequence[int]], seed: int | None
+        self,
+        members: Sequence[Node],
+        names: Sequence[str],
+        weights: Sequence[int],
+        changes: Mapping[int, Sequence[int]],
+        seed: int | None,
     ) -> None:
-        super().__init__(members, seed)
+        super().__init__(members, names, seed)
         self._weights, self._changes = weights, changes
         self._segments = [(0, weights), *sorted(changes.items())]
         self._orders: dict[int, Mix] = {}  # by seed, which a later stage may be the first to give
@@ -230,7 +254,7 @@ class MixNode(CombineNode):
                 f"{'':>3} {'anchors':>12} {'share':>8} {'epochs/million':>15}  dataset",
             ]
             for number, (member, share) in enumerate(zip(self.own_members, shares, strict=True)):
-                count, name = samples_in_a_pass(member), member.datasets[0].name
+                count, name = samples_in_a_pass(member), f"{self.own_names[number]} ({member.datasets[0].name})"
                 lines.append(f"{number:>3} {count:>12} {share:>8.2%} {1e6 * share / count:>15.4g}  {name}")
         _log.info("\n".join(lines))
 
@@ -244,8 +268,8 @@ class MixNode(CombineNode):
 class ConcatNode(CombineNode):
     """Several datasets end to end, shuffled as one."""
 
-    def __init__(self, members: Sequence[Node], seed: int, shuffle: bool) -> None:
-        super().__init__(members, seed)
+    def __init__(self, members: Sequence[Node], names: Sequence[str] | None, seed: int, shuffle: bool) -> None:
+        super().__init__(members, names, seed)
         if grown := [dataset.name for dataset in self.datasets if dataset.earlier]:
             raise ConfigError(
                 f"{grown[0]} cannot have a Grow in a concatenation, whose epochs are of all its datasets."

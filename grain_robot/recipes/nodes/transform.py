@@ -140,8 +140,9 @@ class TransformNode(ChangeNode):
             # A subclass with another `apply` may accept what its base class refuses.
             with contextlib.suppress(*([] if self._is_declared else [ConfigError])):
                 self._stage, self._declared = self._bound(stage, parent.spec)
-        image = parent.spec.get(stage.key) if isinstance(stage, ImageTransform) else None
-        self._changes_only_images = image is not None and image.field.kind == "image"  # Statistics then skip it.
+        images = [parent.spec.get(key) for key in stage._keys] if isinstance(stage, ImageTransform) else [None]
+        # Statistics skip such a transform.
+        self._changes_only_images = all(each is not None and each.field.kind == "image" for each in images)
 
     @staticmethod
     def _bound(stage: BatchStage, given: Spec) -> tuple[BatchStage, Spec]:

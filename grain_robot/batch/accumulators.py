@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from grain_robot.batch.stats import Stats
+
 BINS = 8192
 _REACH = 10  # By Cantelli's inequality, the 1% and 99% quantiles lie within this many std of the mean.
 
@@ -45,7 +47,12 @@ class Histogram:
         self._weights += weight * np.bincount(bins.ravel(), minlength=size).reshape(shape)
         self._sums += weight * np.bincount(bins.ravel(), offsets.ravel(), size).reshape(shape)
 
-    def quantile(self, share: float) -> np.ndarray:
+    def stats(self) -> Stats:
+        first = self._moments
+        quantiles = {"q01": self._quantile(0.01), "q99": self._quantile(0.99)}
+        return Stats(count=first.count, mean=first.mean, std=first.std, min=first.min, max=first.max, **quantiles)
+
+    def _quantile(self, share: float) -> np.ndarray:
         """Interpolates between the two values around the rank, as `np.quantile` does."""
         count = self._moments.count
         ranks = self._weights.cumsum(axis=1) * (count / self._moments.weight)

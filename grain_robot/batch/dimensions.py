@@ -1,0 +1,134 @@
+"""Transforms that change which dimensions a key has."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from grain_robot import arguments, limits
+from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.core.spec import Mask, Spec, spec_of
+from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError, unknown
+
+
+def with_dimensions(batch: Flat, spec: Spec, key: str) -> np.ndarray:
+    """A key's array with dimensions as its last axis. One number a step is one dimension."""
+    return batch[key] if spec_of(spec, key).field.shape else batch[key][..., None]
+
+
+@dataclasses.dataclass(frozen=True)
+class PadDimensions(SpecTransform):
+    """Pads the last axis with zeros. `dimension_masks/<key>`, bool `[B, size]`, is True on the real dimensions.
+
+    A key of one number a step counts as one dimension, and gains an axis.
+
+    Example:
+        PadDimensions(["state", "actions"], 32)
+    """
+
+    key: Keyed
+    size: int
+    _LISTED = ("key",)
+
+    def __post_init__(self) -> None:
+        self._check_lists()
+        arguments.integer("PadDimensions' size", self.size, 1, limits.DIMENSIONS)
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        value, mask_key = with_dimensions(batch, spec, self.key), f"dimension_masks/{self.key}"
+        if value.dtype.hasobject or value.shape[-1] > self.size:
+            raise ConfigError(f"{self} cannot pad {spec[self.key]}; it pads numbers, and never cuts.")
+        padded = np.zeros((*value.shape[:-1], self.size), value.dtype)
+        padded[..., : value.shape[-1]] = value
+        mask = np.zeros((len(value), self.size), bool)
+        mask[:, : value.shape[-1]] = batch.get(mask_key, True)
+        return {**batch, self.key: padded, mask_key: mask}
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        if self.key not in prediction:
+            return prediction
+        shape = self._input_spec(before)[self.key].field.shape
+        return prediction | {self.key: prediction[self.key][..., slice(shape[-1]) if shape else 0]}
+
+    def _meanings(self, spec: Spec) -> Spec:
+        mask, given = Mask(f"dimension_masks/{self.key}", "dimension"), spec[self.key]
+        others = (each for each in given.masks if each != mask)
+        names = (*given.names, *[""] * (self.size - len(given.names))) if given.names else ()
+        return {self.key: dataclasses.replace(given, masks=(mask, *others), names=names)}
+
+
+@dataclasses.dataclass(frozen=True)
+class TakeDimensions(SpecTransform):
+    """Keeps only these dimensions of the last axis, in this order.
+
+    Args:
+        key: A key, or a list of keys.
+        columns: Each is a number, which counts from the end if it is negative, or one of the dataset's own names for
+            a dimension or a group of dimensions. `source.source_info.dimension_names` lists those.
+        fill: What `gr.serving` gives for the dimensions of an action that were left out. With None, it refuses them.
+
+    Example:
+        TakeDimensions(["state", "actions"], ["right_arm", "right_hand"]), TakeDimensions("actions", range(7))
+    """
+
+    key: Keyed
+    columns: Sequence[int | str]
+    fill: float | None = dataclasses.field(default=None, kw_only=True)
+    _LISTED = ("key",)
+
+    def __post_init__(self) -> None:
+        self._check_lists()
+        columns = tuple(
+            each if isinstance(each, str) and each else arguments.integer("A column that is not a name", each, None)
+            for each in arguments.as_tuple(self.columns, limits.DIMENSIONS, "TakeDimensions' columns")
+        )
+        object.__setattr__(self, "columns", columns)
+        if not columns:
+            raise ConfigError(f"{self} needs at least one column.")
+        if not isinstance(self.fill, numbers.Real | None):
+            raise ConfigError(f"TakeDimensions' fill must be a number or None, not {self.fill!r}.")
+
+    def _numbers(self, spec: Spec) -> list[int]:
+        """A dimension in a group is named `<group>/<dimension>`, and answers to either part too."""
+        given, found = spec_of(spec, self.key), []
+        width, aliases = (given.field.shape or (1,))[-1], [{name, *name.split("/", 1)} - {""} for name in given.names]
+        for column in self.columns:
+            if isinstance(column, int):
+                if not -width <= column < width:
+                    raise ConfigError(f"{self} finds no column {column} in {self.key!r}, which has {width}.")
+                found.append(column % width)
+            elif not given.names:
+                raise ConfigError(f"{self}: the dataset gives no names to the dimensions of {self.key!r}. Use numbers.")
+            elif not (named := [number for number, each in enumerate(aliases) if column in each]):
+                raise ConfigError(f"In {self.key!r}: {unknown('dimension', column, set().union(*aliases))}")
+            else:
+                found += named
+        return found
+
+    def _apply(self, batch: Flat, spec: Spec) -> Flat:
+        columns = self._numbers(spec)
+        masks = {mask.key: batch[mask.key] for mask in spec[self.key].masks if mask.over == "dimension"}
+        whole = {self.key: with_dimensions(batch, spec, self.key), **masks}
+        return batch | {key: value.take(columns, axis=-1) for key, value in whole.items()}
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        if self.key not in prediction:
+            return prediction
+        spec, taken = self._input_spec(before), prediction[self.key]
+        columns, shape = self._numbers(spec), spec[self.key].field.shape
+        width = shape[-1] if shape else 1
+        if len(set(columns)) < width and self.fill is None:
+            raise ConfigError(
+                f"{self} leaves dimensions of {self.key!r} out, so it has no inverse. Give it fill=, the value that "
+                "the robot is to get in those."
+            )
+        whole = np.full((*taken.shape[:-1], width), self.fill or 0, np.result_type(taken, self.fill or 0))
+        whole[..., columns] = taken
+        return prediction | {self.key: whole if shape else whole[..., 0]}
+
+    def _meanings(self, spec: Spec) -> Spec:
+        given = spec[self.key]
+        names = tuple(given.names[number] for number in self._numbers(spec)) if given.names else ()
+        return {self.key: dataclasses.replace(given, names=names)}

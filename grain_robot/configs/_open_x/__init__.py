@@ -1,0 +1,1 @@
+"""Octo's samples of the Open X-Embodiment datasets."""

@@ -1,0 +1,131 @@
+"""Octo's mixtures, each of which is written out as a plain `mix` of `open_x` configs when a loader is built."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
+from grain_robot.configs._open_x.finding import find_datasets
+from grain_robot.configs._open_x.preset import derivations_of, open_all_splits, open_x, vector_widths, views_of
+from grain_robot.configs._open_x.statistics import standardised
+from grain_robot.configs._open_x.table import ACTION, MIXES, PROPRIO, entry_of
+from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, register
+from grain_robot.configs._sized import ImageSize
+from grain_robot.errors import ConfigError, abridged, unknown
+from grain_robot.recipes import Recipe
+from grain_robot.recipes.names import naming
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import DatasetPath
+from grain_robot.storage.location import PathLike
+
+
+def open_x_mix(
+    root: PathLike | Mapping[str, DatasetPath],
+    mix: str | Mapping[str, float],
+    window: int = 2,
+    action_horizon: int = 4,
+    cameras: Sequence[str] = ("primary", "wrist"),
+    image_size: ImageSize = None,
+    normalize: bool | str = True,
+    goal: str | None = None,
+    *,
+    depth: bool = False,
+    max_goal_distance: int | None = None,
+    corrected: bool = False,
+    action_size: int | None = None,
+    proprio_size: int | None = None,
+    split: str | None = None,
+    balance: bool = True,
+    changes: Mapping[int, Mapping[str, float]] | None = None,
+    recipe: Recipe | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+) -> ConfigDict:
+    """One endless stream of Octo's batches from several Open X-Embodiment datasets.
+
+    Each dataset is normalised by its own statistics. Actions and proprioception are then padded to the widest.
+
+    Args:
+        mix: `oxe_magic_soup`, `rtx`, `bridge`, or a dict of weights by dataset.
+        balance: Multiplies each weight by the dataset's number of steps, in all its splits, as Octo's pretraining does.
+        changes: From a position on, other weights for the datasets that each dict names.
+        recipe: A recipe to add to every dataset, such as for `on_damage`.
+        settings: For any dataset, settings of its own `open_x` config, such as `filters`, `edits` or `stats`.
+
+    The other arguments are those of `open_x`.
+
+    Example:
+        gr.configs.open_x_mix(root, "oxe_magic_soup", image_size={"primary": (256, 256), "wrist": (128, 128)})
+    """
+    return make_config("open_x_mix", locals())
+
+
+_SHARED = [name for name in inspect.signature(open_x).parameters if name not in ("root", "name", "stats")]
+
+
+def _weights(mix: Any) -> dict[str, float]:
+    if isinstance(mix, str):
+        return dict(MIXES[arguments.choice("mix", mix, list(MIXES))])
+    weights = arguments.mapping("mix", mix.items() if hasattr(mix, "items") else mix)
+    if not weights:
+        raise ConfigError(f"mix must be one of {list(MIXES)}, or a dict of weights by dataset.")
+    return {name: arguments.number(f"The weight of {name!r}", weight, 0) for name, weight in weights.items()}
+
+
+def _expand(config: ConfigDict) -> ConfigDict:
+    weights = _weights(config.mix)
+    entries, settings = {name: entry_of(name) for name in weights}, arguments.mapping("settings", config.settings)
+    if strays := [name for name in settings if name not in weights]:
+        raise ConfigError(f"settings: {unknown('dataset', strays[0], weights)}")
+    members, sources, widths = {}, {}, []
+    for name, path in find_datasets(config.root, weights).items():
+        with naming(name):
+            member = members[name] = open_x({name: path}, name, **{key: config[key] for key in _SHARED})
+            member.recipe = config.recipe
+            for key, value in arguments.mapping(f"settings[{name!r}]", settings.get(name)).items():
+                member[key] = value
+            whole = sources[name] = open_all_splits(member)
+            member.root = {name: whole}  # It is opened only once.
+            widths.append(vector_widths(name, standardised(whole, derivations_of(member, whole))))
+    sizes = {view: size or _stored_size(view, sources) for view, size in views_of(config).items()}
+    for member in members.values():
+        member.image_size = sizes | {view: size for view, size in views_of(member).items() if size}
+        for setting, field in (("action_size", ACTION), ("proprio_size", PROPRIO)):
+            if member[setting] is None:
+                member[setting] = max(each[field] for each in widths)
+
+    factors = dict.fromkeys(weights, 1)
+    if arguments.flag("balance", config.balance):
+        lengths = {name: source.episode_lengths - entries[name].dropped_at_end for name, source in sources.items()}
+        factors = {name: int(np.maximum(each, 0).sum()) for name, each in lengths.items()}
+
+    def scaled(given: Mapping[str, float]) -> dict[str, float]:
+        return {name: weight * factors.get(name, 1) for name, weight in given.items()}
+
+    changes, current = {}, weights
+    for position, given in sorted(arguments.mapping("changes", config.changes).items()):
+        current = current | _weights(given)
+        changes[position] = scaled(current)
+    own = {key: config[key] for key in (*RUN_SETTINGS, *CACHE_SETTINGS, "transforms")}
+    return make_config(
+        "mix", own | {"configs": members, "weights": scaled(weights), "changes": changes, "size_power": 0}
+    )
+
+
+def _stored_size(view: str, sources: Mapping[str, EpisodeSource]) -> tuple[int, int] | None:
+    """The one size in which the datasets store a view. None if no dataset has the view."""
+    by_size: dict[tuple[int, int], str] = {}
+    for name, source in sources.items():
+        if (field := entry_of(name).cameras.get(view)) is not None:
+            height, width = access.declared_field(source, field).shape[:2]
+            by_size.setdefault((height, width), name)
+    if len(by_size) > 1:
+        examples = abridged(f"{height}x{width} in {name}" for (height, width), name in by_size.items())
+        raise ConfigError(f"The {view} camera is {examples}. Give image_size, such as (256, 256).")
+    return next(iter(by_size), None)
+
+
+register(Preset(open_x_mix, expand=_expand))

@@ -1,0 +1,198 @@
+"""Octo's recipe, which follows each dataset's own."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot import arguments, limits
+from grain_robot.batch.stats import Stats, load_stats
+from grain_robot.configs._open_x.finding import find_datasets, octo_split
+from grain_robot.configs._open_x.stages import (
+    COMPLETED,
+    HISTORY_MASK,
+    ActionChunks,
+    AsDepth,
+    OctoMasks,
+    OctoNormalize,
+    Steps,
+)
+from grain_robot.configs._open_x.statistics import FIELD_OF_KEY, statistics_of
+from grain_robot.configs._open_x.table import ACTION, INSTRUCTION, PROPRIO, VIEWS, Entry, entry_of
+from grain_robot.configs._settings import Preset, added_recipe, make_config, register
+from grain_robot.configs._sized import ImageSize, image_sizes
+from grain_robot.core.field import Field
+from grain_robot.episodes.derive import Derivation
+from grain_robot.errors import ConfigError
+from grain_robot.recipes import Chunk, Computed, Reader, Recipe
+from grain_robot.recipes.dataset import Dataset
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.opening import DatasetPath, open_whole
+from grain_robot.storage.location import PathLike
+from grain_robot.transforms import Cast, PadDimensions, Trim
+
+_STEP = Field((), np.int32)
+
+
+def open_x(
+    root: PathLike | Mapping[str, DatasetPath],
+    name: str,
+    window: int = 2,
+    action_horizon: int = 4,
+    cameras: Sequence[str] = ("primary", "wrist"),
+    image_size: ImageSize = None,
+    normalize: bool | str = True,
+    goal: str | None = None,
+    *,
+    depth: bool = False,
+    max_goal_distance: int | None = None,
+    corrected: bool = False,
+    action_size: int | None = None,
+    proprio_size: int | None = None,
+    split: str | None = None,
+    stats: Mapping[str, Stats] | PathLike | None = None,
+) -> ConfigDict:
+    """Octo's batch, under Octo's keys, from one Open X-Embodiment dataset.
+
+    Args:
+        root: The folder or bucket that holds the datasets by name, original or converted. A dict gives each its path.
+        name: A dataset of Octo's `oxe_magic_soup`, or one that was added with `register_open_x`.
+        window: Steps of history, which ends with the anchor.
+        action_horizon: Steps in the chunk of actions that each step of the history has.
+        cameras: The views to give, of `primary`, `secondary` and `wrist`. One that the dataset lacks is zeros.
+        image_size: Stretches images and depth to (height, width). A dict gives each view its own size.
+        normalize: True goes by the mean and std. `bounds` maps the 1% and 99% quantiles to -1 and 1, and clips.
+        goal: `uniform` adds the observation of a random step, from the anchor on, under `task`.
+        depth: Adds `depth_<view>`.
+        max_goal_distance: The goal is fewer than this many steps ahead.
+        corrected: Masks every action after the goal, and wraps Bridge's angles. Octo does neither.
+        action_size, proprio_size: Pad these with zeros to a width, such as that of a pretrained model.
+        split: `train` or `val`, as Octo divides them, or any other split or slice.
+        stats: Statistics of `action` and `observation/proprio`, or their file, in place of the dataset's own.
+
+    Example:
+        gr.configs.open_x("gs://gresearch/robotics", "taco_play", image_size=(256, 256), goal="uniform")
+    """
+    return make_config("open_x", locals())
+
+
+def open_all_splits(config: ConfigDict) -> EpisodeSource:
+    entry_of(config.name)
+    (path,) = find_datasets(config.root, [config.name]).values()
+    allow_lost = config.episodes is not None or bool(config.edits)
+    needs_all = (config.normalize and config.stats is None) or config.split == "val"
+    return open_whole(path, "all" if needs_all else config.split, None, allow_lost)
+
+
+def derivations_of(config: ConfigDict, source: EpisodeSource) -> list[Derivation]:
+    """All the stages that derive a field, in the order in which they run."""
+    own = _own_recipe(config).derived
+    return [*Recipe(derived=config.derived).derived, *own, *added_recipe(config, source).derived]
+
+
+def views_of(config: ConfigDict) -> dict[str, tuple[int, int] | None]:
+    """The size of each view that is asked for."""
+    views, sizes = arguments.as_tuple(config.cameras), image_sizes(config, VIEWS)
+    return {view: sizes[view] for view in (arguments.choice("camera", each, VIEWS) for each in views)}
+
+
+def _open(config: ConfigDict) -> EpisodeSource:
+    return octo_split(open_all_splits(config), config.split)
+
+
+def _own_recipe(config: ConfigDict) -> Recipe:
+    entry = entry_of(config.name)
+    return entry.recipe + Recipe(derived=entry.corrections if arguments.flag("corrected", config.corrected) else ())
+
+
+def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
+    entry, own = entry_of(config.name), _own_recipe(config)
+    widths = vector_widths(config.name, Dataset.open(source).derived(own.derived).source)
+    steps, views = _steps(config, entry), views_of(config)
+    groups = ["observation", "task"] if steps.has_goal else ["observation"]
+    history = range(1 - steps.window, 1)
+    readers: list[Reader] = [
+        ActionChunks(steps),
+        Chunk("task/language_instruction", INSTRUCTION),
+        Computed(COMPLETED, steps.completed, Field((steps.horizon,), bool), steps=steps.window),
+        Computed("observation/timestep", steps.history, _STEP, steps=steps.window),
+        *([Computed("task/timestep", steps.goal, _STEP)] if steps.has_goal else []),
+    ]
+
+    def observe(name: str, field: str, **options: Any) -> None:
+        masks = [HISTORY_MASK] if field == PROPRIO else []
+        readers.append(Chunk(f"observation/{name}", field, history, masks=masks, **options))
+        readers.extend([Chunk(f"task/{name}", field, at=steps.goal, **options)] if steps.has_goal else [])
+
+    observe("proprio", PROPRIO)
+    proprio_keys, absent = [f"{group}/proprio" for group in groups], {}
+    transforms: list[Any] = [Cast(proprio_keys, np.float32)]
+    for view, size in views.items():
+        if view in entry.cameras:
+            observe(f"image_{view}", entry.cameras[view], image_size=size, stretch=size is not None and "lanczos")
+        else:
+            absent[f"image_{view}"] = Field((*(size or (1, 1)), 3), np.uint8, "image")
+        if arguments.flag("depth", config.depth) and view in entry.depth:
+            observe(f"depth_{view}", entry.depth[view])
+            transforms += [AsDepth(f"{group}/depth_{view}", size) for group in groups]
+        elif config.depth:
+            absent[f"depth_{view}"] = Field(size or (1, 1), np.float32)
+    transforms += _normalisation(config, source, widths[ACTION], proprio_keys)
+    for keys, setting in ((["action"], "action_size"), (proprio_keys, "proprio_size")):
+        if config[setting] is not None:
+            transforms.append(PadDimensions(keys, arguments.integer(setting, config[setting], 1)))
+    transforms.append(OctoMasks(config.name, absent, groups))
+    filters = [Trim(end=entry.dropped_at_end)] if entry.dropped_at_end else []
+    return own + Recipe(filters=filters, readers=readers, transforms=transforms)
+
+
+def vector_widths(name: str, source: EpisodeSource) -> dict[str, int]:
+    """Those of the action and the proprioception, in a source that has the fields of its entry."""
+    for field in (ACTION, PROPRIO):
+        found = source.fields.get(field)
+        if found is None or found.kind != "array" or len(found.shape) != 1:
+            raise ConfigError(
+                f"The recipe registered for {name!r} must derive {field!r} as one vector a step. In "
+                f"{access.name_of(source)} it is {found or 'missing'}."
+            )
+    return {field: source.fields[field].shape[0] for field in (ACTION, PROPRIO)}
+
+
+def _steps(config: ConfigDict, entry: Entry) -> Steps:
+    window, horizon = (
+        arguments.integer(name, config[name], 1, limits.WINDOW_STEPS) for name in ("window", "action_horizon")
+    )
+    has_goal = config.goal is not None and bool(arguments.choice("goal", config.goal, ["uniform"]))
+    distance = config.max_goal_distance
+    if distance is not None and not has_goal:
+        raise ConfigError("max_goal_distance needs goal='uniform'.")
+    distance = None if distance is None else arguments.integer("max_goal_distance", distance, 1, limits.EPISODE_STEPS)
+    return Steps(window, horizon, entry.dropped_at_end, has_goal, distance, config.corrected)
+
+
+def _normalisation(config: ConfigDict, source: EpisodeSource, width: int, proprio_keys: list[str]) -> list[Any]:
+    if config.normalize not in (True, False, "bounds"):
+        raise ConfigError(f"normalize must be True, False or 'bounds', not {config.normalize!r}.")
+    if not config.normalize:
+        if config.stats is not None:
+            raise ConfigError("stats has no effect with normalize=False.")
+        return []
+    entry, stats = entry_of(config.name), config.stats
+    if stats is None:
+        stats = statistics_of(open_all_splits(config), derivations_of(config, source), entry.dropped_at_end)
+    stats = load_stats(stats) if isinstance(stats, str | os.PathLike) else arguments.mapping("stats", stats)
+    if missing := [key for key in FIELD_OF_KEY if key not in stats]:
+        raise ConfigError(f"stats must have the keys {list(FIELD_OF_KEY)}, and it lacks {missing[0]!r}.")
+    if outside := [column for column in entry.grippers if not -width <= column < width]:
+        raise ConfigError(f"{config.name!r} was registered with the gripper {outside[0]}, but has {width} columns.")
+    is_scaled = np.ones(width, bool)
+    is_scaled[list(entry.grippers)] = False
+    by_key = {"action": stats["action"]} | dict.fromkeys(proprio_keys, stats["observation/proprio"])
+    method = "quantile" if config.normalize == "bounds" else "z_score"
+    return [OctoNormalize(by_key, method, {"action": is_scaled.tolist()})]
+
+
+register(Preset(open_x, _recipe, _open))

@@ -1,0 +1,107 @@
+"""Octo's statistics: of every step of all splits, once. They are kept in the cache folder under what they depend on."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.batch.accumulators import Histogram, Moments
+from grain_robot.batch.stats import Stats, load_stats, save_stats
+from grain_robot.configs._open_x.code import code_digest
+from grain_robot.configs._open_x.table import ACTION, PROPRIO
+from grain_robot.episodes.derive import ByFormula, Derivation
+from grain_robot.errors import ConfigError, DatasetError, abridged
+from grain_robot.progress import progress_bar
+from grain_robot.recipes.dataset import Dataset
+from grain_robot.sources import access
+from grain_robot.sources.base import DecodingSource, EpisodeSource
+from grain_robot.sources.identity import evenly_spaced, numeric_digest
+from grain_robot.sources.rows import block_of, expand
+from grain_robot.storage import documents
+from grain_robot.storage.paths import cache_folder
+
+_log = logging.getLogger("grain_robot")
+FIELD_OF_KEY = {"action": ACTION, "observation/proprio": PROPRIO}
+_METHOD = 1  # A change to how these statistics are computed needs a new number, so that cached ones are not used.
+_EPISODES_AT_ONCE = 256
+
+
+def standardised(whole: EpisodeSource, derivations: Sequence[Derivation]) -> EpisodeSource:
+    """All splits of a dataset, with its actions and proprioception."""
+    return Dataset.open(whole).derived(_needed(whole, derivations)).source
+
+
+def _needed(whole: EpisodeSource, derivations: Sequence[Derivation]) -> list[Derivation]:
+    """Leaves out the stages for other fields, such as a table of labels that covers only the training split."""
+    wanted, needed = set(FIELD_OF_KEY.values()), []
+    for stage in reversed(derivations):
+        if not isinstance(stage, ByFormula):
+            needed += [stage] if wanted - whole.fields.keys() else []
+        elif (formula := stage._formula()).output in wanted:
+            wanted = (wanted - {formula.output}) | set(formula.inputs)
+            needed.append(stage)
+    return needed[::-1]
+
+
+def statistics_of(whole: EpisodeSource, derivations: Sequence[Derivation], dropped_at_end: int) -> dict[str, Stats]:
+    source, lost = standardised(whole, derivations), access.info_of(whole).lost
+    counts = np.maximum(source.episode_lengths - dropped_at_end, 0)
+    counts[list(lost)] = 0
+    if lost:
+        _log.warning(
+            "The statistics of %s leave out its unreadable episodes %s.", access.name_of(whole), abridged(lost)
+        )
+    if not counts.any():
+        raise ConfigError(f"{access.name_of(whole)} has no steps to compute statistics from.")
+    if not isinstance(whole, DecodingSource):  # Nothing tells when a user's own source changes.
+        return _computed(source, counts)
+    # The code's digest misses what a function reads from a file, and a few values miss a change to rare steps.
+    rows = access.episode_starts(source)[np.flatnonzero(counts)[evenly_spaced(int(np.count_nonzero(counts)), 4)]]
+    probes = [numeric_digest(source, field, rows) for field in FIELD_OF_KEY.values()]
+    code = code_digest(_needed(whole, derivations))
+    name = documents.digest([_METHOD, whole._identity, sorted(lost), dropped_at_end, code, probes])
+    file = cache_folder() / "statistics" / f"{name}.json"
+    with contextlib.suppress(DatasetError):  # It is not there yet, or it is damaged.
+        if (cached := load_stats(file.path)).keys() == FIELD_OF_KEY.keys():
+            return cached
+    stats = _computed(source, counts)
+    try:
+        save_stats(stats, file.path)
+    except ConfigError as error:
+        _log.warning("%s They will be computed again next time.", error)
+    return stats
+
+
+def _computed(source: EpisodeSource, counts: np.ndarray) -> dict[str, Stats]:
+    """`counts` are the steps that count of each episode."""
+    with progress_bar("Statistics", 2 * len(counts)) as bar:
+
+        def tables() -> Iterator[tuple[str, np.ndarray]]:
+            for piece in threads.pieces(len(counts), _EPISODES_AT_ONCE):
+                rows = expand(access.episode_starts(source)[piece], counts[piece])
+                for key, field in FIELD_OF_KEY.items() if len(rows) else ():
+                    yield key, _finite(source, field, rows)
+                bar.update(piece.stop - piece.start)
+
+        moments = {key: Moments(source.fields[field].shape[0]) for key, field in FIELD_OF_KEY.items()}
+        for key, values in tables():
+            moments[key].add(values, 1)
+        histograms = {key: Histogram(each) for key, each in moments.items()}
+        for key, values in tables():
+            histograms[key].add(values, 1)
+    return {key: each.stats() for key, each in histograms.items()}
+
+
+def _finite(source: EpisodeSource, field: str, rows: np.ndarray) -> np.ndarray:
+    values = access.read(source, field, rows).astype(np.float64)
+    if not np.isfinite(values).all():
+        row = rows[np.argmin(np.isfinite(values).all(axis=1))]
+        episode = int(block_of(access.episode_starts(source), row))
+        raise DatasetError(
+            f"{access.name_of(source)}: {field!r} holds a NaN or infinity in episode {episode} of all its splits. "
+            "Leave that episode out with `episodes`, and give `stats` from gr.compute_stats on a config with "
+            "normalize=False."
+        )
+    return values

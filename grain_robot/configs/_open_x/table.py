@@ -1,0 +1,276 @@
+"""What differs between the Open X-Embodiment datasets, as Octo standardises them, and Octo's named mixtures."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import arguments
+from grain_robot.configs._open_x import columns
+from grain_robot.configs._open_x.columns import (
+    Columns,
+    clipped,
+    clipped_and_inverted,
+    euler_angles,
+    inverted,
+    joined,
+    wrapped,
+)
+from grain_robot.errors import ConfigError, unknown
+from grain_robot.recipes import Recipe
+from grain_robot.transforms import ActionsFromStates, BinarizeGripper, Derive, GripperFromCommands
+
+VIEWS = ("primary", "secondary", "wrist")
+ACTION, PROPRIO, INSTRUCTION = "action", "proprio", "language_instruction"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One dataset. `register_open_x` describes the fields. `corrected=True` adds the `corrections`."""
+
+    recipe: Recipe
+    cameras: Mapping[str, str]
+    depth: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    grippers: Sequence[int] = (-1,)
+    dropped_at_end: int = 0
+    corrections: Sequence[Derive] = ()
+
+
+def register_open_x(
+    name: str,
+    recipe: Recipe,
+    cameras: Mapping[str, str],
+    *,
+    depth: Mapping[str, str] | None = None,
+    grippers: Sequence[int] = (-1,),
+    dropped_at_end: int = 0,
+) -> None:
+    """Adds a dataset to those that `open_x` and `open_x_mix` know, or replaces the entry of one.
+
+    Args:
+        name: The dataset's folder under the root. It may be in any format.
+        recipe: Its `derived` stages must leave the fields `action` and `proprio`, each a vector, and the text
+            `language_instruction`. A stored field of such a name needs no stage. Its other stages run too.
+        cameras: For each view that the dataset has, of `primary`, `secondary` and `wrist`, the field of its images.
+        depth: The same for its depth images.
+        grippers: The columns of the action that are not normalised.
+        dropped_at_end: The number of steps at the end of each episode that count as not being there.
+
+    Example:
+        recipe = R.Recipe(derived=[T.Derive("proprio", ["observation/state"], np.copy)])
+        gr.configs.register_open_x("my_robot", recipe, {"primary": "observation/image"})
+    """
+    if not isinstance(recipe, Recipe):
+        raise ConfigError(f"recipe must be a gr.recipes.Recipe, not {recipe!r:.80}.")
+    _ENTRIES[arguments.name("name", name)] = Entry(
+        recipe,
+        _fields_by_view("cameras", cameras),
+        _fields_by_view("depth", depth),
+        [arguments.integer("Each of grippers", each, None) for each in arguments.as_tuple(grippers)],
+        arguments.integer("dropped_at_end", dropped_at_end),
+    )
+
+
+def _fields_by_view(setting: str, given: Any) -> dict[str, str]:
+    listed = arguments.mapping(setting, given).items()
+    return {arguments.choice("view", view, VIEWS): arguments.name(setting, field) for view, field in listed if field}
+
+
+def entry_of(name: Any) -> Entry:
+    if arguments.name("A dataset's name", name) not in _ENTRIES:
+        raise ConfigError(f"{unknown('Open X dataset', name, _ENTRIES)} gr.configs.register_open_x adds another.")
+    return _ENTRIES[name]
+
+
+def _observed(**names: str) -> dict[str, str]:
+    return {view: f"observation/{name}" for view, name in names.items()}
+
+
+def _action(*parts: Any) -> Derive:
+    return joined(ACTION, *parts)
+
+
+def _proprio(*parts: Any) -> Derive:
+    return joined(PROPRIO, *parts)
+
+
+def _derived(*stages: Any) -> Recipe:
+    return Recipe(derived=stages)
+
+
+_RLDS = "_converted_externally_to_rlds"
+_STATE, _CLOSEDNESS = "observation/state", "action/gripper_closedness_action"
+_MOTION = "action/world_vector", "action/rotation_delta"
+_COMMANDS = GripperFromCommands(_CLOSEDNESS)
+_COMMANDED_ACTION = _COMMANDS, _action(*_MOTION, _CLOSEDNESS)
+_CLOSEDNESS_ACTION = _action(*_MOTION, Columns(_CLOSEDNESS, then=clipped_and_inverted))
+_AUSTIN_ACTION = _action(Columns(ACTION, 0, 6), Columns(ACTION, -1, None, clipped_and_inverted))
+_INVERTED_ACTION = _action(Columns(ACTION, 0, 6), Columns(ACTION, 6, 7, inverted))
+_EULER_MOTION = Columns(ACTION, 0, 3), Columns(ACTION, 3, 7, euler_angles)
+_OBSERVED_TEXT = Derive(INSTRUCTION, ["observation/natural_language_instruction"], np.copy)
+_NO_TEXT = Derive(INSTRUCTION, [ACTION], columns.no_text)  # Octo blanks instructions that say nothing about the task.
+_ONE_CAMERA, _TWO_CAMERAS = _observed(primary="image"), _observed(primary="image", wrist="wrist_image")
+
+_ENTRIES = {
+    "fractal20220817_data": Entry(
+        _derived(
+            *_COMMANDED_ACTION,
+            _proprio("observation/base_pose_tool_reached", "observation/gripper_closed"),
+            _OBSERVED_TEXT,
+        ),
+        _ONE_CAMERA,
+    ),
+    "kuka": Entry(
+        _derived(
+            *_COMMANDED_ACTION,
+            _proprio("observation/clip_function_input/base_pose_tool_reached", "observation/gripper_closed"),
+            _NO_TEXT,
+        ),
+        _ONE_CAMERA,
+    ),
+    "bridge_dataset": Entry(
+        _derived(BinarizeGripper(ACTION), ActionsFromStates(ACTION, _STATE, 6), _proprio(_STATE)),
+        _observed(primary="image_0", secondary="image_1"),
+        dropped_at_end=1,
+        corrections=[_action(Columns(ACTION, 0, 3), Columns(ACTION, 3, 6, wrapped), Columns(ACTION, 6, 7))],
+    ),
+    "taco_play": Entry(
+        _derived(
+            _action(Columns("action/rel_actions_world", 0, 6), Columns("action/rel_actions_world", -1, None, clipped)),
+            _proprio(Columns("observation/robot_obs", 0, 6), Columns("observation/robot_obs", 7, 8)),
+            _OBSERVED_TEXT,
+        ),
+        _observed(primary="rgb_static", wrist="rgb_gripper"),
+        _observed(primary="depth_static", wrist="depth_gripper"),
+    ),
+    "jaco_play": Entry(
+        _derived(
+            _COMMANDS,
+            _action("action/world_vector", [0, 0, 0], _CLOSEDNESS),
+            _proprio("observation/end_effector_cartesian_pos"),
+            _OBSERVED_TEXT,
+        ),
+        _observed(primary="image", wrist="image_wrist"),
+    ),
+    "berkeley_cable_routing": Entry(
+        _derived(_action(*_MOTION, [0]), _proprio("observation/robot_state"), _NO_TEXT),
+        _observed(primary="image", secondary="top_image", wrist="wrist45_image"),
+    ),
+    "roboturk": Entry(_derived(_CLOSEDNESS_ACTION, _proprio([0]), _NO_TEXT), _observed(primary="front_rgb")),
+    "nyu_door_opening_surprising_effectiveness": Entry(
+        _derived(*_COMMANDED_ACTION, _proprio([0]), _NO_TEXT), _observed(wrist="image")
+    ),
+    "viola": Entry(
+        _derived(_CLOSEDNESS_ACTION, _proprio("observation/joint_states", "observation/gripper_states"), _NO_TEXT),
+        _observed(primary="agentview_rgb", wrist="eye_in_hand_rgb"),
+    ),
+    "berkeley_autolab_ur5": Entry(
+        _derived(*_COMMANDED_ACTION, _proprio(Columns("observation/robot_state", 6, 14)), _OBSERVED_TEXT),
+        _observed(primary="image", wrist="hand_image"),
+        _observed(primary="image_with_depth"),
+    ),
+    "toto": Entry(_derived(_action(*_MOTION, "action/open_gripper"), _proprio(_STATE), _NO_TEXT), _ONE_CAMERA),
+    "language_table": Entry(
+        _derived(
+            _action(ACTION, [0, 0, 0, 0, 1]),
+            _proprio("observation/effector_translation"),
+            Derive(INSTRUCTION, ["observation/instruction"], columns.text_of_code_points),
+        ),
+        _observed(primary="rgb"),
+    ),
+    f"stanford_hydra_dataset{_RLDS}": Entry(
+        _derived(
+            _INVERTED_ACTION, _proprio(Columns(_STATE, 0, 3), Columns(_STATE, 7, 10), Columns(_STATE, -3, -2)), _NO_TEXT
+        ),
+        _TWO_CAMERAS,
+    ),
+    f"austin_buds_dataset{_RLDS}": Entry(
+        _derived(_AUSTIN_ACTION, _proprio(Columns(_STATE, 0, 8)), _NO_TEXT), _TWO_CAMERAS
+    ),
+    f"austin_sailor_dataset{_RLDS}": Entry(_derived(_AUSTIN_ACTION, _proprio(_STATE), _NO_TEXT), _TWO_CAMERAS),
+    f"austin_sirius_dataset{_RLDS}": Entry(_derived(_AUSTIN_ACTION, _proprio(_STATE), _NO_TEXT), _TWO_CAMERAS),
+    "utaustin_mutex": Entry(_derived(_AUSTIN_ACTION, _proprio(Columns(_STATE, 0, 8)), _NO_TEXT), _TWO_CAMERAS),
+    f"nyu_franka_play_dataset{_RLDS}": Entry(
+        _derived(
+            _action(Columns(ACTION, -8, -2), Columns(ACTION, -2, -1, clipped)), _proprio(Columns(_STATE, -6)), _NO_TEXT
+        ),
+        _observed(primary="image", secondary="image_additional_view"),
+        _observed(primary="depth", secondary="depth_additional_view"),
+    ),
+    f"furniture_bench_dataset{_RLDS}": Entry(
+        _derived(
+            _action(*_EULER_MOTION, Columns(ACTION, -1, None, clipped_and_inverted)),
+            _proprio(Columns(_STATE, 0, 7), Columns(_STATE, -1)),
+        ),
+        _TWO_CAMERAS,
+    ),
+    f"ucsd_kitchen_dataset{_RLDS}": Entry(
+        _derived(_action(Columns(ACTION, 0, -1)), _proprio(Columns(_STATE, 0, 7))), _ONE_CAMERA
+    ),
+    "bc_z": Entry(
+        _derived(
+            _action(
+                Columns("action/future/xyz_residual", 0, 3),
+                Columns("action/future/axis_angle_residual", 0, 3),
+                Columns("action/future/target_close", 0, 1, inverted),
+            ),
+            _proprio("observation/present/xyz", "observation/present/axis_angle", "observation/present/sensed_close"),
+            _OBSERVED_TEXT,
+        ),
+        _ONE_CAMERA,
+    ),
+    f"dlr_edan_shared_control{_RLDS}": Entry(_derived(_INVERTED_ACTION, _proprio(_STATE)), _ONE_CAMERA),
+    f"iamlab_cmu_pickup_insert{_RLDS}": Entry(
+        _derived(_action(*_EULER_MOTION, Columns(ACTION, 7, 8)), _proprio(Columns(_STATE, 0, 8))), _TWO_CAMERAS
+    ),
+    "berkeley_fanuc_manipulation": Entry(
+        _derived(_action(ACTION, Columns(_STATE, 6, 7, inverted)), _proprio(Columns(_STATE, 0, 7))), _TWO_CAMERAS
+    ),
+    "cmu_stretch": Entry(
+        _derived(_action(Columns(ACTION, 0, -1)), _proprio(Columns(_STATE, 0, 3), [0, 0, 0], Columns(_STATE, -1))),
+        _ONE_CAMERA,
+    ),
+}
+
+_GOOGLE_AND_BRIDGE = {"fractal20220817_data": 0.54087122203, "kuka": 0.8341046294, "bridge_dataset": 1.0}
+# Saved states depend on the order of the datasets.
+MIXES: dict[str, dict[str, float]] = {
+    "bridge": {"bridge_dataset": 1},
+    "rtx": _GOOGLE_AND_BRIDGE
+    | {
+        "taco_play": 2,
+        "jaco_play": 2,
+        "berkeley_cable_routing": 3,
+        "roboturk": 1,
+        "nyu_door_opening_surprising_effectiveness": 5,
+        "viola": 2,
+        "berkeley_autolab_ur5": 1,
+        "toto": 1,
+    },
+    "oxe_magic_soup": _GOOGLE_AND_BRIDGE
+    | {
+        "taco_play": 2,
+        "jaco_play": 1,
+        "berkeley_cable_routing": 1,
+        "roboturk": 2,
+        "nyu_door_opening_surprising_effectiveness": 1,
+        "viola": 2,
+        "berkeley_autolab_ur5": 2,
+        "toto": 1,
+        "language_table": 0.1,
+        f"stanford_hydra_dataset{_RLDS}": 2,
+        f"austin_buds_dataset{_RLDS}": 1,
+        f"nyu_franka_play_dataset{_RLDS}": 3,
+        f"furniture_bench_dataset{_RLDS}": 0.1,
+        f"ucsd_kitchen_dataset{_RLDS}": 2,
+        f"austin_sailor_dataset{_RLDS}": 1,
+        f"austin_sirius_dataset{_RLDS}": 1,
+        "bc_z": 0.2,
+        f"dlr_edan_shared_control{_RLDS}": 1,
+        f"iamlab_cmu_pickup_insert{_RLDS}": 1,
+        "utaustin_mutex": 1,
+        "berkeley_fanuc_manipulation": 2,
+        "cmu_stretch": 1,
+    },
+}

@@ -1,0 +1,256 @@
+"""`serving`: what a config does to a sample, for one observation on a robot."""
+
+import contextlib
+import dataclasses
+import logging
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot import arguments
+from grain_robot.batch.normalize import Affine
+from grain_robot.batch.stats import Stats
+from grain_robot.core.spec import Spec, blank_batch, show
+from grain_robot.core.tree import Flat, as_array, flatten, sample_at
+from grain_robot.errors import ConfigError, DatasetError, abridged, unknown, with_advice
+from grain_robot.inference.observed import Observed, names_an_action, observed_keys
+from grain_robot.inference.probing import Probe
+from grain_robot.inference.steps import Step, run_backward, run_forward, steps_of
+from grain_robot.loading.build import build_chain
+from grain_robot.recipes.names import number_of
+from grain_robot.recipes.nodes.base import Node
+from grain_robot.recipes.nodes.read import ReadNode
+
+_log = logging.getLogger("grain_robot")
+_EXAMPLES = 3
+
+
+def serving(
+    config: ConfigDict, dataset: str | int | None = None, *, actions: Sequence[str] | None = None
+) -> "ServingChain":
+    """The transforms that a policy was trained through, for the robot: forwards and backwards.
+
+    Building it opens the dataset, to learn the shapes, but decodes no image. The result holds no data and needs none.
+    Pickle it beside the checkpoint, and load it on the robot.
+
+    Args:
+        config: The config that the policy was trained with.
+        dataset: In a mixture, the name or number of the dataset whose robot this is.
+        actions: The readers' keys that the policy predicts. By default, those with `action` in their name or field.
+
+    Returns:
+        An object with `inputs(observation)`, `outputs(prediction, observation)` and `stats`.
+
+    Raises:
+        ConfigError: A transform changes an action, and has no inverse.
+
+    Example:
+        chain = gr.serving(config)
+        command = chain.outputs(policy(chain.inputs(observation)), observation)["actions"]
+    """
+    try:
+        last = build_chain(config)._node
+    except DatasetError as error:
+        advice = "gr.serving learns the shapes from the dataset. Call it where the data is, and pickle the result."
+        raise with_advice(error, advice) from error
+    if dataset is None and len(last.names) > 1:
+        raise ConfigError(f"This config has several datasets. Give dataset= one of: {abridged(last.names, 40)}.")
+    number = 0 if dataset is None else number_of(dataset, last.names)
+    nodes = [*last.lineage(), *last.members[number].lineage()] if last.root.own_members else list(last.lineage())
+    nodes.reverse()
+    observed, examples = _observed_keys(nodes), _examples(nodes, number)
+    return ServingChain(list(steps_of(nodes)), observed, examples, last.spec, actions)
+
+
+def _observed_keys(nodes: Sequence[Node]) -> dict[str, Observed]:
+    found: dict[str, Observed] = {}
+    for node in nodes:
+        if isinstance(node, ReadNode):
+            example = node.example()
+            anchor = example["origin/episode"], example["origin/step"]
+            for each in (key for bound in node.readers for key in observed_keys(bound, node.datasets[0], *anchor)):
+                if found.setdefault(each.key, each) is not each:
+                    raise ConfigError(f"Two readers give the key {each.key!r}. To serve, give one of them another key.")
+    return found
+
+
+def _examples(nodes: Sequence[Node], number: int) -> list[Flat]:
+    """A few samples as they are before any transform, with blank images."""
+    last = next(node for node in reversed(nodes) if len(node.datasets) == 1 and not node.root.own_members)
+    readers = [node for node in nodes if isinstance(node, ReadNode)]
+    if not readers:
+        raise ConfigError("This chain reads nothing, so there is nothing to serve.")
+    examples = []
+    for sample in [None, *last.datasets[0].some_samples(_EXAMPLES)[:, None]]:
+        with contextlib.suppress(*([] if sample is None else [DatasetError])):
+            example = blank_batch(readers[0].spec)
+            for node in readers:
+                batch = node.example() if sample is None else node.take_in_order(0, sample).as_batch()
+                own = [key for bound in node.readers for key in bound.spec] if node is not readers[0] else batch
+                example |= {key: batch[key] for key in own}
+            examples.append(example | {"origin/dataset": np.array([number]), "valid": np.array([True])})
+    return examples
+
+
+class ServingChain:
+    """What `gr.serving` returns. Threads may share it."""
+
+    def __init__(
+        self, steps: list[Step], observed: dict[str, Observed], examples: list[Flat], spec: Spec, actions: Any
+    ) -> None:
+        probe = Probe(steps, examples)
+        self._steps, self._placeholders = steps, examples[0]
+        self._spec = {key: spec[key] for key in probe.batches[-1] if key in spec}
+        # Keys that the loader gives, such as `origin/step`, count as observed too. `origin/dataset` and `valid` are
+        # known.
+        others = [key for key in examples[0] if key not in observed and key not in ("origin/dataset", "valid")]
+        self._observed = observed | {key: Observed(key, spec[key]) for key in others if key in spec}
+        data = [key for key, each in self._observed.items() if each.real is None]
+        self._sources: dict[str, set[str]] = {key: set() for key in self._spec}
+        for key in data:
+            for made in probe.keys_made_from(key) & self._sources.keys():
+                self._sources[made].add(key)
+        chosen = self._actions(actions)
+        self._observed |= {key: dataclasses.replace(self._observed[key], is_sensed=False) for key in chosen}
+        self._required = self._required_keys(chosen)
+        self._predicted = {key for key in data if key not in self._required or self._observed[key].is_later}
+        probe.note_kept_keys([key for key in self._predicted if self._observed[key].spec.field.kind == "array"])
+        prediction = probe.require_inverses(chosen)
+        self._references = {key for key in data if key not in chosen and probe.is_needed_to_undo(key, prediction)}
+        self._action_keys, self._warned = sorted(prediction), set[str]()
+
+    def _actions(self, given: Any) -> set[str]:
+        if given is not None:
+            if strays := [key for key in arguments.names("actions", given) if key not in self._observed]:
+                raise ConfigError(
+                    f"actions must be keys that readers give. {unknown('key', strays[0], self._observed)}"
+                )
+            return set(arguments.as_tuple(given))
+        # A key also counts if a transform gives it an action's name.
+        renamed = (sources for key, sources in self._sources.items() if names_an_action(key) and key not in self._masks)
+        return {key for key, each in self._observed.items() if each.is_action} | {
+            key
+            for sources in renamed
+            for key in sources
+            if not any(self._observed[each].is_action for each in sources)
+            and (len(sources) == 1 or self._observed[key].is_later)
+        }
+
+    @property
+    def _masks(self) -> set[str]:
+        return {mask.key for each in self._spec.values() for mask in each.masks}
+
+    def _required_keys(self, actions: set[str]) -> set[str]:
+        """The cameras and vectors that reach the model, and whatever a transform combines them with."""
+        unknowable = actions | {key for key, each in self._observed.items() if each.is_later and not each.is_sensed}
+        inputs = [sources for sources in self._sources.values() if not sources & unknowable]
+        return set().union(*(sources for sources in inputs if any(self._observed[key].is_sensed for key in sources)))
+
+    @property
+    def stats(self) -> dict[str, Stats]:
+        """The statistics that the chain normalises with, as `gr.save_stats` takes them."""
+        scalers = (step.transform for step in self._steps if isinstance(step.transform, Affine))
+        return {key: stats for each in scalers for key, stats in each.stats.items()}
+
+    def inputs(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        """One raw observation, resized and transformed as in training, without augmentation.
+
+        Args:
+            observation: A flat or nested dict under the readers' keys, without a batch axis. A key with a window has
+                its steps on the first axis. It needs every camera and vector that the model sees. Actions, goals,
+                text and single numbers may be missing. A missing mask marks every step as real.
+
+        Returns:
+            The nested sample, without the keys that are made from missing ones.
+        """
+        given = self._given(observation, self._required, with_images=True)
+        batch = run_forward(self._steps, self._completed(given))[-1]
+        missing = {key for key, sources in self._sources.items() if sources - given.keys()}
+        needed = {mask.key for key, each in self._spec.items() if key not in missing for mask in each.masks}
+        missing |= self._masks - needed
+        return sample_at({key: batch[key] for key in self._spec if key not in missing and not _is_own(key)}, 0)
+
+    def outputs(self, prediction: Mapping[str, Any], observation: Mapping[str, Any]) -> dict[str, Any]:
+        """One prediction, with every transform undone in reverse order.
+
+        Args:
+            prediction: A flat or nested dict under the batch's keys, without a batch axis, such as `{"actions": ...}`.
+            observation: The raw observation that it was made from. It needs only what the actions are relative to.
+
+        Returns:
+            A nested dict under the readers' keys. Keys that were no target in training stay as they are.
+        """
+        values = {key: as_array(value).copy()[None] for key, value in _flat("prediction", prediction).items()}
+        targets = {key for key in values.keys() - self._masks if self._sources.get(key, set()) & self._predicted}
+        targets = {key for key in targets if not _is_own(key)}
+        if not targets:
+            raise ConfigError(
+                f"The prediction has {abridged(map(repr, values)) or 'no keys'}, and none of them is a target in "
+                f"training. The actions are {abridged(map(repr, self._action_keys)) or 'not known: pass actions='}."
+            )
+        for key in targets:
+            self._check_prediction(key, values[key][0])
+        batches = run_forward(self._steps, self._completed(self._given(observation, self._references, False)))
+        undone = run_backward(self._steps, {key: values.pop(key) for key in sorted(targets)}, batches)
+        return sample_at(values | undone, 0)
+
+    def _check_prediction(self, key: str, value: np.ndarray) -> None:
+        """A model may predict fewer steps than it was trained on, but no other dimensions."""
+        spec = self._spec[key]
+        if value.ndim > len(spec.shape) or (spec.field.shape and value.shape[-1:] != spec.shape[-1:]):
+            raise ConfigError(
+                f"The prediction's {key!r} is {show(value.shape, value.dtype)}, and in training it is {spec}. Give one "
+                "sample, without a batch axis."
+            )
+
+    def _given(self, observation: Any, required: set[str], with_images: bool) -> Flat:
+        flat = _flat("observation", observation)
+        if missing := sorted(required - flat.keys()):
+            shown = abridged((f"{key!r} ({self._observed[key].spec})" for key in missing), 12)
+            raise ConfigError(f"The observation lacks {shown}. It has {abridged(map(repr, flat), 12) or 'no keys'}.")
+        for key in flat.keys() - self._observed.keys() - self._warned:
+            self._warned.add(key)
+            if not _is_own(key):
+                _log.warning("The observation has a key that is not used. %s", unknown("key", key, self._observed))
+        return {
+            key: each.prepared(flat[key])
+            for key, each in self._observed.items()
+            if key in flat and (with_images or key in required or each.spec.field.kind != "image")
+        }
+
+    def _completed(self, given: Flat) -> Flat:
+        """Stands in for the missing keys, so that every transform gets the keys that it got in training."""
+        masks = {
+            key: np.full((1, *each.spec.shape), each.real)
+            for key, each in self._observed.items()
+            if each.real is not None
+        }
+        for key, value in given.items():
+            spec = self._observed[key].spec
+            for mask in spec.masks if spec.steps else ():  # A window may have been cut short.
+                masks[mask.key] = masks[mask.key][:, : value.shape[1]] if mask.over == "time" else masks[mask.key]
+        return self._placeholders | masks | given
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))  # Plain pickle refuses a lambda among the transforms.
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
+    def __repr__(self) -> str:
+        needs = ", ".join(f"{key} {self._observed[key].spec}" for key in sorted(self._required))
+        return f"<Serving chain from {needs or 'nothing'} to {', '.join(self._action_keys) or 'no actions'}>"
+
+
+def _flat(name: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"The {name} must be a dict of arrays by key, not a {type(given).__name__}.")
+    return flatten(given)
+
+
+def _is_own(key: str) -> bool:
+    return key == "valid" or key.startswith("origin/")

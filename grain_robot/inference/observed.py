@@ -1,0 +1,132 @@
+"""What each of the readers' keys is on a robot, and how a raw value becomes what the reader would have given."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from grain_robot.codecs.resize import Resize
+from grain_robot.core.randomness import keys_at
+from grain_robot.core.spec import KeySpec, show
+from grain_robot.core.tree import as_array
+from grain_robot.errors import ConfigError
+from grain_robot.readers.base import BoundReader, read_together
+from grain_robot.readers.chunk import Chunk
+from grain_robot.readers.computed import Computed
+from grain_robot.readers.plan import Plan
+from grain_robot.recipes.dataset import Dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class Observed:
+    """One key of an observation.
+
+    Attributes:
+        real: For a mask, the value that marks a real step. None for any other key.
+        is_action: Its name, or its field's, says that it is an action.
+        is_later: It has steps after the anchor, or is read at another step altogether, like a goal.
+        is_sensed: It is a camera or a vector with steps up to the anchor, which a model cannot do without.
+    """
+
+    key: str
+    spec: KeySpec
+    resize: Resize | None = None
+    real: bool | None = None
+    is_action: bool = False
+    is_later: bool = False
+    is_sensed: bool = False
+
+    def prepared(self, given: Any) -> np.ndarray:
+        """A new batch of one."""
+        value, spec = as_array(given), self.spec
+        if spec.dtype.hasobject:
+            value = np.vectorize(self._text, [object])(value)
+        elif value.dtype.hasobject or not self._can_hold(value):
+            raise self._refusal(value)
+        if not self._has_shape(value):
+            if value.size != 1 or math.prod(spec.shape) != 1:
+                raise self._refusal(value)
+            value = value.reshape(spec.shape)  # One number, with or without an axis.
+        value = value.astype(spec.dtype)
+        return (value if self.resize is None else _resized(value, self.resize))[None]
+
+    def _text(self, item: Any) -> str:
+        if not isinstance(item, str | bytes):
+            raise ConfigError(f"{self.key!r} must be text, not {item!r:.80}.")
+        return item.decode() if isinstance(item, bytes) else item
+
+    def _can_hold(self, value: np.ndarray) -> bool:
+        if self.spec.field.kind == "image":  # Pixels of another type are on another scale.
+            return value.dtype == self.spec.dtype or value.dtype.kind == self.spec.dtype.kind == "f"
+        with np.errstate(invalid="ignore"):
+            return self.spec.dtype.kind == "f" or np.array_equal(value.astype(self.spec.dtype), value)
+
+    def _has_shape(self, value: np.ndarray) -> bool:
+        if value.ndim != len(self.spec.shape) or 0 in value.shape:
+            return value.shape == self.spec.shape
+        wanted = list(self.spec.shape)
+        if self.resize is not None:
+            wanted[-3:-1] = value.shape[-3:-1]
+        if self.spec.steps is not None and self.is_later:  # A robot has only the steps up to now.
+            wanted[0] = min(wanted[0], len(value))
+        return value.shape == tuple(wanted)
+
+    def _refusal(self, value: np.ndarray) -> ConfigError:
+        sizes = ", at any height and width" if self.resize else ""
+        steps = " Its first axis is the steps of its window, the oldest first." if self.spec.steps else ""
+        found = show(value.shape, value.dtype)
+        return ConfigError(f"The observation's {self.key!r} is {found}, and must be {self.spec}{sizes}.{steps}")
+
+
+def _resized(images: np.ndarray, resize: Resize) -> np.ndarray:
+    shape = images.shape[-3:]
+    out = np.zeros((*images.shape[:-3], *resize.output_shape(shape)), images.dtype)
+    for index in np.ndindex(images.shape[:-3]):
+        resize.scale(np.ascontiguousarray(images[index]), out[index][resize.content(shape)])
+    return out
+
+
+def names_an_action(name: str) -> bool:
+    """A previous action is something that the robot knows."""
+    return bool(re.search(r"(?<![a-z])action", name.lower())) and not re.search(
+        r"(?<![a-z])(prev|last|past)", name.lower()
+    )
+
+
+def observed_keys(bound: BoundReader, dataset: Dataset, episodes: np.ndarray, steps: np.ndarray) -> list[Observed]:
+    """The keys of one reader. `episodes` and `steps` are an anchor that it can read."""
+    reader, chunk = bound.reader, bound.reader if isinstance(bound.reader, Chunk) else None
+    offsets = np.ravel(chunk.window.offsets if chunk else 0)
+    is_moved = chunk is not None and chunk.at is not None
+    is_later, has_begun = is_moved or offsets.max() > 0, not is_moved and (offsets.min() < 0 or offsets.max() <= 0)
+    is_past = not is_moved and offsets.max() < 0
+    masks = {mask.key: not mask.true_is_pad for each in bound.spec.values() for mask in each.masks}
+    has_images = any(each.field.kind == "image" for each in bound.spec.values())
+    resizes = [chunk._resize] if chunk else _resizes_asked_for(bound, dataset, episodes, steps) if has_images else []
+    found = []
+    for key, spec in bound.spec.items():
+        if key in masks:
+            found.append(Observed(key, spec, real=masks[key], is_later=bool(is_later)))
+            continue
+        is_image, names = spec.field.kind == "image", [key, *(chunk._fields_read() if chunk else ())]
+        is_named = any(map(names_an_action, names)) and names_an_action(f"{key} action")
+        is_action = is_named and spec.field.kind == "array" and not is_past and not isinstance(reader, Computed)
+        is_vector = chunk is not None and spec.dtype.kind == "f" and math.prod(spec.field.shape) > 1
+        fitting = [each for each in resizes if each and is_image and each.size == spec.field.shape[:2]]
+        is_sensed = bool(has_begun) and (is_image or is_vector)
+        found.append(Observed(key, spec, next(iter(fitting), None), None, is_action, bool(is_later), is_sensed))
+    return found
+
+
+def _resizes_asked_for(bound: BoundReader, dataset: Dataset, episodes: np.ndarray, steps: np.ndarray) -> list[Any]:
+    """Only running a reader shows the `image_size` that it passes to `plan.read`. No frame is decoded for it."""
+    asked: list[Resize | None] = []
+
+    def note(source: Any, field: str, rows: np.ndarray, sink: Any) -> None:
+        asked.append(sink.resize)
+
+    labels = np.zeros_like(steps)
+    read_together([bound], Plan(dataset.source, episodes, steps, labels, keys_at(0, labels), False, note))
+    return asked

@@ -1,0 +1,335 @@
+import dataclasses
+import functools
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+
+import grain_robot as gr
+from grain_robot.core.tree import flatten, nest
+from grain_robot.loading.build import build_chain
+from grain_robot.recipes.nodes.read import ReadNode
+from tests.support import Numbers, assert_same, having
+from tests.writers.lerobot import STILL, VIDEO
+
+R, T = gr.recipes, gr.transforms
+rng = np.random.default_rng(0)
+ARM = Numbers([9, 6], state=rng.normal(size=(15, 6)), action=rng.normal(size=(15, 6)), grip=rng.random(15))
+
+
+def normalised(config, keys, *before):
+    config.transforms = before
+    config.transforms += (T.Normalize(gr.compute_stats(config, keys), "quantile"), T.PadDimensions(keys, 32))
+    return config
+
+
+def droid(data, size):
+    config = gr.configs.droid(data.droid, image_size=size)
+    return normalised(
+        config,
+        ["actions", "observation/joint_position"],
+        T.DeltaActions([True] * 7, state="observation/joint_position"),
+    )
+
+
+# Each takes the data and an image size, and gives a config and the keys of its actions in the batch.
+PRESETS = {
+    "chunks": lambda data, size: (
+        normalised(gr.configs.chunks(data.pusht, {"img": [-1, 0], "action": range(4)}, image_size=size), ["action"]),
+        ["action"],
+    ),
+    "droid": lambda data, size: (droid(data, size), ["actions"]),
+    "diffusion_policy": lambda data, size: (
+        normalised(
+            gr.configs.diffusion_policy(data.pusht, image_size=size),
+            ["action", "state"],
+            T.DeltaActions([True] * 2, "action", slot=1),
+        ),
+        ["action"],
+    ),
+    "lerobot": lambda data, size: (
+        normalised(
+            gr.configs.lerobot(data.lerobot, {VIDEO: [-0.1, 0], "action": [0, 0.1]}, image_size=size), ["action"]
+        ),
+        ["action"],
+    ),
+    "umi": lambda data, size: (
+        normalised(gr.configs.umi(data.umi, latency=1.4, start_pose_noise=0, image_size=size), ["action"]),
+        ["action"],
+    ),
+    "umi with two arms": lambda data, size: (
+        gr.configs.umi(data.two_arms, action_pose_repr="delta", image_size=size),
+        ["action"],
+    ),
+    "minestudio": lambda data, size: (
+        gr.configs.minestudio(data.minestudio, 6, image_size=size, prev_action=True),
+        ["agent_action/buttons", "agent_action/camera"],
+    ),
+    "minestudio_events": lambda data, size: (
+        gr.configs.minestudio_events(data.minestudio, "", 3, win_len=4, image_size=size),
+        ["agent_action/buttons", "agent_action/camera"],
+    ),
+    "open_x": lambda data, size: (
+        gr.configs.open_x(
+            data.open_x, "bridge_dataset", image_size=size or {"wrist": (7, 12)}, goal="uniform", action_size=9
+        ),
+        ["action"],
+    ),
+    "open_x_mix": lambda data, size: (
+        gr.configs.open_x_mix(data.open_x, {"language_table": 0, "jaco_play": 1}, image_size=size, proprio_size=9),
+        ["action"],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def served(data):
+    @functools.cache
+    def build(name):
+        (config, keys), (plain, _) = PRESETS[name](data, (7, 12)), PRESETS[name](data, None)
+        number = 1 if name == "open_x_mix" else 0
+        trained, unsized = (build_chain(each)._node.members[number] for each in (config, plain))
+        readers = next(node for node in unsized.lineage() if isinstance(node, ReadNode))
+        return pickle.loads(pickle.dumps(gr.serving(config, number))), keys, trained, readers
+
+    return build
+
+
+def is_action(key):
+    return "action" in key and "prev" not in key and key != "action_mask"  # That one masks the previous actions too.
+
+
+def assert_restored(name, found, raw):
+    if name.startswith("minestudio"):  # Buttons that exclude each other are lost, and the camera is quantised.
+        pressed = [{k: v[None] for k, v in each.items() if k.startswith("env_action/")} for each in (found, raw)]
+        classes = [T.AgentActions().map(nest(each))["agent_action"] for each in pressed]
+        assert_same(*classes)
+        assert found["env_action/camera"].shape == raw["env_action/camera"].shape
+        return
+    parts = [
+        np.atleast_2d(raw[key].T).T
+        for key in raw
+        if key in ("action", "actions", "work/gripper") or key.startswith("work/action")
+    ]
+    (value,), expected = found.values(), np.concatenate(parts, axis=-1)
+    assert value.shape == expected.shape
+    for arm in range(0, value.shape[-1], 7) if name.startswith("umi") else ():  # A rotation has several vectors.
+        expected[:, arm + 3 : arm + 6] = Rotation.from_rotvec(expected[:, arm + 3 : arm + 6]).as_rotvec()
+    np.testing.assert_allclose(value, expected, atol=2e-5 * max(1, np.abs(expected).max()))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@settings(max_examples=6)
+@given(st.integers(0, 10**6))
+def test_inputs_equal_the_training_sample_and_outputs_restore_the_actions(served, name, position):
+    chain, keys, trained, readers = served(name)
+    sample, raw = (
+        {k: v[0] for k, v in each.take(np.array([position])).as_batch().items()} for each in (trained, readers)
+    )
+    observation = {key: value for key, value in raw.items() if not is_action(key) and key != "work/gripper"}
+    inputs = flatten(chain.inputs(nest(observation)))
+    wanted = {key for key in sample if not is_action(key) and key != "valid" and not key.startswith("origin/")}
+    assert wanted - {"mask"} <= inputs.keys() and not inputs.keys() & set(keys)
+    assert_same(inputs, {key: sample[key] for key in inputs})
+    assert_restored(name, flatten(chain.outputs({key: sample[key] for key in keys}, observation)), raw)
+
+
+def arm(*transforms, **windows):
+    return having(gr.configs.chunks(ARM, {"state": 0, "action": range(3), **windows}), transforms=transforms)
+
+
+def round_trip(config, keys, **options):
+    sample, raw = (flatten(gr.make_dataset(each)[3]) for each in (config, having(arm(), windows=config.windows)))
+    found = gr.serving(config, **options).outputs({key: sample[key] for key in keys}, {"state": raw["state"]})
+    return flatten(found), raw
+
+
+def test_layout_transforms_are_undone_too():
+    stats = gr.compute_stats(arm(grip=range(3)), ["action", "grip"])
+    config = arm(
+        T.Normalize(stats),
+        T.TakeDimensions(["state", "action"], [5, 4, 3, 2, 1, 0]),
+        T.DeltaActions([True, False, True], ["action"]),
+        T.Concatenate(["action", "grip"], "joined"),
+        T.Rename({"joined": "target/actions"}),
+        lambda batch: {"y": batch["target"]["actions"], "x": batch["state"] * 2},
+        T.Cast("y", np.float32),
+        T.AddNoise("x", 1),
+        grip=range(3),
+    )
+    found, raw = round_trip(config, ["y"])
+    assert found.keys() == {"action", "grip"}
+    for key, value in found.items():
+        np.testing.assert_allclose(value, raw[key], atol=1e-5)
+
+
+def clip_rarely(batch):
+    return {**batch, "action": np.clip(batch["action"], -50, 50)}
+
+
+def replace_by_tokens(batch):
+    return {"state": batch["state"], "tokens": np.digitize(batch["action"], [-1, 0, 1])}
+
+
+@dataclasses.dataclass(frozen=True)
+class Double(T.Transform):
+    def apply(self, batch):
+        return {**batch, "action": batch["action"] * 2}
+
+
+class Reversible(Double):
+    def undo(self, prediction, before):
+        return {**prediction, "action": prediction["action"] / 2}
+
+
+class AlsoShifted(Reversible):
+    def apply(self, batch):
+        return super().apply({**batch, "action": batch["action"] + 1})
+
+
+@pytest.mark.parametrize(
+    ("transform", "name"),
+    [
+        (clip_rarely, "clip_rarely"),
+        (replace_by_tokens, "replace_by_tokens"),
+        (T.PerSample(clip_rarely), "PerSample.*clip_rarely"),
+        (Double(), "Double"),
+        (AlsoShifted(), "AlsoShifted"),
+        (T.TakeDimensions("action", [0, 1]), "TakeDimensions.*fill="),
+        (T.RelativePoses("action", "action"), "RelativePoses.*the actions themselves"),
+    ],
+)
+def test_a_transform_that_changes_an_action_without_an_inverse_is_refused_by_name(transform, name):
+    with pytest.raises(gr.ConfigError, match=name):
+        gr.serving(arm(T.PadDimensions("state", 8), transform))
+
+
+def test_an_inverse_of_ones_own_and_a_fill():
+    found, raw = round_trip(arm(Reversible(), T.TakeDimensions("action", [4, 1], fill=np.nan)), ["action"])
+    np.testing.assert_array_equal(found["action"], np.where(np.isin(range(6), [1, 4]), raw["action"], np.nan))
+
+
+def test_a_key_that_is_only_computed_from_the_actions_is_no_input_and_no_output():
+    chain = gr.serving(arm(lambda batch: {**batch, "speed": np.abs(batch["action"]).sum(-1)}, Reversible()))
+    assert chain.inputs({"state": np.ones(6)}).keys() == {"state"}
+    assert (chain.outputs({"action": np.full((3, 6), 2.0)}, {})["action"] == 1).all()
+    with pytest.raises(gr.ConfigError, match="'speed' and has no inverse"):
+        chain.outputs({"action": np.ones((3, 6)), "speed": np.ones(3)}, {})
+    with pytest.raises(gr.ConfigError, match="without the key 'action'"):
+        chain.outputs({"speed": np.ones(3)}, {})
+
+
+def test_actions_under_another_name():
+    def config(*transforms):
+        return having(gr.configs.chunks(ARM, {"state": 0, "grip": range(3)}), transforms=transforms)
+
+    def square(batch):
+        return {**batch, "grip": batch["grip"] ** 2}
+
+    gr.serving(config(square))
+    for served in (
+        lambda: gr.serving(config(square), actions="grip"),
+        lambda: gr.serving(config(square, T.Rename({"grip": "actions"}))),
+    ):
+        with pytest.raises(gr.ConfigError, match="square"):
+            served()
+
+
+def test_augmentation_is_left_out_unless_it_changes_a_shape(data):
+    config = gr.configs.chunks(data.droid, {"observation/wrist_image_left": 0})
+    config.transforms = (T.Rename({"observation/wrist_image_left": "a"}), T.RandomCrop("a", 0.5), T.ColorJitter("a"))
+    image = rng.integers(256, size=(18, 32, 3), dtype=np.uint8)
+    assert (gr.serving(config).inputs({"observation/wrist_image_left": image})["a"] == image).all()
+
+    class Cut(T.RandomTransform):
+        def apply(self, batch, keys):
+            return {**batch, "a": batch["a"][:, 2:]}
+
+    with pytest.raises(gr.ConfigError, match="Cut.*is random.*'a'"):
+        gr.serving(having(config, transforms=(*config.transforms, Cut())))
+    with pytest.raises(gr.ConfigError, match="other values of action each time"):
+        gr.serving(arm(lambda batch: {**batch, "action": batch["action"] + np.random.rand()}))
+
+
+def test_a_pickled_chain_needs_no_dataset_and_takes_any_camera_size(data, copy):
+    root = copy(data.lerobot)
+    config = gr.configs.lerobot(root, {"action": [0, 0.1]}, fields=[STILL, "task", "timestamp"], image_size=(12, 12))
+    config.transforms = (lambda batch: {**batch, "words": np.array([len(x.split()) for x in batch["task"]])},)
+    stored = pickle.dumps(gr.serving(config))
+    shutil.rmtree(root)
+    inputs = pickle.loads(stored).inputs({STILL: np.full((50, 100, 3), 9, np.uint8), "task": b"open the door"})
+    assert inputs.keys() == {STILL, "task", "words"} and (inputs["task"], inputs["words"]) == ("open the door", 3)
+    assert inputs[STILL][:, 0, 0].tolist() == [0] * 3 + [9] * 6 + [0] * 3
+    with pytest.raises(gr.DatasetError, match="pickle the result"):
+        gr.serving(config)
+
+
+def test_a_window_that_reaches_the_future_takes_the_steps_so_far(data):
+    config = gr.configs.diffusion_policy(data.pusht, fields=["state", "action"])
+    chain = gr.serving(having(config, transforms=T.DeltaActions([True] * 2, "action", slot=1)))
+    observation = {"state": np.arange(10).reshape(2, 5)}
+    inputs = chain.inputs(observation)
+    assert inputs["state"].shape == (2, 5) and inputs["masks"]["state"].tolist() == [True, True]
+    assert chain.outputs({"action": np.zeros((8, 2))}, observation)["action"].tolist() == [[5, 6]] * 8
+
+
+def test_each_dataset_of_a_mixture_has_its_own_chain():
+    narrow = having(
+        gr.configs.chunks(
+            Numbers([4], state=np.ones((4, 2), "f4"), action=np.ones((4, 2))), {"state": 0, "action": range(3)}
+        )
+    )
+    narrow.transforms = (T.PadDimensions(["state", "action"], 6),)
+    config = gr.configs.mix({"arm": arm(T.PadDimensions(["state", "action"], 6)), "cart": narrow}, [1, 1])
+    config.transforms = (Reversible(), lambda batch: {**batch, "robot": batch["origin"]["dataset"]})
+    chain = gr.serving(config, "cart")
+    inputs = chain.inputs({"state": [3, 4]})
+    assert (inputs["state"].tolist(), inputs["state"].dtype, inputs["robot"]) == ([3, 4, 0, 0, 0, 0], np.float64, 1)
+    assert chain.outputs({"action": np.ones((3, 6))}, {})["action"].tolist() == [[0.5, 0.5]] * 3
+    with pytest.raises(gr.ConfigError, match="one of: arm, cart"):
+        gr.serving(config)
+
+
+def test_a_grain_chain_with_a_reader_after_a_function():
+    ds = R.anchors(ARM).map(R.Chunk("state")).map(lambda sample: {**sample, "state": -sample["state"]})
+    chain = gr.serving(
+        gr.configs.from_dataset(ds.map(R.Chunk("action", window=[0])).map(T.DeltaActions([True], "action")))
+    )
+    assert chain.inputs({"state": np.ones(6)})["state"][0] == -1
+    assert chain.outputs({"action": np.zeros((1, 6))}, {"state": np.ones(6)})["action"][0].tolist() == [
+        -1,
+        0,
+        0,
+        0,
+        0,
+        0,
+    ]
+
+
+def test_wrong_observations_and_predictions_are_named(caplog):
+    config = arm(T.DeltaActions([True], "action"), T.Concatenate(["state", "grip"], "x"), image=[-1, 0], grip=0)
+    chain, image = gr.serving(config), np.zeros((2, 2, 2, 3), np.uint8)
+    whole = {"image": image, "state": np.ones(6), "grip": [0.5]}
+    for change, message in [
+        ({"image": None}, "lacks 'image'"),
+        ({"grip": None}, "lacks 'grip'"),
+        ({"image": image[0]}, "first axis is the steps"),
+        ({"image": image / 255}, "is float64.*must be uint8"),
+        ({"state": np.ones((1, 6))}, r"must be float64\[6\]"),
+    ]:
+        with pytest.raises(gr.ConfigError, match=message):
+            chain.inputs({key: value for key, value in (whole | change).items() if value is not None})
+    chain.inputs(whole | {"stat": 1})
+    assert "Did you mean 'state'" in caplog.text
+    for prediction, observation, message in [
+        ({"actions": np.ones((3, 6))}, whole, "The actions are 'action'"),
+        ({"action": np.ones((1, 3, 6))}, whole, "without a batch axis"),
+        ({"action": np.ones((3, 5))}, whole, r"in training it is float64\[3, 6\]"),
+        ({"action": np.ones((3, 6))}, {"image": image}, "lacks 'state'"),
+    ]:
+        with pytest.raises(gr.ConfigError, match=message):
+            chain.outputs(prediction, observation)
