@@ -4,11 +4,14 @@ import shutil
 import types
 
 import hypothesis
+import numpy as np
 import pytest
 
 from grain_robot.sample_data.arm import arm_episode
 from grain_robot.sample_data.rlds import write_rlds
 from tests.writers import lerobot, minestudio, replay_buffer
+from tests.writers.open_x import SCHEMAS, write_open_x
+from tests.writers.robots import write_robots
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["SVT_LOG"] = "1"
@@ -54,7 +57,8 @@ def bridge_like(episode):
         "action": "action_dict/joint_velocity",
         "language_instruction": "language_instruction",
     }
-    return {f"steps/{new}": episode[f"steps/{old}"] for new, old in names.items()}
+    steps = {f"steps/{new}": episode[f"steps/{old}"] for new, old in names.items()}
+    return steps | {"steps/reward": np.arange(len(steps["steps/action"]), dtype=np.float32)}
 
 
 @pytest.fixture(scope="session")
@@ -71,8 +75,12 @@ def data(tmp_path_factory):
         "minecraft.mine:log": [("a", 100), ("a", 130), ("a", 133), ("a", 150)],
         "minecraft.use:door": [("a", 140)],
     }
+    write_robots(root)
+    for name in SCHEMAS:
+        write_open_x(root / "open_x", name, [5, 6, 4], val=int(name == "bridge_dataset"))
     return types.SimpleNamespace(
         root=root,
+        open_x=root / "open_x",
         droid=droid,
         bridge=write_rlds(root / "bridge", "bridge", {"train": [[bridge_like(each) for each in episodes * 2]]}),
         store=root / "store",

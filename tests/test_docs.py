@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import grain_robot as gr
+from grain_robot.configs._open_x import table
 from grain_robot.sources.minestudio import modalities
-from tests.support import ROOT
+from tests.support import ROOT, everything, take
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(\*Needs [^\n]*\*\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
@@ -19,6 +20,7 @@ BLOCK = re.compile(r"(\*Needs [^\n]*\*\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 def test_its_code_runs_and_its_links_lead_somewhere(page, data, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(modalities, "registered", {})
+    monkeypatch.setattr(table, "_ENTRIES", dict(table._ENTRIES))
     os.symlink(data.root, "data")
     names = {"__name__": "__docs__"}
     for needs, language, code in BLOCK.findall(page.read_text()):
@@ -54,3 +56,38 @@ def test_the_bridge_examples_run_on_the_real_bridge(name, data, shared, tmp_path
     stored = source.episode(episode, ["action", "observation/state"])
     expected = stored["action"] if name == "grain.md" else np.diff(stored["observation/state"], axis=0)
     assert (batch["actions"][0, 0, :6] == expected[step, :6]).all()
+
+
+def example(page, containing):
+    return next(code for _, _, code in BLOCK.findall((ROOT / "docs" / page).read_text()) if containing in code)
+
+
+@pytest.mark.parametrize("is_real", [False, True])
+def test_three_robots_are_normalised_in_under_twenty_lines(is_real, request, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("data")
+    real = {"bridge": "rlds/bridge/1.0.0", "agilex": "lerobot/agilex_v21", "gr1": "lerobot/gr1_picknplace_v20"}
+    for name, path in real.items():
+        os.symlink(request.getfixturevalue("shared") / "real" / path if is_real else data.root / name, f"data/{name}")
+    code, names = example("mixing.md", "def robot"), {}
+    assert len(code.splitlines()) < 20 and "lambda" not in code
+    exec(code, names)
+    rows = take(names["robots"], 1)
+    widths = rows["dimension_masks/actions"].sum(axis=1)
+    assert set(zip(rows["origin/dataset"], widths, strict=True)) == {(0, 7), (1, 14), (2, 26)}
+    for name in ("widowx", "agilex", "gr1"):
+        stats = gr.compute_stats(names["robots"], ["actions"], dataset=name, padding=False)["actions"]
+        assert np.abs(stats.mean).max() < 1e-3 and set(stats.std.round(2)) == {0, 1}
+
+
+def test_the_n_step_recipe_sums_the_rewards_up_to_the_episodes_end(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.symlink(data.root, "data")
+    names = {"gr": gr, "np": np, "R": gr.recipes}
+    exec(example("recipes.md", "def n_step"), names)
+    rows, episode = everything(names["transitions"]), gr.open_source(data.bridge).episode(0)
+    assert len(episode["reward"]) == 5
+    assert rows["done"][:6].tolist() == [False, False, True, True, True, False]
+    expected = [sum(r * 0.99**i for i, r in enumerate(episode["reward"][t : t + 3])) for t in range(5)]
+    np.testing.assert_allclose(rows["reward"][:5], expected, 1e-6)
+    assert (rows["next_state"][:5] == episode["observation/state"][[3, 4, 4, 4, 4]]).all()
