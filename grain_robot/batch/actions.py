@@ -48,9 +48,11 @@ class _ShiftActions(SpecTransform):
         state = with_dimensions(batch, spec, self.state)
         # Beside a chunk of vectors, a field that stores a table at each step is a history too.
         if spec[self.state].steps is not None or state.ndim == 3 >= actions.ndim:
-            if not -state.shape[1] <= self.slot < state.shape[1]:
+            # On a robot, a window lacks its later steps. A slot still counts from its end in training.
+            slot = self.slot if self.slot >= 0 else self.slot + (spec[self.state].steps or state.shape[1])
+            if not 0 <= slot < state.shape[1]:
                 raise ConfigError(f"{self} has a slot outside the {state.shape[1]} steps of the state.")
-            state = state[:, self.slot]
+            state = state[:, slot]
         if state.ndim > actions.ndim or state.shape[1:-1] != actions.shape[actions.ndim - state.ndim + 1 : -1]:
             raise ConfigError(f"{self} cannot match the actions {spec[self.actions]} and the state {spec[self.state]}.")
         return state.reshape(len(state), *[1] * (actions.ndim - state.ndim), *state.shape[1:])

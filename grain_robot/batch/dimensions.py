@@ -44,7 +44,11 @@ class PadDimensions(SpecTransform):
         padded[..., : value.shape[-1]] = value
         mask = np.zeros((len(value), self.size), bool)
         mask[:, : value.shape[-1]] = batch.get(mask_key, True)
-        return {**batch, self.key: padded, mask_key: mask}
+        others = {}
+        for each in (each for each in spec[self.key].masks if each.over == "dimension"):
+            others[each.key] = np.full((*batch[each.key].shape[:-1], self.size), each.true_is_pad)
+            others[each.key][..., : batch[each.key].shape[-1]] = batch[each.key]
+        return {**batch, **others, self.key: padded, mask_key: mask}
 
     def _undo(self, prediction: Flat, before: Flat) -> Flat:
         if self.key not in prediction:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from grain_robot.batch.stats import Stats
 from grain_robot.readers.window import Window
 
 _WIDTH = 100
@@ -35,6 +36,8 @@ def _text(value: Any) -> str:
         return repr(os.fspath(value))
     if isinstance(value, np.ndarray):
         return _text(value.tolist()) if value.size <= _MOST_ITEMS else f"<{value.dtype}{list(value.shape)}>"
+    if isinstance(value, Stats):
+        return f"<Stats of {np.size(value.mean)} dimensions>"
     if isinstance(value, Window):
         return _window(value)
     if isinstance(value, list | tuple):

@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 from grain_robot import arguments
 from grain_robot.batch.normalize import Affine
 from grain_robot.batch.stats import Stats
+from grain_robot.configs._open_x.stages import AsDepth
 from grain_robot.core.spec import Spec, blank_batch, show
-from grain_robot.core.tree import Flat, as_array, flatten, sample_at
+from grain_robot.core.tree import Flat, flatten, sample_at
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown, with_advice
-from grain_robot.inference.observed import Observed, names_an_action, observed_keys
+from grain_robot.inference.observed import Observed, named_array, names_an_action, observed_keys
 from grain_robot.inference.probing import Probe
 from grain_robot.inference.steps import Step, run_backward, run_forward, steps_of
 from grain_robot.loading.build import build_chain
@@ -26,7 +27,7 @@ from grain_robot.recipes.nodes.base import Node
 from grain_robot.recipes.nodes.read import ReadNode
 
 _log = logging.getLogger("grain_robot")
-_EXAMPLES = 3
+_EXAMPLES = 24
 
 
 def serving(
@@ -84,7 +85,10 @@ def _examples(nodes: Sequence[Node], number: int) -> list[Flat]:
     readers = [node for node in nodes if isinstance(node, ReadNode)]
     if not readers:
         raise ConfigError("This chain reads nothing, so there is nothing to serve.")
-    examples = []
+    examples: list[Flat] = []
+    images = {
+        key for node in readers for bound in node.readers for key, e in bound.spec.items() if e.field.kind == "image"
+    }
     for sample in [None, *last.datasets[0].some_samples(_EXAMPLES)[:, None]]:
         with contextlib.suppress(*([] if sample is None else [DatasetError])):
             example = blank_batch(readers[0].spec)
@@ -92,6 +96,8 @@ def _examples(nodes: Sequence[Node], number: int) -> list[Flat]:
                 batch = node.example() if sample is None else node.take_in_order(0, sample).as_batch()
                 own = [key for bound in node.readers for key in bound.spec] if node is not readers[0] else batch
                 example |= {key: batch[key] for key in own}
+            # Blank images are all alike, and large.
+            example |= {key: examples[0][key] for key in images if examples}
             examples.append(example | {"origin/dataset": np.array([number]), "valid": np.array([True])})
     return examples
 
@@ -102,7 +108,9 @@ class ServingChain:
     def __init__(
         self, steps: list[Step], observed: dict[str, Observed], examples: list[Flat], spec: Spec, actions: Any
     ) -> None:
-        probe = Probe(steps, examples)
+        probe = Probe(steps, examples, [key for key, each in observed.items() if each.spec.field.kind == "image"])
+        for depth in (step.transform for step in steps if isinstance(step.transform, AsDepth)):
+            observed[depth.key] = dataclasses.replace(observed[depth.key], has_any_size=depth.size is not None)
         self._steps, self._placeholders = steps, examples[0]
         self._spec = {key: spec[key] for key in probe.batches[-1] if key in spec}
         # Keys that the loader gives, such as `origin/step`, count as observed too. `origin/dataset` and `valid` are
@@ -119,6 +127,7 @@ class ServingChain:
         self._required = self._required_keys(chosen)
         self._predicted = {key for key in data if key not in self._required or self._observed[key].is_later}
         probe.note_kept_keys([key for key in self._predicted if self._observed[key].spec.field.kind == "array"])
+        probe.warn_of_changed_actions(chosen)
         prediction = probe.require_inverses(chosen)
         self._references = {key for key in data if key not in chosen and probe.is_needed_to_undo(key, prediction)}
         self._action_keys, self._warned = sorted(prediction), set[str]()
@@ -184,7 +193,7 @@ class ServingChain:
         Returns:
             A nested dict under the readers' keys. Keys that were no target in training stay as they are.
         """
-        values = {key: as_array(value).copy()[None] for key, value in _flat("prediction", prediction).items()}
+        values = {key: named_array(key, value).copy()[None] for key, value in _flat("prediction", prediction).items()}
         targets = {key for key in values.keys() - self._masks if self._sources.get(key, set()) & self._predicted}
         targets = {key for key in targets if not _is_own(key)}
         if not targets:
@@ -193,7 +202,9 @@ class ServingChain:
                 f"training. The actions are {abridged(map(repr, self._action_keys)) or 'not known: pass actions='}."
             )
         for key in targets:
-            self._check_prediction(key, values[key][0])
+            self._check_prediction(key, values[key][0, ...])
+            if values[key].dtype.name in ("float16", "bfloat16"):  # Too coarse to add a position to.
+                values[key] = values[key].astype(np.float32)
         batches = run_forward(self._steps, self._completed(self._given(observation, self._references, False)))
         undone = run_backward(self._steps, {key: values.pop(key) for key in sorted(targets)}, batches)
         return sample_at(values | undone, 0)
@@ -201,7 +212,8 @@ class ServingChain:
     def _check_prediction(self, key: str, value: np.ndarray) -> None:
         """A model may predict fewer steps than it was trained on, but no other dimensions."""
         spec = self._spec[key]
-        if value.ndim > len(spec.shape) or (spec.field.shape and value.shape[-1:] != spec.shape[-1:]):
+        has_shape = value.ndim <= len(spec.shape) and (not spec.field.shape or value.shape[-1:] == spec.shape[-1:])
+        if not has_shape or value.dtype.hasobject != spec.dtype.hasobject:
             raise ConfigError(
                 f"The prediction's {key!r} is {show(value.shape, value.dtype)}, and in training it is {spec}. Give one "
                 "sample, without a batch axis."
@@ -242,7 +254,7 @@ class ServingChain:
         vars(self).update(pickle.loads(state))
 
     def __repr__(self) -> str:
-        needs = ", ".join(f"{key} {self._observed[key].spec}" for key in sorted(self._required))
+        needs = ", ".join(f"{key} {self._observed[key].spec}" for key in sorted(self._required | self._references))
         return f"<Serving chain from {needs or 'nothing'} to {', '.join(self._action_keys) or 'no actions'}>"
 
 

@@ -28,6 +28,7 @@ class Observed:
         is_action: Its name, or its field's, says that it is an action.
         is_later: It has steps after the anchor, or is read at another step altogether, like a goal.
         is_sensed: It is a camera or a vector with steps up to the anchor, which a model cannot do without.
+        has_any_size: A transform resizes it.
     """
 
     key: str
@@ -37,10 +38,11 @@ class Observed:
     is_action: bool = False
     is_later: bool = False
     is_sensed: bool = False
+    has_any_size: bool = False
 
     def prepared(self, given: Any) -> np.ndarray:
         """A new batch of one."""
-        value, spec = as_array(given), self.spec
+        value, spec = named_array(self.key, given), self.spec
         if spec.dtype.hasobject:
             value = np.vectorize(self._text, [object])(value)
         elif value.dtype.hasobject or not self._can_hold(value):
@@ -67,8 +69,9 @@ class Observed:
         if value.ndim != len(self.spec.shape) or 0 in value.shape:
             return value.shape == self.spec.shape
         wanted = list(self.spec.shape)
-        if self.resize is not None:
-            wanted[-3:-1] = value.shape[-3:-1]
+        if self.resize is not None or self.has_any_size:
+            first = len(wanted) - len(self.spec.field.shape)
+            wanted[first : first + 2] = value.shape[first : first + 2]
         if self.spec.steps is not None and self.is_later:  # A robot has only the steps up to now.
             wanted[0] = min(wanted[0], len(value))
         return value.shape == tuple(wanted)
@@ -78,6 +81,13 @@ class Observed:
         steps = " Its first axis is the steps of its window, the oldest first." if self.spec.steps else ""
         found = show(value.shape, value.dtype)
         return ConfigError(f"The observation's {self.key!r} is {found}, and must be {self.spec}{sizes}.{steps}")
+
+
+def named_array(key: str, given: Any) -> np.ndarray:
+    try:
+        return as_array(given)
+    except ValueError as error:
+        raise ConfigError(f"{key!r} is not an array: its rows differ in length.") from error
 
 
 def _resized(images: np.ndarray, resize: Resize) -> np.ndarray:
@@ -100,7 +110,7 @@ def observed_keys(bound: BoundReader, dataset: Dataset, episodes: np.ndarray, st
     reader, chunk = bound.reader, bound.reader if isinstance(bound.reader, Chunk) else None
     offsets = np.ravel(chunk.window.offsets if chunk else 0)
     is_moved = chunk is not None and chunk.at is not None
-    is_later, has_begun = is_moved or offsets.max() > 0, not is_moved and (offsets.min() < 0 or offsets.max() <= 0)
+    is_later, has_begun = is_moved or offsets.max() > 0, not is_moved and offsets.min() <= 0
     is_past = not is_moved and offsets.max() < 0
     masks = {mask.key: not mask.true_is_pad for each in bound.spec.values() for mask in each.masks}
     has_images = any(each.field.kind == "image" for each in bound.spec.values())

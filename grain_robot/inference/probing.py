@@ -3,17 +3,23 @@
 A user's function declares nothing, so this is the one way that works for every transform.
 """
 
+import itertools
+import logging
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from grain_robot.core.randomness import keys_at
-from grain_robot.core.tree import Flat
+from grain_robot.core.tree import Flat, flatten
 from grain_robot.errors import ConfigError, abridged
 from grain_robot.inference.steps import Step, run_backward, run_forward
 
 _FLOAT_CHANGES, _INTEGER_CHANGES = (0.1, 1e4, -1e4), (1, -1, 1000)  # Large ones show clipping.
+_EVERY_NTH_EXAMPLE = 8  # lends its value when one key is varied
+_LARGEST_VARIED = 4096  # values
+_DRAWS = 8
+_log = logging.getLogger("grain_robot")
 
 
 def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
@@ -37,33 +43,53 @@ def _changed(key: str, value: np.ndarray, way: int) -> np.ndarray:
 
 
 class Probe:
-    def __init__(self, steps: Sequence[Step], examples: Sequence[Flat]) -> None:
-        self._steps, self._examples = steps, examples
-        self.batches = run_forward(steps, examples[0])
-        for step, once, twice in zip(steps, self.batches[1:], run_forward(steps, examples[0])[1:], strict=True):
+    def __init__(self, steps: Sequence[Step], examples: Sequence[Flat], images: Collection[str]) -> None:
+        """The examples' `images` are blank, which would hide a flip or a mask, so they get a pattern."""
+        pictures = {key: _changed(key, examples[0][key], 2) for key in images}
+        self._steps, self._examples = steps, [example | pictures for example in examples]
+        first = self._examples[0]
+        # A flag may switch a whole key off, so each key is also varied with all flags the other way.
+        flipped = {key: (value == 0).astype(value.dtype) for key, value in first.items() if _may_be_a_flag(key, value)}
+        self._starts = [first, first | flipped] if flipped else [first]
+        try:
+            self.batches = run_forward(steps, first)
+        except (ConfigError, KeyError) as error:
+            if left_out := [repr(step.left_out) for step in steps if step.left_out]:
+                raise ConfigError(f"{error} (Serving leaves out the random {abridged(left_out)}.)") from error
+            raise
+        for step, once, twice in zip(steps, self.batches[1:], run_forward(steps, first)[1:], strict=True):
             if keys := _differing(once, twice):
                 raise ConfigError(
                     f"{step.transform!r} gives other values of {abridged(sorted(keys))} each time. If it augments, "
                     "make it a gr.transforms.RandomTransform, which serving leaves out."
                 )
 
-    def _runs(self, keys: Collection[str]) -> Iterator[list[Flat]]:
+    def _tried(self, observation: Flat) -> Iterator[list[Flat]]:
+        """The forward run, unless it fails. A transform need not accept values that its dataset does not have."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                batches = run_forward(self._steps, observation)
+        except Exception:
+            return
+        yield batches
+
+    def _runs(self, keys: Collection[str], start: Flat | None = None) -> Iterator[list[Flat]]:
         """Forward runs in which only these keys have other values."""
-        first, *others = self._examples
-        changes = [{key: example[key] for key in keys} for example in others]
-        changes += [{key: _changed(key, first[key], way) for key in keys} for way in range(len(_FLOAT_CHANGES))]
+        start = self._examples[0] if start is None else start
+        changes = [{key: example[key] for key in keys} for example in self._examples[1::_EVERY_NTH_EXAMPLE]]
+        changes += [{key: _changed(key, start[key], way) for key in keys} for way in range(len(_FLOAT_CHANGES))]
         for change in changes:
-            if _differing(change, first):
-                try:
-                    with warnings.catch_warnings(action="ignore"):
-                        batches = run_forward(self._steps, first | change)
-                except Exception:  # A transform need not accept values that its dataset does not have.
-                    continue
-                yield batches
+            if _differing(change, start):
+                yield from self._tried(start | change)
 
     def keys_made_from(self, key: str) -> set[str]:
         """The keys of the model's input that change with one key of the observation."""
-        found = [_differing(self.batches[-1], batches[-1]) for batches in self._runs([key])]
+        found = [
+            _differing(unchanged[-1], batches[-1])
+            for start in self._starts
+            for unchanged in self._tried(start)
+            for batches in self._runs([key], start)
+        ]
         if found:
             return set().union(*found)
         # No other value was accepted, so it is not known. All that is not plainly another key may come from this one.
@@ -72,13 +98,38 @@ class Probe:
 
     def note_kept_keys(self, varied: Collection[str]) -> None:
         """Finds the keys that each transform without an inverse leaves as they are, perhaps under another name."""
-        runs = [self.batches, *self._runs(varied)]
-        runs += [batches for key in varied for batches in self._runs([key])] if len(runs) < 4 else []
+        plain = [number for number, step in enumerate(self._steps) if not step.has_inverse]
+        origins = {n: {key: list(self.batches[n]) for key in self.batches[n + 1]} for n in plain}
+        others = (key for key, value in self._examples[0].items() if value.size <= _LARGEST_VARIED)
+        runs = itertools.chain(
+            (batches for example in (*self._starts, *self._examples[1:]) for batches in self._tried(example)),
+            self._runs(varied),
+            (batches for key in dict.fromkeys([*varied, *others]) for batches in self._runs([key])),
+        )
+        for batches in runs if plain else ():
+            for number, found in origins.items():
+                before, after = batches[number : number + 2]
+                for key, names in found.items():
+                    found[key] = [name for name in names if _is_kept(before.get(name), after.get(key))]
+        for number, found in origins.items():
+            self._steps[number].kept = {key: key if key in names else names[0] for key, names in found.items() if names}
+
+    def warn_of_changed_actions(self, actions: Collection[str]) -> None:
+        """Serving can neither apply nor undo a random transform, which is right only if it merely augments."""
+        runs = [batches for key in actions for batches in self._runs([key])]
         for number, step in enumerate(self._steps):
-            if not step.has_inverse:
-                pairs = [(batches[number], batches[number + 1]) for batches in runs]
-                origins = {key: _origin(key, pairs) for key in self.batches[number + 1]}
-                step.kept = {key: origin for key, origin in origins.items() if origin is not None}
+            if step.left_out is not None:
+                before, changed = self.batches[number], set()
+                for draw in range(_DRAWS):
+                    given = {key: value.copy() for key, value in before.items()}
+                    changed |= _differing(before, flatten(step.left_out.apply(given, keys_at(0, np.array([draw])))))
+                if changed := changed.intersection(key for each in runs for key in _differing(before, each[number])):
+                    _log.warning(
+                        "%r changes %s at random, and serving leaves it out. If it does more than augment, move the "
+                        "rest into a Transform with an undo.",
+                        step.left_out,
+                        abridged(sorted(changed)),
+                    )
 
     def require_inverses(self, actions: Collection[str]) -> Flat:
         """Refuses a step that keeps the actions from being restored. Returns a prediction that can be turned back."""
@@ -118,13 +169,13 @@ class Probe:
         return any(_differing(undone, run_backward(self._steps, prediction, each)) for each in self._runs([key]))
 
 
-def _origin(key: str, pairs: Sequence[tuple[Flat, Flat]]) -> str | None:
-    """The key before a step that has this key's values after it in every run, apart from a narrower type of floats."""
+def _may_be_a_flag(key: str, value: np.ndarray) -> bool:
+    is_own = key == "valid" or key.startswith("origin/")
+    return not is_own and value.size == 1 and value.dtype.kind in "biuf" and value.item() in (0, 1)
 
-    def is_same(before: np.ndarray, after: np.ndarray | None) -> bool:
-        if after is None or before.shape != after.shape:
-            return False
-        return _are_equal(before.astype(after.dtype) if before.dtype.kind == after.dtype.kind == "f" else before, after)
 
-    candidates = sorted(pairs[0][0], key=lambda name: name != key)
-    return next((name for name in candidates if all(is_same(one[name], other.get(key)) for one, other in pairs)), None)
+def _is_kept(before: np.ndarray | None, after: np.ndarray | None) -> bool:
+    """Whether the values are the same, apart from a narrower type of floats."""
+    if before is None or after is None or before.shape != after.shape:
+        return False
+    return _are_equal(before.astype(after.dtype) if before.dtype.kind == after.dtype.kind == "f" else before, after)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from grain_robot.batch.base import Transform, declares_its_inverse
+from grain_robot.batch.base import RandomTransform, Transform, declares_its_inverse, is_built_in
 from grain_robot.batch.layout import Cast
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.core.spec import OWN_KEYS, Spec
@@ -21,11 +21,13 @@ class Step:
 
     Attributes:
         kept: For a transform without an `undo`, the keys that it gives unchanged, each with its key before.
+        left_out: A random transform of the user's, which ran here in training.
     """
 
     keys: Sequence[str] = ()
     transform: Transform | None = None
     kept: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    left_out: RandomTransform | None = None
 
     @property
     def has_inverse(self) -> bool:
@@ -88,6 +90,8 @@ def steps_of(nodes: Sequence[Node]) -> Iterator[Step]:
             yield Step(transform=PerSample(node._function) if isinstance(node, ElementNode) else node._stage)  # type: ignore[arg-type]
         elif isinstance(node, ChangeNode):
             _require_same_shapes(node, before)
+            if isinstance(node._stage, RandomTransform) and not is_built_in(node._stage):
+                yield Step(left_out=node._stage)
             yield from _casts(before, node.spec)
         elif node.own_members:
             yield from _casts(before, node.spec)

@@ -1,5 +1,7 @@
+import argparse
 import json
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from scipy.spatial.transform import Rotation
 
 import grain_robot as gr
 from grain_robot.configs._open_x import columns, finding, statistics, table
+from grain_robot.configs._open_x.code import code_digest
 from grain_robot.core.tree import flatten
 from grain_robot.sources.splits import select_split
 from tests.support import Numbers, assert_same, difference, everything, having, join, take
@@ -282,3 +285,30 @@ def test_a_mixture_of_two_sizes_asks_for_an_image_size(tmp_path):
         gr.make_loader(config)
     batch = gr.make_loader(having(config, image_size={"primary": (4, 5)})).batch(0)["observation"]
     assert (batch["image_primary"].shape[2:4], batch["image_wrist"].shape[2:4]) == ((4, 5), (8, 8))
+
+
+def test_the_digest_of_code_follows_settings_in_objects_classes_and_modules():
+    class Limits:
+        most = 1
+
+    def clipped_by(settings):
+        return lambda a: np.minimum(a, settings.most)
+
+    arguments, module, instance = argparse.Namespace(most=1), types.ModuleType("knobs"), Limits()
+    module.most = instance.most = 1
+    for holder in (arguments, module, instance, Limits):
+        stage = T.Derive("a", ["a"], clipped_by(holder))
+        before = code_digest(stage)
+        assert code_digest(stage) == before
+        holder.most = 2
+        assert code_digest(stage) != before
+
+
+def test_the_actions_width_may_be_changed_and_statistics_must_fit_it(open_x):
+    padded = take(having(gr.configs.open_x(open_x, TACO), transforms=(T.PadDimensions("action", 9),)), 1)
+    assert padded["action_pad_mask"].shape == padded["action"].shape and not padded["action_pad_mask"][..., 7:].any()
+    narrow = R.Recipe(derived=[T.Derive("action", ["action"], lambda action: action[:, 3:])])
+    assert take(having(gr.configs.open_x(open_x, TACO), recipe=narrow), 1)["action"].shape[-1] == 4
+    stats = gr.serving(gr.configs.open_x(open_x, BRIDGE)).stats
+    with pytest.raises(gr.ConfigError, match="another robot's"):
+        gr.make_loader(gr.configs.open_x(open_x, "language_table", stats=stats))

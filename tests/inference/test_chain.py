@@ -333,3 +333,60 @@ def test_wrong_observations_and_predictions_are_named(caplog):
     ]:
         with pytest.raises(gr.ConfigError, match=message):
             chain.outputs(prediction, observation)
+
+
+def arm_chain(*transforms, windows=None, **columns):
+    source = Numbers([9, 6], **ARM.columns, **columns)
+    windows = windows or {"image": 0, "state": 0, "action": range(2)} | dict.fromkeys(columns, 0)
+    return gr.serving(having(gr.configs.chunks(source, windows), transforms=transforms))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_camera_and_the_flag_that_masks_it_are_both_needed(first):
+    chain = arm_chain(T.FillCamera("image", "image", present="has"), has=[first] * 9 + [not first] * 6)
+    whole = {"image": np.full((2, 2, 3), 9, np.uint8), "state": np.zeros(6), "has": True}
+    assert chain.inputs(whole)["image"].min() == 9
+    for key in ("image", "has"):
+        with pytest.raises(gr.ConfigError, match=f"lacks '{key}'"):
+            chain.inputs({name: value for name, value in whole.items() if name != key})
+
+
+@pytest.mark.parametrize("arm", [["right"] * 12 + ["left"] * 3, [1.0] * 15])
+def test_an_action_that_changes_only_for_some_observations_is_refused(arm):
+    def mirror(batch):
+        is_left = batch["arm"] == "left" if batch["arm"].dtype.hasobject else batch["arm"] < 0
+        return batch | {"action": np.where(is_left[:, None, None], -batch["action"], batch["action"])}
+
+    with pytest.raises(gr.ConfigError, match="mirror.*no inverse"):
+        arm_chain(mirror, arm=arm)
+
+
+def test_a_window_that_starts_now_is_needed_and_its_slot_counts_as_in_training():
+    chain = arm_chain(T.DeltaActions([True], "action", slot=-3), windows={"state": range(4), "action": range(2)})
+    with pytest.raises(gr.ConfigError, match="lacks 'state'"):
+        chain.inputs({})
+    state, nothing = 500.123 + np.arange(4)[:, None] + np.zeros(6), {"action": np.zeros((2, 6), np.float16)}
+    assert chain.outputs(nothing, {"state": state[:3]})["action"][0, 0] == pytest.approx(501.123)
+    with pytest.raises(gr.ConfigError, match="slot outside"):
+        chain.outputs(nothing, {"state": state[:1]})
+    for wrong in (None, "abc", [[1], [1, 2]]):
+        with pytest.raises(gr.ConfigError, match="'action'"):
+            chain.outputs({"action": wrong}, {"state": state})
+
+
+def test_a_random_transform_that_changes_the_actions_is_pointed_out(caplog):
+    class Louder(T.RandomTransform):
+        def apply(self, batch, keys):
+            return batch | {"action": batch["action"] * 100 + keys.normal("noise")[:, None, None]}
+
+    arm_chain(Louder())
+    assert "Louder" in caplog.text and "serving leaves it out" in caplog.text
+
+
+def test_depth_is_served_at_any_size(data):
+    chain = gr.serving(
+        gr.configs.open_x(data.open_x, "taco_play", 1, cameras=["primary"], image_size=(8, 8), depth=True)
+    )
+    seen = {"image_primary": np.zeros((1, 20, 20, 3), np.uint8), "depth_primary": np.ones((1, 20, 20))}
+    depth = chain.inputs({"observation": seen | {"proprio": np.zeros((1, 7))}})["observation"]["depth_primary"]
+    np.testing.assert_allclose(depth, np.ones((1, 8, 8)), 1e-5)

@@ -1,17 +1,23 @@
 """A digest of what some stages compute, which changes when their settings or their functions' code do."""
 
+import argparse
 import dataclasses
 import functools
 import hashlib
 import os
+import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
+
+from grain_robot.sources.base import EpisodeSource
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
 
 def code_digest(value: Any) -> str:
@@ -54,12 +60,24 @@ def _contents(value: Any) -> list[Any]:
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, types.FunctionType):
         return [] if _is_library(value) else _used_by(value)
-    if dataclasses.is_dataclass(value) or (callable(value) and hasattr(value, "__dict__")):
-        if isinstance(value, type):
-            return []
-        methods = [each for kind in type(value).__mro__ for name, each in vars(kind).items() if _computes(name, each)]
-        return [vars(value), methods]
+    if isinstance(value, ConfigDict):
+        return list(value.items())
+    kind = value if isinstance(value, type) else type(value)
+    own = [each for each in kind.__mro__ if _is_the_users(each)]
+    if not isinstance(value, type | EpisodeSource) and hasattr(value, "__dict__"):
+        if own or dataclasses.is_dataclass(value) or callable(value) or isinstance(value, _NAMESPACES):
+            methods = [each for one in kind.__mro__ for name, each in vars(one).items() if _computes(name, each)]
+            return [vars(value), methods, kind]
+    elif isinstance(value, type):
+        return [item for each in own for item in vars(each).items() if not item[0].startswith(("__", "_abc"))]
     return []
+
+
+def _is_the_users(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    if kind.__module__ in sys.builtin_module_names or kind.__module__.startswith("grain_robot."):
+        return False
+    return not (getattr(module, "__file__", None) or "").startswith(_LIBRARY_FOLDERS)
 
 
 def _computes(name: str, member: Any) -> bool:
@@ -70,9 +88,11 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     """A function's code and defaults, and the values that it names in its closure, its module and other modules."""
     names = sorted(_names_in(function.__code__))
     named = [function.__globals__[name] for name in names if name in function.__globals__]
-    modules = [vars(each) for each in named if isinstance(each, types.ModuleType)]
-    members = [module[name] for module in modules for name in names if isinstance(module.get(name), types.FunctionType)]
     closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    modules, members = [each for each in (*named, *closure) if isinstance(each, types.ModuleType)], []
+    for module in modules:  # The list grows by the modules that are reached through others.
+        members += [vars(module)[name] for name in names if name in vars(module)]
+        modules += [each for each in members if isinstance(each, types.ModuleType) and each not in modules]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, closure, named, members]
 
 

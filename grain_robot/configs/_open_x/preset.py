@@ -110,7 +110,8 @@ def _own_recipe(config: ConfigDict) -> Recipe:
 
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     entry, own = entry_of(config.name), _own_recipe(config)
-    widths = vector_widths(config.name, Dataset.open(source).derived(own.derived).source)
+    later = [*own.derived, *added_recipe(config, source).derived]
+    widths = vector_widths(config.name, Dataset.open(source).derived(later).source)
     steps, views = _steps(config, entry), views_of(config)
     groups = ["observation", "task"] if steps.has_goal else ["observation"]
     history = range(1 - steps.window, 1)
@@ -140,7 +141,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
             transforms += [AsDepth(f"{group}/depth_{view}", size) for group in groups]
         elif config.depth:
             absent[f"depth_{view}"] = Field(size or (1, 1), np.float32)
-    transforms += _normalisation(config, source, widths[ACTION], proprio_keys)
+    transforms += _normalisation(config, source, widths, proprio_keys)
     for keys, setting in ((["action"], "action_size"), (proprio_keys, "proprio_size")):
         if config[setting] is not None:
             transforms.append(PadDimensions(keys, arguments.integer(setting, config[setting], 1)))
@@ -173,7 +174,9 @@ def _steps(config: ConfigDict, entry: Entry) -> Steps:
     return Steps(window, horizon, entry.dropped_at_end, has_goal, distance, config.corrected)
 
 
-def _normalisation(config: ConfigDict, source: EpisodeSource, width: int, proprio_keys: list[str]) -> list[Any]:
+def _normalisation(
+    config: ConfigDict, source: EpisodeSource, widths: dict[str, int], proprio_keys: list[str]
+) -> list[Any]:
     if config.normalize not in (True, False, "bounds"):
         raise ConfigError(f"normalize must be True, False or 'bounds', not {config.normalize!r}.")
     if not config.normalize:
@@ -186,6 +189,13 @@ def _normalisation(config: ConfigDict, source: EpisodeSource, width: int, propri
     stats = load_stats(stats) if isinstance(stats, str | os.PathLike) else arguments.mapping("stats", stats)
     if missing := [key for key in FIELD_OF_KEY if key not in stats]:
         raise ConfigError(f"stats must have the keys {list(FIELD_OF_KEY)}, and it lacks {missing[0]!r}.")
+    for key, field in FIELD_OF_KEY.items():
+        if np.size(stats[key].mean) != widths[field]:
+            raise ConfigError(
+                f"stats has {np.size(stats[key].mean)} dimensions of {key!r}, and {config.name!r} has {widths[field]}. "
+                "They are another robot's; leave stats out to use the dataset's own."
+            )
+    width = widths[ACTION]
     if outside := [column for column in entry.grippers if not -width <= column < width]:
         raise ConfigError(f"{config.name!r} was registered with the gripper {outside[0]}, but has {width} columns.")
     is_scaled = np.ones(width, bool)
