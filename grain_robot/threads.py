@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures as futures
 import contextlib
+import functools
 import math
 import os
 import pathlib
@@ -16,6 +17,7 @@ from grain_robot.buffers import Buffers
 
 T = TypeVar("T")
 _current = threading.local()
+_MOST_WAITING = 64
 
 
 def usable_cores(cgroup: pathlib.Path = pathlib.Path("/sys/fs/cgroup")) -> int:
@@ -60,9 +62,15 @@ def raise_if_closed() -> None:
         raise futures.CancelledError
 
 
-def for_each(work: Callable[[T], object], tasks: Iterable[T]) -> None:
+@functools.cache
+def _waiting_threads(process: int) -> futures.ThreadPoolExecutor:
+    return futures.ThreadPoolExecutor(_MOST_WAITING, "grain_robot-waiting")
+
+
+def for_each(work: Callable[[T], object], tasks: Iterable[T], waits: bool = False) -> None:
     """Calls `work` on each task, here and on any idle threads of the pool that this thread belongs to.
 
+    `waits` says that the tasks mostly wait for a network. They then get many more threads than there are cores.
     The caller works through the tasks itself and waits only for those that a helper has begun, so nested calls cannot
     deadlock. Of several errors, the earliest task's is raised, as it would be on one thread.
     """
@@ -83,7 +91,18 @@ def for_each(work: Callable[[T], object], tasks: Iterable[T]) -> None:
             except BaseException as error:
                 errors[number] = error
 
-    helpers = [pool.submit(drain) for _ in range(min(pool.size, len(waiting)) - 1)] if pool else []
+    def drain_for_the_pool() -> None:
+        _current.pool = pool
+        try:
+            drain()
+        finally:
+            _current.pool = None
+
+    if waits:
+        submit = _waiting_threads(os.getpid()).submit
+        helpers = [submit(drain_for_the_pool) for _ in range(min(_MOST_WAITING, len(waiting)) - 1)]
+    else:
+        helpers = [pool.submit(drain) for _ in range(min(pool.size, len(waiting)) - 1)] if pool else []
     drain()
     for helper in helpers:
         if not helper.cancel():

@@ -9,15 +9,20 @@ import pytest
 
 from grain_robot.sample_data.arm import arm_episode
 from grain_robot.sample_data.rlds import write_rlds
-from tests.writers import lerobot, minestudio, replay_buffer
+from grain_robot.storage import requests
+from grain_robot.storage.hub import repository
+from tests.hub import FakeHub
+from tests.servers import FakeBucket
+from tests.writers import hdf5, lerobot, minestudio, replay_buffer
 from tests.writers.open_x import SCHEMAS, write_open_x
 from tests.writers.robots import write_robots
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["SVT_LOG"] = "1"
 os.environ["NO_GCE_CHECK"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-for name in [name for name in os.environ if name.startswith("GRAIN_ROBOT_")]:
+for name in [name for name in os.environ if name.startswith(("GRAIN_ROBOT_", "HF_", "HUGGINGFACE_"))]:
     del os.environ[name]
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # The Hub's tests bring their own server.
 
 hypothesis.settings.register_profile(
     "quick",
@@ -90,6 +95,8 @@ def data(tmp_path_factory):
         umi=replay_buffer.write_umi(root / "umi.zarr.zip", replay_buffer.umi_arrays([60, 1, 52]), [60, 1, 52]),
         two_arms=replay_buffer.write_umi(root / "two.zarr.zip", replay_buffer.umi_arrays([50], arms=2), [50]),
         minestudio=minestudio.write_store(root / "minestudio", mined, events=events),
+        aloha=hdf5.write_aloha(root / "aloha", [9, 14, 6]),
+        robomimic=hdf5.write_demos(root / "lift" / "image.hdf5", [7, 12, 5, 9], {"train": [3, 0, 1], "valid": [2]}),
         lerobot=lerobot.write_lerobot(root / "lerobot", [13, 5, 20, 9, 16]),
     )
 
@@ -119,3 +126,37 @@ def cli(capsys):
         return types.SimpleNamespace(code=code, **capsys.readouterr()._asdict())
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """An empty Hub, and empty caches."""
+    from huggingface_hub import constants
+
+    with FakeHub() as server:
+        settings = {"HF_ENDPOINT": server.endpoint, "HF_HUB_OFFLINE": "0", "HF_HOME": tmp_path / "hf"}
+        settings |= dict.fromkeys(("https_proxy", "HTTPS_PROXY"), server.endpoint)  # No request can get any further.
+        for name, value in (settings | {"GRAIN_ROBOT_CACHE": tmp_path / "cache"}).items():
+            monkeypatch.setenv(name, str(value))
+        # The library has read these when it was imported.
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
+        files = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        repository._repository.cache_clear()
+        yield server
+
+
+@pytest.fixture
+def fake(monkeypatch, tmp_path):
+    """An empty server that all addresses lead to, with none of this machine's credentials or cached files."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    requests._connection.cache_clear()  # An earlier server may have had the same port.
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GRAIN_ROBOT_CACHE", str(tmp_path / "cache"))
+    with FakeBucket() as server:
+        for name, value in server.environment().items():
+            monkeypatch.setenv(name, value)
+        server.objects["robots/note"] = b"hello"
+        yield server

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import http.server
+import os
 import random
 import re
 import socket
@@ -126,12 +127,17 @@ class Reply(NamedTuple):
     hang_up_after: int | None = None  # Bytes of the body.
 
 
-class FakeBucket:
-    """Serves `objects` as S3 and Cloud Storage do. `tamper(request, reply)` may return another reply to send."""
+def contents_of(folder):
+    files = filter(os.path.isfile, (folder, *folder.rglob("*")))
+    return {"/".join(file.relative_to(folder).parts): file.read_bytes() for file in files}
+
+
+class Server:
+    """`tamper(request, reply)` may return another reply to send."""
 
     def __init__(self):
-        self.objects, self.requests, self.tamper = {}, [], lambda request, reply: None
-        self.port, self._connections, self._parts = 0, set(), {}
+        self.requests, self.tamper = [], lambda request, reply: None
+        self.port, self._connections = 0, set()
 
     def __enter__(self):
         self._bind()
@@ -141,22 +147,6 @@ class FakeBucket:
     def __exit__(self, *_):
         self.refuse_connections()
         self._socket.close()
-
-    def environment(self):
-        """Every address that a client could use, those of the machine's own identity too, is this server."""
-        host = f"127.0.0.1:{self.port}"
-        return (
-            bucket_environment(self.port)
-            | dict.fromkeys(
-                ("AWS_METADATA_ENDPOINT", "GOOGLE_BASE_URL", "https_proxy", "HTTPS_PROXY"), f"http://{host}"
-            )
-            | dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), host)
-            | {"NO_GCE_CHECK": "true"}
-        )
-
-    def upload(self, folder, path):
-        self.objects |= {f"{path}/{file.name}": file.read_bytes() for file in folder.iterdir()}
-        return f"s3://{path}"
 
     def _bind(self):
         self._socket, self._acceptor = socket.socket(), None
@@ -193,6 +183,31 @@ class FakeBucket:
             _Handler(connection, address, self)
         self._connections.discard(connection)
 
+
+class FakeBucket(Server):
+    """Serves `objects` as S3 and Cloud Storage do."""
+
+    def __init__(self):
+        super().__init__()
+        self.objects, self._parts = {}, {}
+
+    def environment(self):
+        """Every address that a client could use, those of the machine's own identity too, is this server."""
+        host = f"127.0.0.1:{self.port}"
+        return (
+            bucket_environment(self.port)
+            | dict.fromkeys(
+                ("AWS_METADATA_ENDPOINT", "GOOGLE_BASE_URL", "https_proxy", "HTTPS_PROXY"), f"http://{host}"
+            )
+            | dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), host)
+            | {"NO_GCE_CHECK": "true"}
+        )
+
+    def upload(self, folder, path):
+        """`folder` may also be one file."""
+        self.objects |= {f"{path}/{name}".rstrip("/"): content for name, content in contents_of(folder).items()}
+        return f"s3://{path}"
+
     def answer(self, request, body):
         self.requests.append(request)
         if request.method in ("GET", "HEAD"):
@@ -217,7 +232,7 @@ class FakeBucket:
         for path, data in list(self.objects.items()):
             bucket, _, key = path.partition("/")
             if bucket == request.path and key.startswith(prefix):
-                name, slash, _ = key.removeprefix(prefix).partition("/")
+                name, slash, _ = key.removeprefix(prefix).partition(request.query.get("delimiter", "\0"))
                 entries.add(
                     f"<CommonPrefixes><Prefix>{escape(prefix + name)}/</Prefix></CommonPrefixes>"
                     if slash

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import runpy
+import sys
 from typing import Any
 
 from grain_robot.errors import ConfigError, unknown
@@ -13,8 +14,21 @@ from grain_robot.errors import ConfigError, unknown
 _NOT_FROM_A_PATH = ("mix", "concat", "custom", "from_dataset", "register_open_x")
 
 
+class OneOrMany(argparse.Action):
+    """Stores None, one path, or a list of several."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, values[0] if len(values or ()) == 1 else values or None)
+
+
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", nargs="?", metavar="PATH", help="a dataset's folder, zip or URL")
+    parser.add_argument(
+        "path",
+        nargs="*",
+        action=OneOrMany,
+        metavar="PATH",
+        help="a dataset's folder, file or URL; several are opened as one",
+    )
     parser.add_argument(
         "--config",
         metavar="PRESET|FILE.py",
@@ -30,6 +44,8 @@ def dataset_of(args: argparse.Namespace) -> tuple[Any, str | None]:
     if args.path is not None and args.config is None and overrides.keys() <= {"split"}:
         return args.path, overrides.get("split")
     config = config_of(args)
+    if "path" not in config and "config" in config:
+        config = config.config
     if "path" not in config:
         raise ConfigError(f"This command reads one dataset, and a {config.preset} config has no path. Give it a PATH.")
     return config.path, config.split
@@ -46,12 +62,18 @@ def source_of(args: argparse.Namespace) -> tuple[Any, Any]:
 def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
     """`defaults` apply where the user gave nothing but a path."""
     from grain_robot import configs
+    from grain_robot.configs._settings import preset_of
     from grain_robot.inspection.summary import suggest_preset
+    from grain_robot.sources.base import EpisodeSource
     from grain_robot.sources.opening import open_whole
 
     overrides = _overrides(args)
     if args.config is not None and re.search(r"\.py(:|$)", args.config, re.IGNORECASE):
         config = _from_file(args.config)
+        if isinstance(config, EpisodeSource):
+            name, given = suggest_preset(config)
+            config, overrides = getattr(configs, name)(config, **given), defaults | overrides
+        preset_of(config)
         overrides = ({} if args.path is None else {"path": args.path}) | overrides
     elif args.path is None:
         raise ConfigError("Give a dataset's PATH, or --config FILE.py.")
@@ -95,9 +117,12 @@ def _from_file(argument: str) -> Any:
     file = os.path.expanduser(file)
     if not os.path.isfile(file):
         raise ConfigError(f"The config file {file} does not exist.")
+    # As for a script. It stays there for imports inside functions, and for worker processes.
+    if (folder := os.path.dirname(os.path.abspath(file))) not in sys.path:
+        sys.path.insert(0, folder)
     names = runpy.run_path(file)
     if "get_config" not in names:
-        raise ConfigError(f"{file} must define get_config(), returning a config from gr.configs.")
+        raise ConfigError(f"{file} must define get_config(), returning a config from gr.configs, or a source.")
     return names["get_config"](*text)
 
 

@@ -7,10 +7,20 @@ second --runner, such as --runner=DataflowRunner.
 import argparse
 import re
 
+from grain_robot.cli._config import OneOrMany, dataset_of
+from grain_robot.errors import ConfigError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("src", metavar="SRC", nargs="+", help="a dataset's folder, zip or URL; or MineStudio roots")
+    parser.add_argument(
+        "path", metavar="SRC", nargs="*", action=OneOrMany, help="a dataset's folder, file or URL; several are merged"
+    )
     parser.add_argument("dst", metavar="DST", help="a new or empty folder, or a URL")
+    parser.add_argument(
+        "--config",
+        metavar="FILE.py",
+        help="in place of SRC, a file whose get_config() returns a source, or a config to take the dataset from",
+    )
     parser.add_argument(
         "--image-size", nargs="+", metavar="SIDE", help="resize to fit HEIGHT WIDTH, keeping the aspect"
     )
@@ -25,12 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from grain_robot.conversion.convert import convert
 
+    if (args.path is None) == (args.config is None):
+        raise ConfigError("Give either SRC or --config FILE.py, and then DST.")
+    overrides = [word for word in args.rest if word.startswith("--config.") and args.config]
+    source = args.path or dataset_of(argparse.Namespace(path=None, config=args.config, rest=overrides))[0]
     # 224 224, 224x224 and 224,224 are all typed.
     words = re.split(r"[\sxX,]+", " ".join(args.image_size or []).strip("() "))
     size = None if args.image_size is None else tuple(int(word) if word.isdecimal() else word for word in words)
     runner, *beam_runners = args.runner or ["local"]
     convert(
-        args.src if len(args.src) > 1 else args.src[0],
+        source,
         args.dst,
         size,  # type: ignore[arg-type]
         args.num_workers,
@@ -38,6 +52,9 @@ def run(args: argparse.Namespace) -> None:
         fields=args.fields and [name for word in args.fields for name in word.split(",") if name],
         runner=runner,
         append=args.append,
-        beam_options=[*args.rest, *(f"--runner={name}" for name in beam_runners)],
+        beam_options=[
+            *(word for word in args.rest if word not in overrides),
+            *(f"--runner={name}" for name in beam_runners),
+        ],
     )
     print(f"Converted to {args.dst}")

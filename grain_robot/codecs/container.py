@@ -4,7 +4,7 @@ import contextlib
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -29,7 +29,7 @@ def as_value_errors() -> Iterator[None]:
 class Container:
     """One open video. One thread uses it at a time. Damage raises ValueError."""
 
-    def __init__(self, file: str | bytes) -> None:
+    def __init__(self, file: str | bytes | BinaryIO) -> None:
         with as_value_errors():
             # Only plain containers: a playlist under a video's name could make FFmpeg open other files or URLs.
             options = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}

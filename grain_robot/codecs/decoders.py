@@ -72,6 +72,12 @@ class Decoder:
         return packet
 
 
+def spans_for(index: Index, times: Sequence[int]) -> list[tuple[int, int]]:
+    """The offset and size of each packet that is read for the frames at ascending times."""
+    runs = (slice(first, last + 1) for first, last in _runs(index, times))
+    return [span for run in runs for span in zip(index.offsets[run].tolist(), index.sizes[run].tolist(), strict=True)]
+
+
 def _runs(index: Index, times: Sequence[int]) -> list[list[int]]:
     """The first and last packet of each stretch to decode. No packet is in two."""
     runs: list[list[int]] = []

@@ -21,6 +21,11 @@ _SIGNATURES = {
 # imagecodecs loses a reference to None with each damaged PNG, and Python 3.11 aborts once None has none left.
 _spare_references: list[None] = []
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+IN_BGR = ", BGR"  # Follows the name of a codec whose files are `Bgr`.
+
+
+class Bgr(bytes):
+    """An image file that is decoded as OpenCV does it, with the first and third channel exchanged."""
 
 
 def codec_of(data: bytes) -> str:
@@ -44,10 +49,23 @@ def declared_size(data: bytes) -> tuple[int, int]:
     return height, width
 
 
+def is_deep_png(data: bytes) -> bool:
+    """Whether it is grey with 16 bits, as depth images are."""
+    return codec_of(data) == "png" and data[24:26] == b"\x10\x00"
+
+
+def require_whole(data: bytes) -> None:
+    """Raises ValueError for a JPEG or PNG that lacks its start or its end, without decoding it."""
+    declared_size(data)
+    if (b"\xff\xd9" if codec_of(data) == "jpeg" else b"IEND") not in data[-1024:]:
+        raise ValueError("the image is cut short")
+
+
 def decode(data: bytes, out: np.ndarray) -> None:
     """Fills the contiguous array `out`. Raises ValueError if the image is damaged or of another size."""
     if data[:2] == b"\xff\xd8" and out.dtype == np.uint8:
-        shape = simplejpeg.decode_jpeg(data, _COLORSPACES[out.shape[2]], buffer=out).shape
+        colours = "BGR" if isinstance(data, Bgr) else _COLORSPACES[out.shape[2]]
+        shape = simplejpeg.decode_jpeg(data, colours, buffer=out).shape
         if shape != out.shape:
             raise ValueError(f"the image is {shape}, not the declared {out.shape}")
         return
@@ -61,6 +79,8 @@ def decode(data: bytes, out: np.ndarray) -> None:
             getattr(imagecodecs, f"{codec}_decode")(data, numthreads=1, out=out[..., 0] if out.shape[2] == 1 else out)
     except RuntimeError as error:
         raise ValueError(f"the {codec} image is damaged ({error})") from error
+    if isinstance(data, Bgr):
+        out[...] = out[..., ::-1]
 
 
 def decode_any_size(data: bytes, channels: int, dtype: np.dtype) -> np.ndarray:

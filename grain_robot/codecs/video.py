@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import av
 import numpy as np
@@ -22,7 +22,7 @@ class Video:
     which that fails, so that FFmpeg alone decides what is damaged.
     """
 
-    def __init__(self, file: str | bytes, read: mp4.Read, index: mp4.Index | None) -> None:
+    def __init__(self, file: str | bytes | BinaryIO, read: mp4.Read, index: mp4.Index | None) -> None:
         self._file, self._read, self._index = file, read, index
         self._container: Container | None = None
 
@@ -40,6 +40,12 @@ class Video:
     def close(self) -> None:
         if self._container:
             self._container.close()
+
+    def describe(self) -> tuple[tuple[int, int], str]:
+        """The height and width, and the codec's name. FFmpeg is asked unless it would read a stream's index again."""
+        if self._index is None or isinstance(self._file, str | bytes):
+            return self.container().size, self.container().codec
+        return self._index.format.size, av.Codec(self._index.format.decoder, "r").canonical_name
 
     def times(self) -> tuple[np.ndarray, float]:
         """Each frame's time in ticks, ascending, and the seconds in a tick."""

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
@@ -141,7 +142,9 @@ def preset_of(config: Any) -> Preset:
 
 def open_split(config: ConfigDict, split: str | None, modalities: list[str] | None = None) -> EpisodeSource:
     allow_lost = config.episodes is not None or bool(config.get("edits"))
-    return select_split(open_whole(config.path, split, modalities, allow_lost), split)
+    first = next(iter(config.episodes), 0) if isinstance(config.episodes, list | tuple | range | np.ndarray) else 0
+    wanted = max(int(first), 0) if isinstance(first, int | np.integer) else 0
+    return select_split(open_whole(config.path, split, modalities, allow_lost, wanted), split)
 
 
 def added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:

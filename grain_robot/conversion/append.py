@@ -18,6 +18,7 @@ from grain_robot.sources import access
 from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.rows import block_of, groups, starts_of
 from grain_robot.sources.scan import Episode, SourceScan
+from grain_robot.sources.splits import stored_splits
 from grain_robot.sources.store import manifest
 from grain_robot.sources.store.manifest import RECORD_ENCODINGS, TABLES
 from grain_robot.sources.store.parts import PartWriter
@@ -34,8 +35,9 @@ def appending(job: Job) -> Job:
     base = manifest.read_manifest(job.destination)
     store = StoreSource(job.destination, job.destination)
     _require_same_fields(job, base)
-    counts = {split: sum(map(len, shards)) for split, shards in store.source_info.splits.items()}
-    for split, shards in store.source_info.splits.items():
+    splits = stored_splits(store)
+    counts = {split: sum(map(len, shards)) for split, shards in splits.items()}
+    for split, shards in splits.items():
         if (problem := next(_differences(job, split, store, np.concatenate(shards)), None)) is not None:
             raise ConfigError(
                 f"Cannot append {job.scan.name} to {job.destination}: in the split {split!r}, {problem}. The source "

@@ -15,8 +15,7 @@ from grain_robot.conversion.shard import part_name, summary_name
 from grain_robot.errors import ConfigError, DatasetError, abridged, describe
 from grain_robot.progress import progress_bar
 from grain_robot.sources import access
-from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import DatasetPath, locate_all, open_source
+from grain_robot.sources.opening import DatasetPath, open_source, roots_of
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import SourceScan
 from grain_robot.sources.store import manifest
@@ -46,7 +45,7 @@ def convert(
     """Converts all splits of a dataset to an ArrayRecord store. Run again after a crash, it keeps the finished shards.
 
     Args:
-        src: A dataset's path or URL, or a source.
+        src: A dataset's path or URL, or a source. A list of those is merged into one store.
         dst: A new or empty folder, or a URL. Other data is never overwritten.
         image_size: Resizes images to fit (height, width), keeping their aspect. The loader adds the padding.
         num_workers: Processes. None is one for each core.
@@ -65,7 +64,7 @@ def convert(
     if beam_options and runner != "beam":
         raise ConfigError(f"The options {abridged(beam_options)} are not convert's own, and need the runner 'beam'.")
     destination = locate(dst)
-    for root in [locate(access.name_of(src))] if isinstance(src, EpisodeSource) else locate_all(src):
+    for root in roots_of(src):
         if destination.is_within(root):
             raise ConfigError(f"{destination} lies in the dataset {root}. Convert into a folder outside it.")
     job = plan_job(src, destination, image_size, image_format, fields)
@@ -193,6 +192,8 @@ def _publish(job: Job, summaries: dict[int, dict[str, Any]]) -> None:
         ],
         "tables": layout,
     }
+    if job.scan.subsets:
+        content["subsets"] = {name: episodes.tolist() for name, episodes in job.scan.subsets.items()}
     if named_only := sorted(job.scan.named_only & job.columns.keys()):
         content["named_only"] = named_only
     if names := {name: list(each) for name, each in job.scan.dimension_names.items() if name in job.columns}:

@@ -15,12 +15,14 @@ from grain_robot.errors import ConfigError, DatasetError, may_pass, unknown
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
-from grain_robot.sources.opening import DatasetPath, locate_all, open_scan
+from grain_robot.sources.opening import DatasetPath, listed, locate_all, open_scan
 from grain_robot.sources.rlds.scan import RldsScan
 from grain_robot.sources.scan import Scan, SourceScan
 from grain_robot.sources.store import manifest
 from grain_robot.sources.store.manifest import UNFINISHED, Column
 from grain_robot.storage import documents
+from grain_robot.storage.bucket import Bucket
+from grain_robot.storage.hub.location import Hub
 from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location
 
@@ -97,7 +99,9 @@ def _column(scan: Scan, name: str, resize: Resize | None) -> Column:
     field = scan.fields[name]
     if field.kind == "image":
         resized = Field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
-        return Column(resized, "image" if images.can_encode(field.shape, field.dtype, "png") else "zlib", field.dtype)
+        encoding = "image" if images.can_encode(field.shape, field.dtype, "png") else "zlib"
+        codec = access.codec_of(scan.source, name) if isinstance(scan, SourceScan) else None
+        return Column(resized, encoding, field.dtype, resized == field and (codec or "").endswith(images.IN_BGR))
     if field.kind == "ragged" and scan.holds_image_files(name):
         return Column(field, "image", field.dtype)
     stored = scan.stored_dtype(name) if isinstance(scan, RldsScan) else field.dtype
@@ -119,9 +123,16 @@ def _input_signature(src: DatasetPath, scan: Any) -> Any:
             if may_pass(error):  # Without this digest, the same job would later look like another.
                 raise
     content = [google_crc32c.value(source.episode_lengths.tobytes()), digests]
-    if isinstance(src, EpisodeSource):  # It has no files to look at, so a few of its frames are compared too.
+    if any(
+        isinstance(each, EpisodeSource) for each in listed(src)
+    ):  # It has no files to look at, so a few of its frames are compared too.
         cameras = [name for name, field in source.fields.items() if field.kind == "image"]
         return content, [google_crc32c.value(access.read(source, name, rows[::4]).tobytes()) for name in cameras]
-    return content, [
-        root.stamp() if isinstance(root, Local) else sorted(root.files().items()) for root in locate_all(src)
-    ]
+    return content, [_stamp(root) for root in locate_all(src)]
+
+
+def _stamp(root: Location) -> Any:
+    if isinstance(root, Local):
+        return root.stamp()
+    assert isinstance(root, Bucket | Hub)
+    return sorted((root.tree() or root.parent.entries([root.name])).items())

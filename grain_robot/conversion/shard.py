@@ -93,7 +93,12 @@ def _images(job: Job, episode: Episode, name: str) -> Iterator[bytes | np.ndarra
         # Unasked, JPEG is only for resized pictures that were JPEG or video, and so had lost such detail already.
         as_jpeg = can_jpeg and (job.jpeg or (resized and (was_jpeg or name in job.scan.videos)))
         if isinstance(frame, bytes):
-            if not resized and (was_jpeg or not as_jpeg) and column.encoding == "image":
+            if (
+                not resized
+                and (was_jpeg or not as_jpeg)
+                and column.encoding == "image"
+                and isinstance(frame, images.Bgr) == column.is_bgr
+            ):
                 yield frame
                 continue
             data, frame = frame, np.empty(before.shape, before.dtype)
@@ -101,4 +106,5 @@ def _images(job: Job, episode: Episode, name: str) -> Iterator[bytes | np.ndarra
         if job.resize and resized:
             original, frame = frame, np.empty(column.field.shape, before.dtype)
             job.resize.scale(original, frame)
+        frame = frame[..., ::-1] if column.is_bgr else frame
         yield images.encode(frame, "jpeg" if as_jpeg else "png") if column.encoding == "image" else frame

@@ -57,7 +57,8 @@ def summarise(path: DatasetPath) -> dict[str, Any]:
     refuse_lost(source, range(len(lengths)))
     splits = {name: np.concatenate(shards) for name, shards in access.info_of(source).splits.items()}
     preset, arguments = suggest_preset(source)
-    call = ", ".join([repr(access.name_of(source)), *(f"{name}={value!r}" for name, value in arguments.items())])
+    paths = [str(each) for each in path] if isinstance(path, list | tuple) else access.name_of(source)
+    call = ", ".join([repr(paths), *(f"{name}={value!r}" for name, value in arguments.items())])
     return {
         "path": access.name_of(source),
         "format": access.info_of(source).format,

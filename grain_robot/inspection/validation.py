@@ -185,6 +185,8 @@ class _Checker:
             good[shard.split] += [
                 e for e in range(shard.first, shard.first + shard.episodes) if (shard.split, e) not in bad
             ]
+        for name, episodes in scan.subsets.items():
+            good[name] = [place for place, episode in enumerate(episodes.tolist()) if ("all", episode) not in bad]
         if (
             isinstance(scan, SourceScan) and access.info_of(scan.source).left_out
         ):  # With other modalities, the numbers would differ.

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -11,9 +10,9 @@ from ml_collections import ConfigDict
 from grain_robot import arguments, configs
 from grain_robot.configs._combine import settings_of
 from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, make_config, preset_of
-from grain_robot.errors import ConfigError, DatasetError
+from grain_robot.errors import ConfigError
+from grain_robot.integrations._openpi_fetching import open_repo_id
 from grain_robot.recipes.chain import chain_in
-from grain_robot.sources.opening import open_whole
 from grain_robot.sources.splits import select_split
 from grain_robot.storage.paths import locate
 
@@ -107,15 +106,7 @@ def _droids(config: Any, data_config: Any) -> list[ConfigDict]:
 def _lerobot(config: Any, data_config: Any) -> ConfigDict:
     if data_config.repo_id is None:
         raise ConfigError("The data config has neither repo_id nor rlds_data_dir. Set one of them, or pass data=.")
-    hub = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    home = os.environ.get("HF_LEROBOT_HOME") or os.path.join(hub, "lerobot")
-    root = os.path.expanduser(os.path.join(home, os.path.expanduser(data_config.repo_id)))
-    if not os.path.isdir(root):
-        raise DatasetError(
-            f"{root} does not exist, and nothing is downloaded for you. Fetch it with `hf download "
-            f"{data_config.repo_id} --repo-type dataset --local-dir {root}`, or set repo_id to an absolute path."
-        )
     # The loader refuses unreadable episodes, unless an edit has left them out by then.
-    source = select_split(open_whole(root, allow_lost=True), "all")
+    source = select_split(open_repo_id(data_config.repo_id), "all")
     seconds = [step / (source.fps or 1) for step in range(config.model.action_horizon)]
     return configs.lerobot(source, dict.fromkeys(data_config.action_sequence_keys, seconds))

@@ -25,7 +25,7 @@ def default_names(paths: Sequence[str]) -> list[str]:
     names = []
     for path in paths:
         folders = [part for part in path.split("/") if not re.fullmatch(r"[\d.]*", part)]
-        names.append(re.sub(r"(\.zarr)?(\.zip)?$|\.h(df)?5$", "", folders[-1]) if folders else "")
+        names.append(re.sub(r"(\.zarr)?(\.zip)?$|\.h(df)?5$|@[0-9a-f]{40}$", "", folders[-1]) if folders else "")
     counts = collections.Counter(names)
     is_usable = [counts[name] == 1 and not re.fullmatch(r"\d*", name) for name in names]
     return [name if is_usable[number] else f"{name}#{number}" for number, name in enumerate(names)]

@@ -104,7 +104,11 @@ def read_frames(source: "EpisodeSource", name: str, rows: np.ndarray, sink: Fram
 
 
 def read_encoded(source: "EpisodeSource", name: str, rows: np.ndarray) -> list[bytes] | None:
-    return _method(type(source), "read_encoded")(source, name, rows)
+    """A source may give each file in any buffer, such as the array that OpenCV encodes to."""
+    files = _method(type(source), "read_encoded")(source, name, rows)
+    if files is not None and len(files) != len(rows):
+        raise DatasetError(f"{name_of(source)}: read_encoded gave {len(files)} files for {len(rows)} rows of {name!r}.")
+    return None if files is None else [each if isinstance(each, bytes) else bytes(memoryview(each)) for each in files]
 
 
 def metadata_column(source: "EpisodeSource", name: str) -> list[Any]:

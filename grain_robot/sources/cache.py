@@ -83,6 +83,9 @@ class _Memory:
                         self._trim()
             return entry[0]
 
+    def has(self, key: Hashable) -> bool:
+        return key in self._values
+
     def forget(self, key: Hashable) -> None:
         with self._lock:
             self._held -= self._values.pop(key, (None, 0))[1]
@@ -117,8 +120,13 @@ class BlockColumn:
         starts: np.ndarray,
         load: Callable[[int, int], np.ndarray],
         content: Callable[[], Hashable] = object,
+        waits: bool = False,
     ) -> None:
-        """`content` identifies the stored bytes, so that a training and a validation loader decode them once."""
+        """`content` identifies the stored bytes, so that a training and a validation loader decode them once.
+
+        `waits` says that loading a block waits for a network.
+        """
+        self._waits = waits
         self._field, self._starts, self._load, self._content = field, starts, load, content
         self._key = object()
         self._whole: _Whole | None = None
@@ -145,7 +153,7 @@ class BlockColumn:
         blocks = block_of(self._starts, rows)
         missing = ~loaded[blocks]
         rows = rows[missing]
-        threads.for_each(fill, groups(blocks[missing]))
+        threads.for_each(fill, groups(blocks[missing]), self._waits)
         return whole
 
     def _by_block(self, rows: np.ndarray, use: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
@@ -154,7 +162,7 @@ class BlockColumn:
             values = memory.get((self._key, block), lambda: self._load(block, int(rows[where[0]])))
             use(values, rows[where] - self._starts[block], where)
 
-        threads.for_each(work, groups(block_of(self._starts, rows)))
+        threads.for_each(work, groups(block_of(self._starts, rows)), self._waits)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         whole = self._in_place(rows)

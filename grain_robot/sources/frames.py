@@ -32,7 +32,7 @@ class FrameSink:
         """The part of the `i`-th image that its frame fills, without the padding."""
         return self._places[i][self._content] if self.resize else self._places[i]
 
-    def part(self, numbers: Sequence[int], keeper: Keeper) -> "FrameSink":
+    def part(self, numbers: Sequence[int], keeper: Keeper | None) -> "FrameSink":
         """A sink for only some of the frames."""
         sink = FrameSink(self._field, [self._places[i] for i in numbers], self.resize)
         sink.keeper = keeper

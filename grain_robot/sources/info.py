@@ -16,7 +16,8 @@ class SourceInfo:
         name: The dataset's name in messages; for a stored dataset, its path.
         format: The format's name, such as `RLDS`.
         remote: Reads wait on a network, so a loader keeps more of them in flight.
-        splits: For each split, the episodes of each of its shards.
+        splits: For each split, the episodes of each of its shards. If one is called `all` and holds every episode
+            in order, the others may overlap.
         videos: The image fields that were recorded as video.
         absent: The declared fields that have no data, each with the reason.
         lost: The episodes that were known at opening to be unreadable, each with the reason.

@@ -1,33 +1,33 @@
-"""Finds a dataset's format, and opens it."""
+"""Opens a dataset, in whichever format it is."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+from grain_robot import threads
 from grain_robot.errors import ConfigError, DatasetError, abridged, describe
 from grain_robot.sources import access
-from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.base import DecodingSource, EpisodeSource
+from grain_robot.sources.finding import locate_dataset, readable
+from grain_robot.sources.many.source import ManySource
 from grain_robot.sources.minestudio import union
-from grain_robot.sources.minestudio.modalities import find_parts
 from grain_robot.sources.scan import Scan, SourceScan
 from grain_robot.sources.splits import select_split
-from grain_robot.sources.store.manifest import MANIFEST, UNFINISHED
-from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
 
-DatasetPath: TypeAlias = PathLike | Sequence[PathLike] | EpisodeSource
-_MARKERS = ("dataset_info.json", "features.json", ".zgroup", "zarr.json", MANIFEST)
+DatasetPath: TypeAlias = PathLike | EpisodeSource | Sequence[PathLike | EpisodeSource]
+_Found: TypeAlias = EpisodeSource | tuple[Location, str]  # A source, or a place with its format.
 
 
 def open_source(
     path: DatasetPath, split: str | None = None, *, modalities: Sequence[str] | None = None
 ) -> EpisodeSource:
-    """Opens an RLDS, Zarr, MineStudio, LeRobot or converted dataset in place.
+    """Opens an RLDS, LeRobot, Zarr, HDF5, MineStudio or converted dataset in place.
 
     Args:
-        path: A folder, a Zarr zip, a `gs://` or `s3://` URL, a list of MineStudio roots, or a source.
+        path: A folder, a Zarr zip, an HDF5 file, a `gs://`, `s3://` or `hf://datasets/` URL, or a source. A list of
+            those whose fields agree is opened as one dataset.
         split: A name or a TFDS slice such as `train[:95%]`. None is `train` where there are splits, else everything.
         modalities: For MineStudio, the modalities to join. None is all that are there.
 
@@ -46,34 +46,110 @@ def open_source(
 
 
 def open_whole(
-    path: DatasetPath, split: str | None = "all", modalities: Sequence[str] | None = None, allow_lost: bool = False
+    path: DatasetPath,
+    split: str | None = "all",
+    modalities: Sequence[str] | None = None,
+    allow_lost: bool = False,
+    wanted_episode: int = 0,
 ) -> EpisodeSource:
-    """Opens all splits as one source. `split` only says which shards must be there before RLDS is indexed."""
-    if isinstance(path, EpisodeSource):
-        return path
+    """Opens all splits as one source.
+
+    `split` only says which shards must be there before RLDS is indexed, and `wanted_episode` only which file to fetch
+    from the Hub to learn the fields' types.
+    """
+    return _open(_find(path), split, modalities, allow_lost, wanted_episode)
+
+
+def listed(path: DatasetPath) -> Sequence[PathLike | EpisodeSource]:
+    if isinstance(path, list | tuple) and not path:
+        raise ConfigError("The list of datasets is empty. If a pattern made it, check the pattern.")
+    return path if isinstance(path, list | tuple) else [path]  # type: ignore[list-item]
+
+
+def locate_all(path: DatasetPath) -> list[Location]:
+    """The places that are given by their paths."""
+    return [locate_dataset(each) for each in listed(path) if not isinstance(each, EpisodeSource)]
+
+
+def roots_of(path: DatasetPath) -> list[Location]:
+    """The places that hold a dataset's files, into which nothing may be written."""
     roots = locate_all(path)
-    with _naming(roots[0]):
+    for each in listed(path):
+        if isinstance(each, EpisodeSource):
+            roots += each._locations() if isinstance(each, DecodingSource) else [locate(access.name_of(each))]
+    return roots
+
+
+def _find(path: DatasetPath) -> list[_Found]:
+    given = [each if isinstance(each, EpisodeSource) else locate_dataset(each) for each in listed(path)]
+    found: dict[int, _Found] = {}
+
+    def find(number: int) -> None:
+        if isinstance(each := given[number], EpisodeSource):
+            found[number] = each
+        else:
+            with _naming(each):
+                found[number] = readable(each)
+
+    threads.for_each(find, range(len(given)), waits=any(isinstance(each, Location) and each.remote for each in given))
+    return [found[number] for number in range(len(given))]
+
+
+def _minestudio_roots(found: list[_Found]) -> list[Location]:
+    """MineStudio keeps an episode's modalities under several roots, so a list of only those is one dataset."""
+    roots = [each[0] for each in found if isinstance(each, tuple) and each[1] == "minestudio"]
+    return roots if len(roots) == len(found) else []
+
+
+def _open(
+    found: list[_Found],
+    split: str | None = "all",
+    modalities: Sequence[str] | None = None,
+    allow_lost: bool = False,
+    wanted_episode: int = 0,
+    share: float = 1,
+) -> EpisodeSource:
+    if len(found) > 1 and not _minestudio_roots(found):
+        members: dict[int, EpisodeSource] = {}
+
+        def open_member(number: int) -> None:
+            try:
+                members[number] = _open([found[number]], split, modalities, allow_lost, share=1 / len(found))
+            except ConfigError:  # Only some of the datasets may have this split.
+                members[number] = _open([found[number]], "all", modalities, allow_lost, share=1 / len(found))
+
+        waits = any(isinstance(each, tuple) and each[0].remote for each in found)
+        threads.for_each(open_member, range(len(found)), waits)
+        return ManySource([members[number] for number in range(len(found))], waits)
+    if isinstance(found[0], EpisodeSource):
+        return found[0]
+    root, format_ = found[0]
+    with _naming(root):
         # A format's libraries are imported when it is opened.
-        match detect(roots):
+        match format_:
             case "rlds":
                 from grain_robot.sources.rlds.source import open_rlds
 
-                return open_rlds(roots[0], split, allow_lost)
+                return open_rlds(root, split, allow_lost)
             case "zarr":
                 from grain_robot.sources.zarr.source import ZarrSource
 
-                return ZarrSource(roots[0])
+                return ZarrSource(root)
             case "lerobot":
                 from grain_robot.sources.lerobot.source import LeRobotSource
 
-                return LeRobotSource(roots[0])
+                return LeRobotSource(root, share=share, wanted_episode=wanted_episode)
+            case "hdf5":
+                from grain_robot.sources.hdf5.source import Hdf5Source
+
+                return Hdf5Source(root, share)
             case "minestudio":
                 from grain_robot.sources.minestudio.source import MineStudioSource
 
-                return MineStudioSource(roots, modalities)
+                return MineStudioSource(_minestudio_roots(found), modalities)
         from grain_robot.sources.store.source import open_store
 
-        store = open_store(roots[0])
+        store = open_store(root)
         return union.join(store, modalities) if union.MODALITIES_KEY in store._layout["metadata"] else store
 
 
@@ -82,23 +158,24 @@ def open_scan(path: DatasetPath, fields: Sequence[str] | None = None, keep_all: 
 
     With `keep_all`, a MineStudio store also gives the episodes that lack a modality.
     """
-    if not isinstance(path, EpisodeSource):
-        roots = locate_all(path)
-        with _naming(roots[0]):
-            format_ = detect(roots)
+    found = _find(path)
+    if isinstance(found[0], tuple) and (len(found) == 1 or _minestudio_roots(found)):
+        root, format_ = found[0]
+        with _naming(root):
             if format_ == "rlds":
                 from grain_robot.sources.rlds.scan import RldsScan
 
-                return RldsScan(roots[0])
+                return RldsScan(root)
             if format_ == "store" and keep_all:
                 from grain_robot.sources.store.source import open_store
 
-                return SourceScan(open_store(roots[0]))
+                return SourceScan(open_store(root))
             if format_ == "minestudio" and keep_all:
                 from grain_robot.sources.minestudio.source import open_all_episodes
 
-                return SourceScan(open_all_episodes(roots, sorted({name.partition("/")[0] for name in fields or ()})))
-    return SourceScan(open_whole(path))
+                modalities = sorted({name.partition("/")[0] for name in fields or ()})
+                return SourceScan(open_all_episodes(_minestudio_roots(found), modalities))
+    return SourceScan(_open(found))
 
 
 def is_damage(reason: str) -> bool:
@@ -123,85 +200,10 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
         )
 
 
-def locate_all(path: PathLike | Sequence[PathLike]) -> list[Location]:
-    return [locate(each) for each in path] if isinstance(path, list | tuple) and path else [locate(path)]  # type: ignore[arg-type]
-
-
-def detect(roots: list[Location]) -> str:
-    formats = [_format_of(root) or _refuse(root) for root in roots]
-    if len(roots) > 1 and set(formats) != {"minestudio"}:
-        raise ConfigError("Only MineStudio stores open from several paths. Join others with gr.configs.concat or mix.")
-    if roots[0].remote and formats[0] not in ("store", "rlds"):
-        raise DatasetError(
-            f"{roots[0]} is a {formats[0]} dataset, which needs a local path or a mount. Only RLDS and converted "
-            "datasets are read from buckets: mount it, or `grain-robot convert` a local copy into the bucket."
-        )
-    return formats[0]
-
-
 @contextlib.contextmanager
 def _naming(root: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DatasetError(f"Cannot open {root}: {error.filename or root.name}: {describe(error)}.") from error
-
-
-def _format_of(root: Location) -> str | None:
-    files = root.entries(_MARKERS)
-    if "dataset_info.json" in files or "features.json" in files:
-        return "rlds"
-    if ".zgroup" in files or "zarr.json" in files:
-        return "zarr" if root.name not in ("data", "meta") or "meta" in root.folders() else None
-    if MANIFEST in files and root.remote:  # Opening it needs no right to list the bucket.
-        return "store"
-    folders = root.folders()
-    if "meta" in folders and (root / "meta/info.json").size() is not None:
-        return "lerobot"
-    if "meta" in folders and "episode_ends" in (root / "meta").folders():
-        return "zarr"
-    if MANIFEST in files:
-        return "store"
-    if isinstance(root, Local):
-        if find_parts(root):
-            return "minestudio"
-    elif {"image", "video", "action"}.intersection(folders):
-        return "minestudio"
-    return "zarr" if root.name.lower().endswith(".zip") and not folders and root.size() is not None else None
-
-
-def _refuse(root: Location) -> str:
-    if UNFINISHED in root.folders():
-        raise DatasetError(f"{root} is an unfinished conversion. Run the same convert again to finish it.")
-    if isinstance(root, Local) and not os.path.exists(root):
-        raise DatasetError(f"{root} does not exist.")
-    if root.name.lower().endswith((".h5", ".hdf5")):
-        raise DatasetError(
-            f"{root} is HDF5, which has no one layout. See examples/hdf5_source.py for a source to adapt."
-        )
-    nearby = [str(each) for each in _neighbours(root) if is_dataset(each)]
-    raise DatasetError(
-        f"{root} is not a dataset: it has no dataset_info.json (RLDS), .zgroup or zarr.json (Zarr), meta/info.json "
-        f"(LeRobot), <modality>/<part>/data.mdb (MineStudio) or {MANIFEST} (converted)."
-        + (f" Did you mean {abridged(nearby)}?" if nearby else "")
-    )
-
-
-def is_dataset(root: Location) -> bool:
-    try:
-        return _format_of(root) is not None
-    except OSError:
-        return False
-
-
-def _neighbours(root: Location) -> list[Location]:
-    """A few folders above and below a mistyped path."""
-    parts = root.path.split("/")
-    found = [type(root)("/".join(parts[:-up])) for up in range(1, min(4, len(parts) - (2 if root.remote else 1)))]
-    found += [root / name for name in root.files() if name.lower().endswith(".zip")][:10]
-    level = [root]
-    for _ in range(3):
-        with contextlib.suppress(OSError):
-            level = [each / name for each in level if not is_dataset(each) for name in each.folders()][:20]
-            found += level
-    return found
+        file = "" if root.remote and not error.filename else f"{error.filename or root.name}: "
+        raise DatasetError(f"Cannot open {root}: {file}{describe(error)}.") from error

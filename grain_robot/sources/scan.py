@@ -12,6 +12,7 @@ from grain_robot.errors import DatasetError
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.rows import groups, starts_of
+from grain_robot.sources.splits import stored_splits
 
 _SHARD_BYTES = 4 << 30  # decoded; a few hundred MB as JPEG
 _PIECE_BYTES = 128 << 20
@@ -47,6 +48,7 @@ class Scan(Protocol):
     videos: set[str]  # The image fields that were recorded as video.
     named_only: frozenset[str]
     dimension_names: Mapping[str, Sequence[str]]
+    subsets: Mapping[str, np.ndarray]  # If splits overlap, the shards are of `all`, and these are the other splits.
 
     @property
     def fields(self) -> Mapping[str, Field]: ...
@@ -75,7 +77,11 @@ class SourceScan:
         row_bytes = max(1, sum(map(step_bytes, source.fields.values())))
         # Small datasets are cut finer, so that several workers have something to do.
         rows = max(1, min(_SHARD_BYTES // row_bytes, max(len(source) // 16, (8 << 20) // row_bytes)))
-        for split, stored in access.info_of(source).splits.items():
+        splits, every = stored_splits(source), access.info_of(source).splits
+        self.subsets: Mapping[str, np.ndarray] = {
+            name: np.concatenate(shards) for name, shards in every.items() if name not in splits
+        }
+        for split, stored in splits.items():
             parts = stored
             if len(stored) == 1:  # A format with shards of its own keeps them, as slices can name them.
                 parts = [

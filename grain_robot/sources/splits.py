@@ -1,6 +1,7 @@
 """Splits and slices: some of a source's episodes, numbered from 0."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -23,8 +24,15 @@ def split_names(split: str | None, known: list[str], dataset: object) -> list[st
         name = part.partition("[")[0].strip()
         if name != "all" and name not in known:
             raise ConfigError(f"{dataset}: {unknown('split', name, known)}")
-        names += known if name == "all" else [name]
+        names += known if name == "all" and name not in known else [name]
     return names
+
+
+def stored_splits(source: EpisodeSource) -> Mapping[str, Sequence[np.ndarray]]:
+    """The splits that hold each episode once. If a source has a split `all`, its others only choose from that one."""
+    splits = access.info_of(source).splits
+    is_whole = "all" in splits and np.array_equal(np.concatenate(splits["all"]), np.arange(len(source.episode_lengths)))
+    return {"all": splits["all"]} if is_whole else splits
 
 
 def select_split(source: EpisodeSource, split: str | None) -> EpisodeSource:
@@ -51,14 +59,20 @@ def _sliced(source: EpisodeSource, split: str) -> list[np.ndarray]:
             "openpi has it, install tensorflow-metadata==1.17.1."
         ) from error
 
+    # TFDS is strict about names, and keeps `all` for itself, so some splits get another name there.
+    known = access.info_of(source).splits
+    aliases = {name: f"{name}_" if name == "all" else re.sub(r"\W", "_", name, flags=re.ASCII) for name in known}
+    parts = [part.partition("[") for part in split.split("+")]
+    renamed = "+".join(aliases.get(name.strip(), name) + bracket + rest for name, bracket, rest in parts)
     infos = []
     shards: dict[str, np.ndarray] = {}
-    for name, episodes in access.info_of(source).splits.items():
-        template = naming.ShardedFileTemplate(data_dir=".", dataset_name="data", split=name, filetype_suffix="shard")
-        infos.append(splits.SplitInfo(name, [len(shard) for shard in episodes], 0, filename_template=template))
+    for name, episodes in known.items():
+        alias = aliases[name]
+        template = naming.ShardedFileTemplate(data_dir=".", dataset_name="data", split=alias, filetype_suffix="shard")
+        infos.append(splits.SplitInfo(alias, [len(shard) for shard in episodes], 0, filename_template=template))
         shards.update(zip(infos[-1].filenames, episodes, strict=True))
     try:
-        reads = splits.SplitDict(infos)[re.sub(r"\s", "", split)].file_instructions
+        reads = splits.SplitDict(infos)[re.sub(r"\s", "", renamed)].file_instructions
     except (ValueError, AssertionError, KeyError) as error:
         raise ConfigError(f"{access.name_of(source)}: cannot use the split {split!r}: {describe(error)}.") from error
     return [shards[read.basename()][read.skip :][: None if read.take < 0 else read.take] for read in reads]

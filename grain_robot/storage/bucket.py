@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from grain_robot.storage.location import Entry, Location, Range
-from grain_robot.storage.ranges import coalesced
+from grain_robot.storage.ranges import Joining, coalesced
 from grain_robot.storage.requests import Connection, OutageError, connection_to, wait_for
 
 T = TypeVar("T")
@@ -22,11 +22,14 @@ def _entry(found: dict[str, Any]) -> Entry:
     return Entry(found["size"], found["e_tag"] or str(found["last_modified"]))
 
 
-async def _range(connection: Connection, key: str, offset: int, size: int) -> bytes:
-    """Fewer bytes only if the object ends there. After a reply that is cut short, it asks for the rest."""
+async def _range(connection: Connection, key: str, offset: int, size: int, seen: set[Entry] | None = None) -> bytes:
+    """Fewer bytes only if the object ends there. After a reply that is cut short, it asks for the rest.
+
+    `seen` gets what each reply says of the object.
+    """
     data = b""
     while len(data) < size:
-        send = functools.partial(_get_range, key, offset + len(data), size - len(data))
+        send = functools.partial(_get_range, key, offset + len(data), size - len(data), seen)
         try:
             more = await connection.request(send)
         except OSError as error:
@@ -39,8 +42,12 @@ async def _range(connection: Connection, key: str, offset: int, size: int) -> by
     return data
 
 
-def _get_range(key: str, offset: int, size: int, store: Any) -> Awaitable[Any]:
-    return store.get_range_async(key, start=offset, length=size)
+async def _get_range(key: str, offset: int, size: int, seen: set[Entry] | None, store: Any) -> Any:
+    if seen is None:
+        return await store.get_range_async(key, start=offset, length=size)
+    reply = await store.get_async(key, options={"range": (offset, offset + size)})
+    seen.add(_entry(reply.meta))
+    return await reply.bytes_async()
 
 
 class Bucket(Location):
@@ -102,6 +109,14 @@ class Bucket(Location):
     def folders(self) -> list[str]:
         return sorted(prefix.rstrip("/").rpartition("/")[2] for prefix in self._listing()["common_prefixes"])
 
+    def tree(self) -> dict[str, Entry]:
+        """Every file below this folder, by its path from here."""
+        prefix, found = f"{self._key}/".lstrip("/"), self._request(self._list_all)
+        return {each["path"].removeprefix(prefix): _entry(each) for each in found if each["path"].startswith(prefix)}
+
+    def _list_all(self, store: Any) -> Awaitable[list[dict[str, Any]]]:
+        return store.list(self._key or None).collect_async()
+
     def _listing(self) -> Any:
         return self._request(lambda store: store.list_with_delimiter_async(self._key or None))
 
@@ -111,17 +126,20 @@ class Bucket(Location):
             raise FileNotFoundError(self.path)
         return io.BufferedReader(_Download(self, size), min(size + 1, _STREAM_BYTES))
 
-    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
-        """Ranges that lie close together share one request."""
-        requests = list(coalesced(ranges))
+    def read_ranges(
+        self, ranges: Sequence[Range], join: Joining = coalesced, seen: dict[str, set[Entry]] | None = None
+    ) -> list[bytes | OSError]:
+        """`join` says which ranges share a request. `seen` gets, by file, the versions that were read."""
+        requests = list(join(ranges))
         results: list[bytes | OSError] = [b""] * len(ranges)
-        for (whole, numbers), data in zip(requests, self._read_each([whole for whole, _ in requests]), strict=True):
+        fetched = self._read_each([whole for whole, _ in requests], seen)
+        for (whole, numbers), data in zip(requests, fetched, strict=True):
             for number in numbers:
                 start, size = ranges[number][1] - whole[1], ranges[number][2]
                 results[number] = data if isinstance(data, OSError) else data[start : start + size]
         return results
 
-    def _read_each(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
+    def _read_each(self, ranges: Sequence[Range], seen: dict[str, set[Entry]] | None) -> list[bytes | OSError]:
         connection, prefix = self._connection, f"{self._key}/".lstrip("/")
         results: list[bytes | OSError] = [b""] * len(ranges)
         waiting = ((number, *each) for number, each in enumerate(ranges))
@@ -129,9 +147,12 @@ class Bucket(Location):
 
         async def read() -> None:
             for number, name, offset, size in waiting:
+                if outages:  # Waiting for every further range to use up its time too would be a hang.
+                    results[number] = outages[0]
+                    continue
                 try:
-                    # Waiting for every further range to use up its time too would be a hang.
-                    results[number] = outages[0] if outages else await _range(connection, prefix + name, offset, size)
+                    versions = None if seen is None else seen.setdefault(name, set())
+                    results[number] = await _range(connection, prefix + name, offset, size, versions)
                 except OSError as error:
                     results[number] = error
                     if isinstance(error, OutageError):

@@ -18,10 +18,16 @@ def locate(path: PathLike | Location) -> Location:
     text = os.fspath(path)
     if url := re.fullmatch(r"(s3|gs):/+([^/].*?)/*", text, re.IGNORECASE):  # pathlib leaves one slash of the two
         return Bucket(f"{url[1].lower()}://{re.sub('/+', '/', url[2])}")
+    if url := re.fullmatch(r"hf:/+(.*?)/*", text, re.IGNORECASE):
+        from grain_robot.storage.hub.location import Hub  # It needs this module for its cache.
+
+        return Hub(f"hf://{re.sub('/+', '/', url[1])}")
     if text.startswith("file://"):
         text = urllib.request.url2pathname(text.removeprefix("file://"))
+    elif page := re.match(r"https?://(?:huggingface|hf)\.co/(datasets/[^/]+/[^/?#]+)", text, re.IGNORECASE):
+        raise ConfigError(f"{text} is a web page. Its dataset is hf://{page[1]}.")
     elif re.match(r"[A-Za-z][A-Za-z0-9+]+://", text):
-        raise ConfigError(f"Cannot read {text}: only gs:// and s3:// URLs are supported. Download or mount it.")
+        raise ConfigError(f"Cannot read {text}: only gs://, s3:// and hf:// URLs are supported. Download or mount it.")
     return Local(os.path.abspath(os.path.expanduser(text)))
 
 

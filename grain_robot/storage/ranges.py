@@ -1,8 +1,11 @@
 """Which byte ranges are worth fetching in one request, together with the bytes between them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from grain_robot.storage.location import Range
+
+Joining: TypeAlias = Callable[[Sequence[Range]], Iterator[tuple[Range, list[int]]]]
 
 _MOST_BYTES = 8 << 20  # Past this, a request's delay is small beside its transfer.
 _FREE_GAP = 1024  # Fewer bytes than a request's own headers, such as those between neighbouring records.
@@ -20,6 +23,11 @@ def coalesced(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
             yield whole, numbers
         else:
             yield from _joined(ranges, numbers, lambda size: _FREE_GAP)
+
+
+def touching(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
+    """As `coalesced`, but no byte is fetched that was not asked for."""
+    return _joined(ranges, sorted(range(len(ranges)), key=ranges.__getitem__), lambda size: 0)
 
 
 def _joined(

@@ -166,6 +166,8 @@ class Connection:
                 if self._is_misplaced(error):
                     if await self._found_region(error, region):
                         continue
+                elif isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                    raise
                 elif not self._may_pass(error):
                     raise _as_os_error(error) from error
                 if first_failure is None:  # The time that a long transfer ran well does not count against it.
@@ -267,6 +269,4 @@ def _status(error: Exception) -> int | None:
 
 
 def _as_os_error(error: Exception) -> OSError:
-    if isinstance(error, FileNotFoundError):
-        return FileNotFoundError(_text(error))
-    return error if isinstance(error, OSError) else OSError(_text(error))
+    return (FileNotFoundError if isinstance(error, FileNotFoundError) else OSError)(_text(error))

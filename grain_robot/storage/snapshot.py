@@ -5,6 +5,7 @@ so for those the content alone decides: one that is written again with the same 
 """
 
 import contextlib
+import glob
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,8 @@ from typing import NamedTuple
 import google_crc32c
 
 from grain_robot.errors import DatasetError, describe
+from grain_robot.storage.files import Files, OpenFile
+from grain_robot.storage.location import Location
 
 _MOST_CHECKSUMMED_FILES = 1024
 _MOST_CHECKSUMMED_BYTES = 32 << 20
@@ -41,44 +44,72 @@ def stamp_of(file: int | str) -> Stamp:
     return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
-def path_of(descriptor: int) -> str:
-    """A path to the very file that a descriptor holds, for a library that takes only paths."""
-    return f"/dev/fd/{descriptor}"
+class LocalFile(OpenFile):
+    def __init__(self, snapshot: "Snapshot", path: str, descriptor: int) -> None:
+        self._snapshot, self._path, self.descriptor = snapshot, path, descriptor
+        self.size = snapshot.size(path) or 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.descriptor, size, offset)
+
+    def for_library(self) -> str:
+        return f"/dev/fd/{self.descriptor}"
+
+    def check(self) -> Stamp:
+        return self._snapshot._check(self._path, self.descriptor)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        before = self.check()
+        try:
+            yield
+        finally:  # A change is the likelier cause of any failure in the block.
+            if stamp_of(self.descriptor) != before:
+                raise FileChangedError
+
+    def close(self) -> None:
+        os.close(self.descriptor)
 
 
-class Snapshot:
-    """Any thread may read through it. It keeps no file open."""
-
-    def __init__(self) -> None:
+class Snapshot(Files):
+    def __init__(self, share: float = 1) -> None:
+        """Datasets that are opened together each take a `share` of the time that checksums may cost."""
         self._stamps: dict[str, Stamp] = {}
         self._checksums: dict[str, int] = {}
-        self._bytes_left = _MOST_CHECKSUMMED_BYTES
+        self._bytes_left, self._most_files = share * _MOST_CHECKSUMMED_BYTES, int(share * _MOST_CHECKSUMMED_FILES)
 
     def add(self, paths: Iterable[str]) -> None:
-        """Records those of these files that exist. Add a file before reading anything from it."""
         added = []
         for path in set(paths) - self._stamps.keys():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 self._stamps[path] = stamp = stamp_of(path)
                 added.append((stamp.size, path))
-        for size, path in sorted(added)[: _MOST_CHECKSUMMED_FILES - len(self._checksums)]:
+        for size, path in sorted(added)[: self._most_files - len(self._checksums)]:
             if size > self._bytes_left:
                 break
             self._bytes_left -= size
             try:
-                with self.opened(path) as descriptor:
-                    self._checksums[path] = google_crc32c.value(os.pread(descriptor, size, 0))
+                with self.opened(path) as file:
+                    self._checksums[path] = google_crc32c.value(file.read(0, size))
             except (PermissionError, IsADirectoryError):
                 pass  # These last, so every process skips the same files, and their readers report them.
             except OSError as error:
                 raise DatasetError(f"Cannot read {path}: {describe(error)}.") from error
 
     def size(self, path: str) -> int | None:
-        """None for a file that was not there."""
         return self._stamps[path].size if path in self._stamps else None
 
+    def glob(self, root: Location, pattern: str) -> list[str]:
+        return sorted(glob.glob(pattern, root_dir=root.path))
+
+    def children(self, folder: str) -> tuple[list[str], list[str]]:
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except (FileNotFoundError, NotADirectoryError):
+            return [], []
+        return [each.name for each in entries if each.is_file()], [each.name for each in entries if each.is_dir()]
+
     def digest(self, prefix: str = "") -> str:
-        """Identifies the files whose paths start like this."""
         return self.digest_of(path for path in self._stamps if path.startswith(prefix))
 
     def digest_of(self, paths: Iterable[str]) -> str:
@@ -88,8 +119,7 @@ class Snapshot:
             digest.update(repr((path, stamp.size, self._checksums.get(path, stamp.modified))).encode())
         return digest.hexdigest()[:16]
 
-    def check(self, path: str, descriptor: int) -> Stamp:
-        """Raises FileChangedError unless the open file is the one that was recorded. Returns its stamp now."""
+    def _check(self, path: str, descriptor: int) -> Stamp:
         then, now = self._stamps[path], stamp_of(descriptor)
         if now == then:
             return now
@@ -103,36 +133,18 @@ class Snapshot:
         self._stamps[path] = now
         return now
 
-    def open(self, path: str) -> int:
-        """A descriptor for the caller to close. Read from it only inside `unchanged`."""
+    def open(self, path: str) -> LocalFile:
         if path not in self._stamps:
             raise FileNotFoundError(path)
         try:
-            return os.open(path, os.O_RDONLY)
+            return LocalFile(self, path, os.open(path, os.O_RDONLY))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise FileChangedError("it is missing now, so ") from error
 
-    @contextlib.contextmanager
-    def unchanged(self, path: str, descriptor: int) -> Iterator[None]:
-        """Raises FileChangedError if the file has changed, or changes during the block, even one that fails."""
-        before = self.check(path, descriptor)
-        try:
-            yield
-        finally:
-            if stamp_of(descriptor) != before:
-                raise FileChangedError
-
-    @contextlib.contextmanager
-    def opened(self, path: str) -> Iterator[int]:
-        descriptor = self.open(path)
-        try:
-            with self.unchanged(path, descriptor):
-                yield descriptor
-        finally:
-            os.close(descriptor)
+    def on_disk(self, path: str) -> contextlib.AbstractContextManager[str]:
+        return contextlib.nullcontext(path)
 
     def check_all(self) -> None:
-        """For files that were read by their paths: raises an OSError that names the first one that has changed."""
         for path, then in list(self._stamps.items()):
             try:
                 if stamp_of(path) != then:

@@ -10,6 +10,7 @@ import grain_robot as gr
 from grain_robot.integrations._openpi_loader import resume_point
 from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader
 from tests.integrations.stand_ins import training_config
+from tests.writers.lerobot import write_lerobot
 
 
 def assert_same_stats(found, config, state, actions):
@@ -64,3 +65,23 @@ def test_a_run_whose_only_checkpoint_is_of_step_0_starts_anew_as_in_openpi(tmp_p
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(0, args=ocp.args.JsonSave({}))
     assert resume_point(SimpleNamespace(resume=True, checkpoint_dir=tmp_path), "jax") == (0, None)
+
+
+def test_a_missing_repo_id_is_fetched_into_lerobots_home(hub, data, tmp_path):
+    root = write_lerobot(tmp_path / "cups", [5, 6], "v2.1")
+    hub.push("lab/cups", root, "v2.1")
+    hub.push("lab/cups", data.lerobot, "main", "v3.0")
+    home, video = tmp_path / "hf/lerobot/lab/cups", next(root.rglob("*1.mp4")).relative_to(root)
+    config = training_config(
+        lambda s: {"state": s["action"][0], "actions": s["action"]},
+        repo_id="lab/cups",
+        action_sequence_keys=("action",),
+    )
+    assert compute_norm_stats(config)["state"].count == 11
+    assert (home / video).read_bytes() == (root / video).read_bytes() and not (home / video).is_symlink()
+    hub.requests.clear()
+    compute_norm_stats(config)
+    assert not hub.requests
+    (home / video).unlink()
+    compute_norm_stats(config)
+    assert hub.downloads() == [str(video)]

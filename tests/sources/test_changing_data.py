@@ -16,7 +16,7 @@ from grain_robot.sample_data.arm import arm_episode
 from grain_robot.sample_data.rlds import write_rlds
 from grain_robot.storage import snapshot
 from tests.support import assert_same, having
-from tests.writers import lerobot, minestudio, replay_buffer
+from tests.writers import hdf5, lerobot, minestudio, replay_buffer
 
 TRIALS = int(os.environ.get("FAULT_TRIALS", "6"))
 BATCHES = 12
@@ -58,7 +58,17 @@ def lerobot_2(path, variant):
     return lerobot.write_lerobot(path, LENGTHS[::-1] if variant else LENGTHS, "v2.1")
 
 
+def aloha(path, variant):
+    return hdf5.write_aloha(path, LENGTHS[::-1] if variant else LENGTHS)
+
+
+def demos(path, variant):
+    return hdf5.write_demos(path / "demos.hdf5", LENGTHS[::-1] if variant else LENGTHS).parent
+
+
 KEYS = {
+    aloha: (hdf5.CAMERA, "action"),
+    demos: ("obs/agentview_image", "actions"),
     rlds: RLDS_KEYS,
     store: RLDS_KEYS,
     zarr_folder: ("img", "state", "action"),

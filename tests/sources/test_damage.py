@@ -26,6 +26,8 @@ FILES = [
     ("lerobot", "meta/episodes/chunk-000/file-000.parquet", False),
     ("lerobot", "data/chunk-000/file-001.parquet", False),
     ("lerobot", "videos/observation.images.top/chunk-000/file-000.mp4", False),
+    ("aloha", "episode_1.hdf5", False),
+    ("robomimic", "", False),
 ]
 DAMAGE = {
     "truncated": lambda file: os.truncate(file, file.stat().st_size // 2),
@@ -58,6 +60,9 @@ def test_damage(data, copy, cli, name, file, checksummed, kind):
         assert kind != "pointer" or "Git LFS" in str(error)
         assert cli("validate", root).code == 1
     else:
+        if (name, kind) == ("aloha", "missing"):  # Nothing lists the files, and users delete bad episodes.
+            assert f"has no {file}" in cli("validate", root).out
+            return
         assert kind == "flipped"
         if checksummed:
             assert_same(found, read_all(getattr(data, name)))
@@ -72,7 +77,7 @@ def test_a_parent_or_child_is_pointed_to_the_dataset(data, copy, name):
         assert f"Did you mean {root}" in str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["droid", "store", "pusht", "umi", "minestudio", "lerobot"])
+@pytest.mark.parametrize("name", ["droid", "store", "pusht", "umi", "minestudio", "lerobot", "aloha", "robomimic"])
 def test_a_read_only_dataset_is_read_and_left_untouched(data, copy, name):
     root = copy(getattr(data, name))
     before = listing(root)

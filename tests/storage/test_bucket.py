@@ -27,7 +27,11 @@ def server(data):
         for folder in (data.droid, data.store):
             for file in folder.iterdir():
                 (locate(f"s3://robots/my données/{folder.name}") / file.name).publish(file)
-        locate("s3://robots/buffer.zarr").write(".zgroup", b"{}")
+        for folder in (data.lerobot, data.pusht):
+            for file in filter(os.path.isfile, folder.rglob("*")):
+                (locate("s3://robots/more données") / str(file.relative_to(data.root))).publish(file)
+        locate("s3://robots/aloha").write("episode_0.hdf5", b"")
+        locate("s3://robots/minestudio/image/part-1").write("data.mdb", b"")
         yield proxy
     moto.stop()
 
@@ -47,6 +51,13 @@ def test_the_stream_equals_the_local_one(data, proxy, form, failure_rate):
     assert_same(take(remote, 4), take(local, 4))
     assert iter(gr.make_loader(remote)).get_state() == iter(gr.make_loader(local)).get_state()
     assert bool(proxy.failed) == bool(failure_rate)
+
+
+@pytest.mark.parametrize("name", ["lerobot", "pusht"])
+def test_lerobot_and_zarr_outlast_failed_requests(data, proxy, name):
+    proxy.failure_rate, local = 0.1, getattr(data, name)
+    assert_same_source(gr.open_source(f"s3://robots/more données/{local.name}"), gr.open_source(local))
+    assert proxy.failed
 
 
 def test_a_lasting_failure_names_the_url_and_moves_nothing(data, proxy, monkeypatch):
@@ -108,8 +119,9 @@ def test_tables_are_cached_under_a_cap(proxy, monkeypatch, tmp_path, megabytes, 
 
 
 def test_what_cannot_be_opened_says_why(proxy):
-    with pytest.raises(gr.DatasetError, match="local path or a mount"):
-        gr.open_source("s3://robots/buffer.zarr")
+    for name in ("aloha", "aloha/episode_0.hdf5", "minestudio"):
+        with pytest.raises(gr.DatasetError, match=r"local path or a mount.*convert"):
+            gr.open_source(f"s3://robots/{name}")
     with pytest.raises(gr.DatasetError, match="Did you mean s3://robots/my données/droid"):
         gr.open_source("s3://robots/my données")
     with pytest.raises(gr.DatasetError, match="s3://no-such-bucket/data"):

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from grain_robot.errors import ConfigError, DatasetError, describe
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.opening import is_dataset
+from grain_robot.sources.finding import is_dataset
 from grain_robot.sources.splits import select_split
 from grain_robot.sources.store.manifest import UNFINISHED
 from grain_robot.sources.views import SourceView

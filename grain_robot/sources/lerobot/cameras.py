@@ -1,43 +1,27 @@
-"""A camera's videos, and a bounded pool of open files."""
+"""A camera: which frame of which video each step shows."""
 
-import collections
 import contextlib
 import functools
-import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from grain_robot.codecs import mp4
-from grain_robot.codecs.video import Offer, Video
+from grain_robot.codecs import decoders
+from grain_robot.codecs.video import Offer
+from grain_robot.errors import MALFORMED
 from grain_robot.sources.cache import memory
 from grain_robot.sources.lerobot.meta import Meta
 from grain_robot.sources.lerobot.timeline import Clip, frame_numbers
+from grain_robot.sources.lerobot.videos import Videos
 from grain_robot.sources.rows import groups
-from grain_robot.storage.location import Location
-from grain_robot.storage.snapshot import path_of, stamp_of
+from grain_robot.storage.files import OpenFile, Piece
+from grain_robot.storage.location import Range
 
 # Is told the steps that show a frame, and gets a function that gives its pixels, or None if they cannot be had.
 StepsOffer: TypeAlias = Callable[[list[int], Callable[[], np.ndarray | None]], None]
 
-_MOST_IDLE = 32
 _NO_TIME = np.iinfo(np.int64).min
-
-
-class _OpenVideo(NamedTuple):
-    name: tuple[object, ...]
-    descriptor: int  # Of the very file that the video reads, to see if it changes.
-    video: Video
-
-    def close(self) -> None:
-        self.video.close()
-        os.close(self.descriptor)
-
-
-_lock = threading.Lock()
-_idle: collections.deque[_OpenVideo] = collections.deque()
 
 
 class _Timeline(NamedTuple):
@@ -59,53 +43,15 @@ class Camera:
         self.files = [meta.root / path for path in paths.tolist()]
         self._episodes_in = dict(groups(self.file_of_episode))
         self._token = object()  # Names this camera in caches, without keeping it alive.
-
-    @contextlib.contextmanager
-    def _borrowed(self, file: Location) -> Iterator[_OpenVideo]:
-        snapshot, name = self._meta.snapshot, (file.path, self._token, os.getpid())
-        with _lock:
-            entry = next((each for each in reversed(_idle) if each.name == name), None)
-            if entry:
-                _idle.remove(entry)
-        if entry:
-            try:
-                snapshot.check(file.path, entry.descriptor)
-            except OSError:  # The open file is spoilt, but a good copy may have been moved into its place.
-                entry.close()
-                entry = None
-        entry = entry or self._open(name, file.path)
-        try:
-            with snapshot.unchanged(file.path, entry.descriptor):
-                yield entry
-        except BaseException:
-            entry.close()
-            raise
-        with _lock:
-            _idle.append(entry)
-            oldest = _idle.popleft() if len(_idle) > _MOST_IDLE else None
-        if oldest:
-            oldest.close()
-
-    def _open(self, name: tuple[object, ...], path: str) -> _OpenVideo:
-        descriptor = self._meta.snapshot.open(path)
-        read = functools.partial(_read, descriptor)
-        try:
-            index = memory.get((self._token, path), lambda: self._make_index(path, descriptor))
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return _OpenVideo(name, descriptor, Video(path_of(descriptor), read, index))
-
-    def _make_index(self, path: str, descriptor: int) -> mp4.Index | None:
-        with self._meta.snapshot.unchanged(path, descriptor):
-            return mp4.index_of(functools.partial(_read, descriptor), self._meta.snapshot.size(path) or 0)
+        self._videos = Videos(meta.snapshot)
 
     def describe(self, file: int) -> tuple[tuple[int, int], str]:
-        with self._borrowed(self.files[file]) as entry:
-            return entry.video.container().size, entry.video.container().codec
+        with self._videos.borrowed(self.files[file].path) as entry:
+            return entry.video.describe()
 
     def stored_pixel_format(self, file: int) -> str:
-        with self._borrowed(self.files[file]) as entry:
+        path = self.files[file].path
+        with self._videos.borrowed(path) as entry, entry.file.holding(self._videos.fetched_before(path)):
             return entry.video.container().pixel_format()
 
     def missing_files(self) -> dict[int, str]:
@@ -121,7 +67,7 @@ class Camera:
         return memory.get((self._token, file), functools.partial(self._make_timeline, file))
 
     def _make_timeline(self, file: int) -> _Timeline:
-        with self._borrowed(self.files[file]) as entry:
+        with self._videos.borrowed(self.files[file].path) as entry:
             ticks, tick = entry.video.times()
         episodes = self._episodes_in[file]
         clips = [
@@ -142,8 +88,41 @@ class Camera:
         value = self._meta.episodes[episode].get(f"videos/{self._name}/{side}_timestamp")
         return np.nan if value is None else float(value)
 
+    def is_prepared(self, episode: int) -> bool:
+        file = self.file_of_episode.item(episode)
+        return memory.has((self._token, file)) and self._videos.has_index(self.files[file].path)
+
+    def prepare(self, episode: int) -> None:
+        """Gets all that is needed to find an episode's frames."""
+        file = self.file_of_episode.item(episode)
+        self._timeline(file)
+        self._videos.index(self.files[file].path)
+
+    def fetch(self, steps_in: Mapping[int, Mapping[int, int]]) -> dict[int, list[Piece | OSError]]:
+        """For each episode, the packets that `frames` will read for its steps, from requests made all at once."""
+        ranges: dict[int, list[Range]] = {}
+        for episode, steps in steps_in.items():
+            with contextlib.suppress(OSError, *MALFORMED):  # `frames` meets this again, and reports it.
+                file = self.file_of_episode.item(episode)
+                path, ticks = self.files[file].path, self._timeline(file).ticks[episode]
+                times = sorted({ticks.item(step) for step in steps.values()} - {_NO_TIME})
+                if (index := self._videos.index(path)) is not None:
+                    ranges[episode] = [(path, *span) for span in decoders.spans_for(index, times)]
+        found = iter(self._meta.snapshot.fetch([span for each in ranges.values() for span in each], exactly=True))
+        return {
+            episode: [
+                data if isinstance(data, OSError) else (span[1], data) for span, data in zip(spans, found, strict=False)
+            ]
+            for episode, spans in ranges.items()
+        }
+
     def frames(
-        self, episode: int, steps: dict[int, int], use: Callable[[int, np.ndarray], None], offer: StepsOffer | None
+        self,
+        episode: int,
+        steps: dict[int, int],
+        use: Callable[[int, np.ndarray], None],
+        offer: StepsOffer | None,
+        fetched: list[Piece | OSError],
     ) -> None:
         """Calls `use(place, frame)` for each `steps[place]`. A NoFrameError has the place that it concerns.
 
@@ -158,9 +137,13 @@ class Camera:
         if _NO_TIME in places_at:
             place = places_at[_NO_TIME][0]
             raise NoFrameError(self._why_no_frame(episode, steps[place], timeline), place)
-        wanted = sorted(places_at)
-        with self._borrowed(self.files[file]) as entry:
-            by_time = _by_time(offer, ticks, entry.descriptor) if offer else None
+        wanted, pieces = sorted(places_at), []
+        for each in fetched:
+            if isinstance(each, OSError):
+                raise each
+            pieces.append(each)
+        with self._videos.borrowed(self.files[file].path) as entry, entry.file.holding(pieces):
+            by_time = _by_time(offer, ticks, entry.file) if offer else None
             frames = entry.video.frames_at(wanted, self._pixel_format, by_time)
             for tick in wanted:
                 try:
@@ -205,17 +188,13 @@ class Camera:
         )
 
 
-def _read(descriptor: int, offset: int, size: int) -> bytes:
-    return os.pread(descriptor, size, offset)
-
-
-def _by_time(offer: StepsOffer, ticks: np.ndarray, descriptor: int) -> Offer:
-    stamp = stamp_of(descriptor)
+def _by_time(offer: StepsOffer, ticks: np.ndarray, file: OpenFile) -> Offer:
+    stamp = file.check()
 
     def offer_time(time: int, pixels: Callable[[], np.ndarray | None]) -> None:
         steps = np.flatnonzero(ticks == time).tolist()
         # A change to the file fails the read only at its end, when an offered frame can no longer be taken back.
-        if steps and stamp_of(descriptor) == stamp:
+        if steps and file.check() == stamp:
             offer(steps, pixels)
 
     return offer_time

@@ -14,8 +14,9 @@ from grain_robot import limits
 from grain_robot.errors import DatasetError, abridged
 from grain_robot.sources.lerobot import parquet
 from grain_robot.storage import documents
+from grain_robot.storage.files import Files
 from grain_robot.storage.location import Location
-from grain_robot.storage.snapshot import Snapshot
+from grain_robot.storage.opening import files_at
 
 _log = logging.getLogger("grain_robot")
 _EPISODE_PLACEHOLDERS = ("episode_index", "episode", "episode_id")
@@ -31,18 +32,18 @@ def _number(record: dict[str, Any], key: str, owner: str) -> float:
         ) from error
 
 
-def _episode_rows(files: list[Location]) -> list[dict[str, Any]]:
+def _episode_rows(snapshot: Files, files: list[Location]) -> list[dict[str, Any]]:
     records = []
     for file in files:
-        with documents.parsing(file), parquet.opened(file) as table:
+        with documents.parsing(file), parquet.opened(snapshot, file.path) as table:
             names = [each for each in table.schema_arrow.names if not each.startswith(("stats/", "meta/"))]
-            records += table.read(names, use_threads=False).to_pylist()
+            records += parquet.columns(table, names).to_pylist()
     return records
 
 
 class Meta:
-    def __init__(self, root: Location) -> None:
-        self.root, self.snapshot = root, Snapshot()
+    def __init__(self, root: Location, share: float = 1) -> None:
+        self.root, self.snapshot = root, files_at(root, share)
         self._file = root / "meta/info.json"
         self.snapshot.add([self._file.path])
         self.info = info = documents.read_json(self._file)
@@ -68,10 +69,10 @@ class Meta:
             }
         self.episodes_file = root / ("meta/episodes" if self.v3 else "meta/episodes.jsonl")
         self.tasks_file = root / ("meta/tasks.parquet" if self.v3 else "meta/tasks.jsonl")
-        names = sorted(glob.glob("*/*.parquet", root_dir=self.episodes_file.path))
+        names = self.snapshot.glob(self.episodes_file, "*/*.parquet")
         lists = [self.episodes_file / name for name in names] if self.v3 else [self.episodes_file]
         self.snapshot.add(file.path for file in (*lists, self.tasks_file))
-        records = _episode_rows(lists) if self.v3 else documents.read_json_lines(self.episodes_file)
+        records = _episode_rows(self.snapshot, lists) if self.v3 else documents.read_json_lines(self.episodes_file)
         with documents.parsing(self.episodes_file):
             self.episodes = sorted(records, key=lambda record: int(_number(record, "episode_index", "an episode")))
             self.indices = np.array([int(record["episode_index"]) for record in self.episodes], np.int64)
@@ -101,7 +102,7 @@ class Meta:
                 return {
                     int(row["task_index"]): str(row["task"] or "") for row in documents.read_json_lines(self.tasks_file)
                 }
-            with parquet.opened(self.tasks_file) as file:
+            with parquet.opened(self.snapshot, self.tasks_file.path) as file:
                 table = file.read(use_threads=False).to_pydict()
             texts = table["task" if "task" in table else "__index_level_0__"]
             return dict(zip(map(int, table["task_index"]), (str(text or "") for text in texts), strict=True))
@@ -137,7 +138,7 @@ class Meta:
     def data_files(self) -> list[str]:
         """All the files below the root that fit `data_path`, whether or not an episode names them."""
         pattern = "*".join(map(glob.escape, _PLACEHOLDER.split(self.info["data_path"])[::3]))
-        return sorted(glob.glob(pattern, root_dir=self.root.path))
+        return self.snapshot.glob(self.root, pattern)
 
     def paths(self, camera: str | None = None) -> list[str]:
         """Each episode's data file, or video of one camera, below the root."""

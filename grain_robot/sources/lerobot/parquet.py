@@ -1,35 +1,84 @@
 """Parquet columns as NumPy arrays. Damage raises ValueError or OSError."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from grain_robot.core.field import Field
 from grain_robot.errors import import_extra
-from grain_robot.storage.location import Location
-from grain_robot.storage.snapshot import path_of
+from grain_robot.sources.cache import memory
+from grain_robot.storage.files import Files, OpenFile, Piece
 
 pa = import_extra("pyarrow", "lerobot")
 pq = import_extra("pyarrow.parquet", "lerobot")
 
 _IMAGES_AT_ONCE = 128
+_SMALL_FILE, _LIKELY_FOOTER = 256 << 10, 64 << 10  # bytes
+
+
+class _Table(pq.ParquetFile):  # type: ignore[name-defined]
+    read_ahead: Callable[[list[str]], contextlib.AbstractContextManager[object]]
+
+
+def _pieces(files: Files, path: str, spans: list[tuple[int, int]]) -> list[Piece]:
+    pieces = []
+    for (offset, _), data in zip(spans, files.fetch([(path, *span) for span in spans]), strict=True):
+        if isinstance(data, OSError):
+            raise data
+        pieces.append((offset, data))
+    return pieces
+
+
+def _footer(file: OpenFile) -> list[Piece]:
+    """The end of a file, which says where its columns are, or all of a small file."""
+    start = 0 if file.size <= _SMALL_FILE else file.size - _LIKELY_FOOTER
+    end = file.read(start, file.size - start)
+    first = file.size - 8 - int.from_bytes(end[-8:-4], "little")
+    return [(first, file.read(first, start - first) + end)] if 0 <= first < start else [(start, end)]
+
+
+def _column_spans(table: _Table, names: list[str]) -> list[tuple[int, int]]:
+    metadata = table.metadata
+    numbers = [number for number, path in enumerate(table.reader.column_paths) if path[0] in names]
+    chunks = (metadata.row_group(group).column(each) for group in range(table.num_row_groups) for each in numbers)
+    return [
+        (min(filter(None, [e.dictionary_page_offset, e.data_page_offset])), e.total_compressed_size) for e in chunks
+    ]
 
 
 @contextlib.contextmanager
-def opened(file: Location | int) -> Iterator[Any]:
-    """Opens a file by its location, or by a descriptor."""
+def opened(files: Files, path: str) -> Iterator[Any]:
+    with files.opened(path) as file:
+        footer = (
+            memory.get(("footer", files.digest_of([path])), functools.partial(_footer, file)) if files.is_ranged else []
+        )
+
+        def read_ahead(names: list[str]) -> contextlib.AbstractContextManager[object]:
+            """Arrow would ask for each column of each row group in turn."""
+            spans = _column_spans(table, names) if footer and footer[0][0] else []
+            return file.holding(_pieces(files, path, spans) if spans else [])
+
+        with file.holding(footer), _table_in(file.for_library()) as table:
+            table.read_ahead = read_ahead
+            yield table
+
+
+@contextlib.contextmanager
+def _table_in(file: str | BinaryIO) -> Iterator[_Table]:
     try:
         with (
-            pa.OSFile(path_of(file) if isinstance(file, int) else file.path) as stream,  # A path opens more slowly.
-            pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True) as parquet,
+            pa.OSFile(file) if isinstance(file, str) else pa.PythonFile(file, "r") as stream,  # Faster than a path.
+            _Table(stream, pre_buffer=False, page_checksum_verification=True) as table,
         ):
-            yield parquet
+            yield table
     except (pa.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # Arrow also calls wrong bytes an OSError, without a number.
+        if isinstance(error, OSError) and error.errno:
             raise
+        # Arrow calls wrong bytes an OSError too.
         raise ValueError(f"the parquet file is cut short or damaged ({error})") from error
 
 
@@ -40,7 +89,8 @@ def _require(parquet: Any, names: list[str]) -> None:
 
 def columns(parquet: Any, names: list[str]) -> Any:
     _require(parquet, names)
-    return parquet.read_row_groups(range(parquet.num_row_groups), names, use_threads=False)
+    with parquet.read_ahead(names):
+        return parquet.read_row_groups(range(parquet.num_row_groups), names, use_threads=False)
 
 
 def column(parquet: Any, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,12 @@ def _declared_image(feature: dict[str, Any]) -> Field:
     return Field((height or 1, width or 1, channels if channels in (1, 4) else 3), np.uint8, "image")
 
 
+def _is_size_credible(feature: dict[str, Any], size: tuple[int, ...]) -> bool:
+    """Whether a camera's declared size agrees with what lerobot noted down from its first video."""
+    details = depth.details_of(feature)
+    return min(size) > 4 and (details.get("video.height", size[0]), details.get("video.width", size[1])) == size
+
+
 @dataclasses.dataclass
 class Schema:
     """A field that the first release did not read is `named_only`, so that its batches stay as they were."""
@@ -45,12 +52,20 @@ class Schema:
     codecs: dict[str, str] = dataclasses.field(default_factory=dict)
     messages: dict[str, tuple[str, str | None]] = dataclasses.field(default_factory=dict)  # The column, and the style.
     cameras: dict[str, Camera] = dataclasses.field(default_factory=dict)
+    unseen: set[str] = dataclasses.field(default_factory=set)  # The cameras of which no video has been looked at.
     depth_codes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    def add_columns(self, tables: Tables) -> None:
-        """Takes each column's type and shape from the first data file that opens."""
+    def add_columns(self, tables: Tables, wanted_episode: int) -> None:
+        """Takes each column's type and shape from the first data file that opens.
+
+        Rather than download a file for that alone, it takes one that is here, or that of the wanted episode.
+        """
         errors, candidates = [], [*tables.named_files.tolist(), *range(len(tables.files))]
-        for file in list(dict.fromkeys(filter(tables.exists, candidates)))[:_MOST_FILES_TRIED] or candidates[:1]:
+        present = list(dict.fromkeys(filter(tables.exists, candidates)))
+        here = (file for file in present if not self.meta.snapshot.needs_download(tables.files[file].path))
+        wanted = filter(tables.exists, [tables.named_file_of(wanted_episode)])
+        tried = list(itertools.islice(here, _MOST_FILES_TRIED)) or [*wanted, *present][:_MOST_FILES_TRIED]
+        for file in tried or candidates[:1]:
             try:
                 with documents.parsing(tables.files[file]), tables.opened(file) as table:
                     self._add_table(table, str(tables.files[file]))
@@ -109,7 +124,7 @@ class Schema:
             self.codecs[name] = "tiff"
             self.named_only.add(name)
             return Field(pixels.shape, pixels.dtype, "image")
-        is_deep = images.codec_of(data) == "png" and data[24:26] == b"\x10\x00"  # 16 bits, grey: a depth image
+        is_deep = images.is_deep_png(data)
         channels = 1 if is_deep else _declared_image(feature).shape[2] if feature["shape"] else 3
         self.codecs[name] = images.codec_of(data)
         return Field((*images.declared_size(data), channels), np.uint16 if is_deep else np.uint8, "image")
@@ -137,10 +152,16 @@ class Schema:
             self.absent[name] = field, f"{declared} it has no files, such as {camera.files[0]}."
             return
         size, self.codecs[name], pixels = field.shape[:2], "video", depth.PIXEL_FORMAT
-        with contextlib.suppress(ValueError):  # Damage is reported to those who read the camera.
-            size, codec = camera.describe(present[0])
-            self.codecs[name] = f"{codec} video"
-            pixels = camera.stored_pixel_format(present[0]) if is_depth else pixels
+        example = next((each for each in present if not meta.snapshot.needs_download(camera.files[each].path)), None)
+        if example is None and not _is_size_credible(feature, size):
+            example = present[0]
+        if example is None:
+            self.unseen.add(name)
+        else:
+            with contextlib.suppress(ValueError):  # Damage is reported to those who read the camera.
+                size, codec = camera.describe(example)
+                self.codecs[name] = f"{codec} video"
+                pixels = camera.stored_pixel_format(example) if is_depth else pixels
         if pixels != depth.PIXEL_FORMAT:
             self._leave_out(name, field, f"{declared} its depth is stored as {pixels}, not {depth.PIXEL_FORMAT}.")
             return

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import glob
 
 import numpy as np
 
@@ -20,9 +19,9 @@ _PLACES = ("index", "episode_index", "frame_index")
 def score_names(meta: Meta) -> list[str]:
     """`scores/<file>/<column>`, for the files that open. One whose name starts with a dot is unfinished."""
     names: list[str] = []
-    for file in sorted(glob.glob("scores/*.parquet", root_dir=meta.root.path)):
-        with contextlib.suppress(OSError, ValueError):
-            columns = ParquetTable((meta.root / file).path).names
+    for file in meta.snapshot.glob(meta.root, "scores/*.parquet"):
+        with contextlib.suppress(OSError, ValueError), meta.snapshot.on_disk((meta.root / file).path) as path:
+            columns = ParquetTable(path).names
             names += [f"{file.removesuffix('.parquet')}/{column}" for column in columns if column not in _PLACES]
     return names
 
@@ -35,9 +34,9 @@ def score_field(meta: Meta, name: str) -> SideField | None:
     if folder != "scores" or stem.startswith(".") or column in _PLACES or file.size() is None:
         return None
     starts, every = starts_of(meta.lengths), np.ones(len(meta.lengths), bool)
-    with documents.parsing(file):
+    with documents.parsing(file), meta.snapshot.on_disk(file.path) as path:
         labels = join_file(
-            file.path, joining.Episodes(["episode_index"], [meta.indices.tolist()], meta.lengths, every), np.nan
+            path, joining.Episodes(["episode_index"], [meta.indices.tolist()], meta.lengths, every), np.nan
         )
         if column not in labels:
             return None

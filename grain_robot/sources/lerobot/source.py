@@ -29,21 +29,24 @@ from grain_robot.sources.rows import block_of, expand, groups, starts_of
 from grain_robot.sources.side_fields import SideField
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
+from grain_robot.storage.requests import is_outage
 
 _log = logging.getLogger("grain_robot")
 
 
 class LeRobotSource(DecodingSource):
-    def __init__(self, root: Location, is_quiet: bool = False) -> None:
-        self._root, self._meta = root, Meta(root)
+    def __init__(self, root: Location, is_quiet: bool = False, share: float = 1, wanted_episode: int = 0) -> None:
+        """`share` is that of a `Snapshot`. `wanted_episode` is one whose files will be needed anyway."""
+        self._root, self._meta, self._share = root, Meta(root, share), share
+        self._files = self._meta.snapshot
         self._tables, self._schema = Tables(self._meta), Schema(self._meta)
         self._stills = Stills(self._tables)
         lost, schema = self._tables.lost_episodes(), self._schema
-        schema.add_columns(self._tables)
+        schema.add_columns(self._tables, wanted_episode)
         super().__init__({}, self._meta.lengths, self._meta.fps, str(root))
         self._block_rows = self._starts[self._tables.block_episodes]
         self._columns = {
-            name: BlockColumn(field, self._block_rows, functools.partial(self._block, name))
+            name: BlockColumn(field, self._block_rows, functools.partial(self._block, name), waits=self._files.waits)
             for name, field in schema.fields.items()
             if field.kind != "image"
         }
@@ -62,6 +65,7 @@ class LeRobotSource(DecodingSource):
         absent = {name: each for name, each in schema.absent.items() if name not in self._fields}
         self._set_info(
             format="LeRobot",
+            remote=self._files.is_ranged,
             splits={name: [episodes] for name, episodes in self._meta.splits().items()},
             videos=frozenset(videos),
             absent=absent,
@@ -83,7 +87,7 @@ class LeRobotSource(DecodingSource):
         return self._meta.snapshot.digest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (str(self._root), self._identity, LeRobotSource, self._root, True)
+        return reopen, (str(self._root), self._identity, LeRobotSource, self._root, True, self._share)
 
     @contextlib.contextmanager
     def _reading(self, file: Location, name: str, row: int) -> Iterator[None]:
@@ -173,27 +177,41 @@ class LeRobotSource(DecodingSource):
         camera, keeper = self._schema.cameras[name], sink.keeper
         # In a shuffled batch nearly every row has an episode of its own, and NumPy is slow for so small a group.
         episodes = block_of(self._starts, rows)
-        steps, places_in = (rows - self._starts[episodes]).tolist(), collections.defaultdict(list)
-        for place, episode in enumerate(episodes.tolist()):
-            places_in[episode].append(place)
+        steps_in: dict[int, dict[int, int]] = collections.defaultdict(dict)  # by episode, and by place in the batch
+        for place, (episode, step) in enumerate(
+            zip(episodes.tolist(), (rows - self._starts[episodes]).tolist(), strict=True)
+        ):
+            steps_in[episode][place] = step
 
         def use(place: int, frame: np.ndarray) -> None:
+            if name in self._schema.unseen and frame.shape[:2] != self._fields[name].shape[:2]:
+                raise OSError(
+                    f"its frames are {frame.shape[:2]}, unlike in meta/info.json. Open the dataset again: now that a "
+                    "video has been fetched, the size is taken from that"
+                )
             sink.put(place, self._frame_values(name, frame))
 
-        def work(episode: int) -> None:
-            places = places_in[episode]
-            offer = None if keeper is None else functools.partial(self._offer, keeper, name, episode)
+        def naming_errors(work: Callable[[int], object], episode: int) -> None:
             try:
-                camera.frames(episode, {place: steps[place] for place in places}, use, offer)
+                work(episode)
             except (OSError, *MALFORMED) as error:
-                self._episode_timestamps(np.array([episode]))  # If its rows are at fault, this says so.
+                if not is_outage(error):
+                    self._episode_timestamps(np.array([episode]))  # If its rows are at fault, this says so.
                 file = camera.files[camera.file_of_episode[episode]]
-                row = rows[error.place if isinstance(error, NoFrameError) else places[0]]
+                row = rows[error.place if isinstance(error, NoFrameError) else min(steps_in[episode])]
                 raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
-            if episode in self._tables.miscounted:
-                self._refuse_miscounted(name, rows[places])
 
-        threads.for_each(work, sorted(places_in))
+        def decode(episode: int) -> None:
+            offer = None if keeper is None else functools.partial(self._offer, keeper, name, episode)
+            camera.frames(episode, steps_in[episode], use, offer, fetched.get(episode, []))
+            if episode in self._tables.miscounted:
+                self._refuse_miscounted(name, rows[list(steps_in[episode])])
+
+        if self._files.waits:  # A network's delay is hidden only if all requests are out at once.
+            unprepared = [episode for episode in sorted(steps_in) if not camera.is_prepared(episode)]
+            threads.for_each(functools.partial(naming_errors, camera.prepare), unprepared, waits=True)
+        fetched = camera.fetch(steps_in) if self._files.is_ranged else {}
+        threads.for_each(functools.partial(naming_errors, decode), sorted(steps_in))
 
     def _frame_values(self, name: str, frame: np.ndarray) -> np.ndarray:
         codes = self._schema.depth_codes.get(name)

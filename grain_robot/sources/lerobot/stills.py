@@ -4,36 +4,15 @@ A row group is kept in the memory cache. One that the cache has lost, or has no 
 for nearly every image. So at its second reading it is copied to a temporary file, which can give a single image.
 """
 
-import contextlib
-import os
-import shutil
-import tempfile
-import threading
-import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from grain_robot.errors import ConfigError
 from grain_robot.sources.cache import memory
 from grain_robot.sources.lerobot import parquet
 from grain_robot.sources.lerobot.tables import Tables
 from grain_robot.sources.rows import starts_of
-from grain_robot.sources.store import disk_cache
-from grain_robot.storage.paths import cache_folder
-
-_lock = threading.Lock()
-_copies: "weakref.WeakSet[_Copies]" = weakref.WeakSet()
-
-
-class _Copies:
-    """A file without a name in the cache folder, which therefore goes when its process does. All sources share it."""
-
-    def __init__(self, folder: str) -> None:
-        self.process, self.size = os.getpid(), 0
-        self.descriptor, path = tempfile.mkstemp(dir=folder)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False  # Threads may still be reading at exit.
-        os.unlink(path)
+from grain_robot.sources.spill import spill
 
 
 class Stills:
@@ -43,7 +22,6 @@ class Stills:
         self._tables, self._token = tables, object()
         self._read_before: set[tuple[str, int, int]] = set()
         self._copied: dict[tuple[str, int, int], Callable[[int], bytes | None]] = {}
-        self._copies: _Copies | None = None
 
     def group_starts(self, file: int) -> np.ndarray:
         def load() -> np.ndarray:
@@ -59,9 +37,8 @@ class Stills:
         def load() -> list[bytes | None]:
             with self._tables.opened(file) as table:
                 cells = parquet.image_files(table, name, group)
-            if key in self._read_before:
-                with contextlib.suppress(OSError, ConfigError):  # Without a copy, reading is only slower.
-                    self._copy(key, cells)
+            if key in self._read_before and (copy := spill(cells)):  # Without a copy, reading is only slower.
+                self._copied[key] = copy
             self._read_before.add(key)
             return cells
 
@@ -73,27 +50,3 @@ class Stills:
                         return cells.__getitem__
                     memory.forget((self._token, key))
         return self._copied[key]
-
-    def _copy(self, key: tuple[str, int, int], cells: list[bytes | None]) -> None:
-        starts, folder = starts_of([len(cell or b"") for cell in cells]), cache_folder().path
-        missing, size = {row for row, cell in enumerate(cells) if cell is None}, int(starts[-1])
-        os.makedirs(folder, exist_ok=True)
-        with _lock:
-            # As the free space shrinks while the copies grow, they take at most half of it.
-            if sum(each.size for each in _copies) + size > min(disk_cache.cap(), shutil.disk_usage(folder).free):
-                return
-            if self._copies is None or self._copies.process != os.getpid():  # A fork must not write into its parent's.
-                self._copies = next((each for each in _copies if each.process == os.getpid()), None) or _Copies(folder)
-                _copies.add(self._copies)
-            copies = self._copies
-            starts += copies.size
-            copies.size += size
-        for cell, start in zip(cells, starts.tolist(), strict=False):
-            if cell and os.pwrite(copies.descriptor, cell, start) < len(cell):
-                return
-
-        def cell_at(row: int) -> bytes | None:
-            start, stop = starts[row : row + 2].tolist()
-            return None if row in missing else os.pread(copies.descriptor, stop - start, start)
-
-        self._copied[key] = cell_at

@@ -52,13 +52,14 @@ class Tables:
         self.miscounted: dict[int, str] = {}  # by episode, once its block has been looked at
         self._was_read: dict[_Request, np.ndarray] = {}  # by file
 
+    def named_file_of(self, episode: int) -> int:
+        return int(self.named_files[block_of(self.block_episodes[:-1], np.array(episode))])
+
     def exists(self, file: int) -> bool:
         return self._meta.snapshot.size(self.files[file].path) is not None
 
-    @contextlib.contextmanager
-    def opened(self, file: int) -> Iterator[Any]:
-        with self._meta.snapshot.opened(self.files[file].path) as descriptor, parquet.opened(descriptor) as table:
-            yield table
+    def opened(self, file: int) -> contextlib.AbstractContextManager[Any]:
+        return parquet.opened(self._meta.snapshot, self.files[file].path)
 
     def values(self, file: int, name: str, field: Field) -> np.ndarray:
         """A whole column of a file."""

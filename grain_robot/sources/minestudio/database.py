@@ -6,10 +6,10 @@ the process. The file is a B+ tree of pages, and a lookup needs only one page fo
 
 import bisect
 import contextlib
-import os
 import struct
 from collections.abc import Callable, Iterator
 
+from grain_robot.storage.files import OpenFile
 from grain_robot.storage.location import Location
 from grain_robot.storage.snapshot import Snapshot
 
@@ -32,13 +32,13 @@ class LookupFailed(ValueError):
 @contextlib.contextmanager
 def reading(file: Location, snapshot: Snapshot) -> Iterator[Callable[[str], bytes]]:
     """Gives a function from a key to its value. Damage and missing keys raise ValueError."""
-    with snapshot.opened(file.path) as descriptor:
-        yield _Tree(descriptor, snapshot.size(file.path) or 0).get
+    with snapshot.opened(file.path) as opened:
+        yield _Tree(opened).get
 
 
 class _Tree:
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor, self._size = descriptor, size
+    def __init__(self, file: OpenFile) -> None:
+        self._file, size = file, file.size
         first = self._read(0, max(_HEADER_SIZES.values()) + _META.size)
         self._header = first.find(_MAGIC)
         version = int.from_bytes(first[self._header + 4 : self._header + 8], "little")
@@ -55,7 +55,7 @@ class _Tree:
             raise ValueError(f"the file is cut short: it has {size} of {needed} bytes")
 
     def _read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._descriptor, size, offset) if offset + size <= self._size else b""
+        data = self._file.read(offset, size) if offset + size <= self._file.size else b""
         if len(data) < size:
             raise ValueError("the file is cut short or damaged")
         return data

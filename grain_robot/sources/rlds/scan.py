@@ -33,6 +33,7 @@ class RldsScan:
         self.fps: float | None = None
         self.videos: set[str] = set()
         self.dimension_names: Mapping[str, Sequence[str]] = {}
+        self.subsets: Mapping[str, np.ndarray] = {}
         self.named_only: frozenset[str] = frozenset()
         self.leaves, self.unsupported = read_features(root / "features.json")
         for reason in () if is_quiet else self.unsupported.values():

@@ -38,6 +38,7 @@ class Column:
     field: Field
     encoding: str
     stored: np.dtype  # The type of the numbers on disk, which is narrower where that loses nothing.
+    is_bgr: bool = False  # Its image files are decoded as OpenCV does it.
 
     @property
     def cell(self) -> tuple[np.dtype, tuple[int, ...]]:
@@ -54,11 +55,17 @@ class Column:
 
     def to_json(self) -> dict[str, Any]:
         field = {"kind": self.field.kind, "shape": list(self.field.shape), "dtype": self.field.dtype.name}
-        return {**field, "encoding": self.encoding, "stored": self.stored.name}
+        return {
+            **field,
+            "encoding": self.encoding,
+            "stored": self.stored.name,
+            **({"bgr": True} if self.is_bgr else {}),
+        }
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Column":
-        return cls(Field(entry["shape"], entry["dtype"], entry["kind"]), entry["encoding"], np.dtype(entry["stored"]))
+        field = Field(entry["shape"], entry["dtype"], entry["kind"])
+        return cls(field, entry["encoding"], np.dtype(entry["stored"]), entry.get("bgr", False))
 
 
 def table_column(field: Field, stored: np.dtype | None = None) -> Column:
@@ -71,7 +78,10 @@ def write_manifest(folder: Location, content: dict[str, Any]) -> None:
     """It is version 1 unless it holds something that a reader of version 1 would get wrong."""
     encodings = {column["encoding"] for column in content["fields"].values()}
     is_newer = (
-        "named_only" in content or "file" in content["tables"] or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
+        {"named_only", "subsets"}.intersection(content)
+        or "file" in content["tables"]
+        or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
+        or any("bgr" in column for column in content["fields"].values())
     )
     content = {"format": _FORMAT, "version": 2 if is_newer else 1, **content}
     folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())

@@ -69,6 +69,8 @@ class StoreSource(DecodingSource):
         splits: dict[str, list[np.ndarray]] = {}
         for number, shard in enumerate(self._shards):
             splits.setdefault(shard["split"], []).append(np.arange(*self._shard_starts[number : number + 2]))
+        if "subsets" in manifest:
+            splits = {name: [np.array(each, np.int64)] for name, each in manifest["subsets"].items()} | splits
         self._set_info(
             format="ArrayRecord store",
             remote=root.remote,
@@ -130,7 +132,8 @@ class StoreSource(DecodingSource):
     def _codec(self, name: str) -> str | None:
         encoding = self._columns[name].encoding
         if encoding == "image" and len(self):
-            return images.codec_of(self._records(name, np.zeros(1, np.int64))[0])
+            codec = images.codec_of(self._records(name, np.zeros(1, np.int64))[0])
+            return codec + images.IN_BGR if self._columns[name].is_bgr else codec
         return "zlib" if encoding == "zlib" else None
 
     def _cells(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -158,7 +161,7 @@ class StoreSource(DecodingSource):
             offsets, sizes = records.file_ranges(offsets, sizes)
         files = self._files[block_of(self._shard_rows, rows)]
         ranges = list(zip(files.tolist(), offsets.tolist(), sizes.tolist(), strict=True))
-        crcs = cells["crc"].tolist()
+        crcs, is_bgr = cells["crc"].tolist(), self._columns[name].is_bgr
         # A bucket hides its latency only if all requests are out at once. A disk is read while the bytes are hot.
         fetched = self._fetch(ranges, rows) if self._root.remote else None
 
@@ -180,7 +183,7 @@ class StoreSource(DecodingSource):
                         record = checked(i, self._fetch(ranges[i : i + 1], rows[i : i + 1])[0])
                     if isinstance(record, Exception):
                         raise record
-                    use(i, record)
+                    use(i, images.Bgr(record) if is_bgr else record)
                 except (OSError, ValueError) as error:
                     self._forget(rows[i])
                     file = ranges[i][0]

@@ -13,6 +13,7 @@ import zarr
 
 from grain_robot import arguments, limits
 from grain_robot.errors import describe
+from grain_robot.sources.cache import memory
 from grain_robot.sources.zarr.chunks import ChunkDecoder, Sharding, UnsupportedError, named
 from grain_robot.sources.zarr.files import ARRAY_DOCUMENTS, Files
 
@@ -69,7 +70,7 @@ def _check_supported(document: dict[str, Any]) -> None:
 
 class Array:
     def __init__(self, files: Files, key: str, document: dict[str, Any]) -> None:
-        self._files, self.key = files, key
+        self._files, self.key, self._token = files, key, object()
         _check_supported(document)
         # Zarr interprets the metadata, but never sees the codecs: it would load any that the dataset names.
         plain: dict[str, Any]
@@ -134,15 +135,15 @@ class Array:
     def chunk_bytes(self, tile: tuple[int, ...]) -> bytes | None:
         """None for a chunk that its shard says was never written. Raises FileNotFoundError if there is no file."""
         file = self.file_of(tile)
-        sharding = self._sharding
-        data = (
-            self._files.read(file, sharding.index_offset, sharding.index_size) if sharding else self._files.read(file)
-        )
-        if data is None:
+        if not self._files.has(file):
             raise FileNotFoundError(file)
-        if not sharding:
-            return data
-        span = sharding.span(data, tuple(each % count for each, count in zip(tile, sharding.counts, strict=True)))
+        if not (sharding := self._sharding):
+            return self._files.read(file)
+        index = memory.get(
+            (self._token, file),
+            lambda: sharding.index(self._files.read(file, sharding.index_offset, sharding.index_size)),
+        )
+        span = sharding.span(index, tuple(each % count for each, count in zip(tile, sharding.counts, strict=True)))
         return span and self._files.read(file, *span)
 
     def block(self, block: int, must_exist: bool) -> np.ndarray:

@@ -61,9 +61,12 @@ class Sharding:
         self.index_size = 16 * math.prod(self.counts) + 4 * len(self._index.names)
         self.index_offset = 0 if settings.get("index_location") == "start" else -self.index_size
 
-    def span(self, index: bytes, place: tuple[int, ...]) -> tuple[int, int] | None:
+    def index(self, data: bytes | None) -> np.ndarray:
+        return self._index.decode(data)
+
+    def span(self, index: np.ndarray, place: tuple[int, ...]) -> tuple[int, int] | None:
         """An inner chunk's offset and size, or None if it was never written."""
-        offset, size = self._index.decode(index)[place].tolist()
+        offset, size = index[place].tolist()
         return None if offset == _NOT_WRITTEN else (offset, size)
 
     def decode(self, data: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The files of a Zarr store, in a folder or a zip, as they were at opening. No file stays open."""
 
-import os
 import re
 import struct
 import zipfile
@@ -13,16 +12,21 @@ import numpy as np
 from grain_robot import limits
 from grain_robot.errors import DatasetError
 from grain_robot.storage import documents
+from grain_robot.storage import files as storage
+from grain_robot.storage.files import OpenFile
 from grain_robot.storage.location import Location
-from grain_robot.storage.snapshot import Snapshot, path_of
+from grain_robot.storage.opening import files_at
 
 ARRAY_DOCUMENTS = (".zarray", "zarr.json")
 _FOREIGN = (".", "@", "__")  # The folders of other programs start like this.
 _ZARR_FILE = re.compile(r"\.zarray|\.zgroup|zarr\.json|c|(c\.)?[\d.]+")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LIKELY_EXTRA = 128  # bytes; for the folder before a member's name, and for its dates
 
 
 class Files(Protocol):
+    waits: bool  # A read waits for a network.
+
     def read(self, key: str, offset: int = 0, size: int | None = None) -> bytes | None:
         """None where there is no such file. A negative offset counts from the end."""
 
@@ -35,13 +39,14 @@ class Files(Protocol):
 
 
 def open_files(root: Location) -> Files:
-    return _Folder(root) if os.path.isdir(root.path) else _Zip(root)
+    snapshot = files_at(root)
+    return (_Folder if any(snapshot.children(root.path)) else _Zip)(root, snapshot)
 
 
-def _read(descriptor: int, offset: int, size: int) -> bytes:
+def _read(file: OpenFile, offset: int, size: int) -> bytes:
     if size > limits.RECORD_BYTES:
         raise ValueError(f"it has {size} bytes, over the limit of {limits.RECORD_BYTES}")
-    return os.pread(descriptor, size, offset)
+    return file.read(offset, size)
 
 
 def _span(total: int, offset: int, size: int | None) -> tuple[int, int]:
@@ -50,8 +55,8 @@ def _span(total: int, offset: int, size: int | None) -> tuple[int, int]:
 
 
 class _Folder:
-    def __init__(self, root: Location) -> None:
-        self._root, self._snapshot = root, Snapshot()
+    def __init__(self, root: Location, snapshot: storage.Files) -> None:
+        self._root, self._snapshot, self.waits = root, snapshot, snapshot.waits
         self._folders: dict[str, list[str]] = {}
         self._snapshot.add([path for group in ("data", "meta") for path in self._walk(group, 0)])
 
@@ -59,12 +64,9 @@ class _Folder:
         """The files that Zarr reads below a key. What other programs leave there is passed over."""
         if depth > 2 * limits.NESTING:  # A chunk's path may have a folder for each axis.
             raise DatasetError(f"{self._root / key} is nested over the limit of {limits.NESTING} levels.")
-        try:
-            entries = sorted(os.scandir(f"{self._root}/{key}"), key=lambda entry: entry.name)
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        self._folders[key] = [each.name for each in entries if each.is_dir() and not each.name.startswith(_FOREIGN)]
-        yield from (each.path for each in entries if each.is_file() and _ZARR_FILE.fullmatch(each.name))
+        files, folders = self._snapshot.children(f"{self._root}/{key}")
+        self._folders[key] = [name for name in folders if not name.startswith(_FOREIGN)]
+        yield from (f"{self._root}/{key}/{name}" for name in files if _ZARR_FILE.fullmatch(name))
         for name in self._folders[key]:
             yield from self._walk(f"{key}/{name}", depth + 1)
 
@@ -73,8 +75,8 @@ class _Folder:
         total = self._snapshot.size(path)
         if total is None:
             return None
-        with self._snapshot.opened(path) as descriptor:
-            return _read(descriptor, *_span(total, offset, size))
+        with self._snapshot.opened(path) as file:
+            return _read(file, *_span(total, offset, size))
 
     def has(self, key: str) -> bool:
         return self._snapshot.size(f"{self._root}/{key}") is not None
@@ -87,12 +89,12 @@ class _Folder:
 
 
 class _Zip:
-    def __init__(self, root: Location) -> None:
-        self._path, self._snapshot = root.path, Snapshot()
+    def __init__(self, root: Location, snapshot: storage.Files) -> None:
+        self._path, self._snapshot, self.waits = root.path, snapshot, snapshot.waits
         self._snapshot.add([root.path])
-        with documents.parsing(root), self._snapshot.opened(root.path) as descriptor:
+        with documents.parsing(root), self._snapshot.opened(root.path) as file:
             try:
-                with zipfile.ZipFile(path_of(descriptor)) as archive:
+                with zipfile.ZipFile(file.for_library()) as archive:
                     members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
             except (zipfile.BadZipFile, NotImplementedError) as error:
                 raise ValueError(f"the zip is cut short or damaged ({error})") from error
@@ -111,20 +113,24 @@ class _Zip:
     def read(self, key: str, offset: int = 0, size: int | None = None) -> bytes | None:
         if key not in self._numbers:
             return None
-        with self._snapshot.opened(self._path) as descriptor:
-            return self._member(descriptor, key, offset, size)
+        with self._snapshot.opened(self._path) as file:
+            return self._member(file, key, offset, size)
 
-    def _member(self, descriptor: int, key: str, offset: int, size: int | None) -> bytes:
+    def _member(self, file: OpenFile, key: str, offset: int, size: int | None) -> bytes:
         header, stored, total, crc, method = self._members[self._numbers[key]].tolist()
-        fields = _read(descriptor, header, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
-        magic, name_size, extra_size = _LOCAL_HEADER.unpack(fields)
+        start, count = _span(total, offset, size)
+        is_part = method == zipfile.ZIP_STORED and count < total
+        # A member follows a header of unknown length. In a bucket, guessing that length saves a request.
+        ahead = len(key) + _LIKELY_EXTRA + stored if self.waits and not is_part else 0
+        first = _read(file, header, _LOCAL_HEADER.size + ahead)
+        magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(first.ljust(_LOCAL_HEADER.size))
         if magic != b"PK\x03\x04" or method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("the zip member is damaged, or compressed with something other than deflate")
         base = header + _LOCAL_HEADER.size + name_size + extra_size
-        start, count = _span(total, offset, size)
-        if method == zipfile.ZIP_STORED and count < total:
-            return _read(descriptor, base + start, count)
-        data = _read(descriptor, base, stored)
+        if is_part:
+            return _read(file, base + start, count)
+        with file.holding([(header, first)]):
+            data = _read(file, base, stored)
         if method == zipfile.ZIP_DEFLATED:
             try:
                 data = zlib.decompressobj(-15).decompress(data, min(total, limits.RECORD_BYTES) + 1)

@@ -53,14 +53,14 @@ class ZarrSource(DecodingSource):
             {name: self._field_of(array) for name, array in self._arrays.items()}, lengths, None, str(root)
         )
         absent = {name: (Field((), np.int64), reason) for name, reason in self._unsupported.items()}
-        self._set_info(format="Zarr", absent=absent, unsupported=frozenset(absent))
+        self._set_info(format="Zarr", remote=self._files.waits, absent=absent, unsupported=frozenset(absent))
         self._warned: set[str] = set()
         self._columns = {}
         for name, array in self._arrays.items():
             if not (self._fields[name].kind == "image" and array.has_frame_files):
                 starts = np.minimum(np.arange(0, len(self) + array.chunks[0], array.chunks[0]), len(self))
                 load, content = functools.partial(self._block, name), functools.partial(self._content, array.key)
-                self._columns[name] = BlockColumn(self._fields[name], starts, load, content)
+                self._columns[name] = BlockColumn(self._fields[name], starts, load, content, self._files.waits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen, (str(self._root), self._identity, ZarrSource, self._root, self._fills)
@@ -214,22 +214,36 @@ class ZarrSource(DecodingSource):
     def _each_file(
         self, name: str, rows: np.ndarray, use: Callable[[int, bytes], None], fill: Callable[[int], None]
     ) -> None:
-        array = self._arrays[name]
+        array, numbers = self._arrays[name], rows.tolist()
+        fetched: dict[int, bytes | None] = {}
+
+        def naming_errors(step: Callable[[int], None], i: int) -> None:
+            try:
+                step(i)
+            except (OSError, ValueError) as error:
+                file = self._root / array.file_of((numbers[i], 0, 0, 0))
+                raise access.damaged_row(self, file, error, name, rows[i], documents.explain(file, error)) from error
+
+        def fetch(i: int) -> None:
+            if self._files.has(array.file_of((numbers[i], 0, 0, 0))):
+                fetched[i] = array.chunk_bytes((numbers[i], 0, 0, 0))
+            elif self._fills:
+                fetched[i] = None
+            else:
+                raise missing_chunk()
+
+        def decode(i: int) -> None:
+            if i not in fetched:
+                fetch(i)
+            data = fetched.pop(i)
+            fill(i) if data is None else use(i, data)
 
         def work(piece: slice) -> None:
-            for i, row in enumerate(rows[piece].tolist(), piece.start):
-                try:
-                    if self._files.has(array.file_of((row, 0, 0, 0))):
-                        data = array.chunk_bytes((row, 0, 0, 0))
-                    elif self._fills:
-                        data = None
-                    else:
-                        raise missing_chunk()
-                    fill(i) if data is None else use(i, data)
-                except (OSError, ValueError) as error:
-                    file = self._root / array.file_of((row, 0, 0, 0))
-                    raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
+            for i in range(piece.start, piece.stop):
+                naming_errors(decode, i)
 
+        if self._files.waits:  # A network's delay is hidden only if many requests are out at once.
+            threads.for_each(functools.partial(naming_errors, fetch), range(len(rows)), waits=True)
         threads.for_each(work, threads.pieces(len(rows), 8))
 
     def _codec(self, name: str) -> str | None:

@@ -1,0 +1,109 @@
+"""Reads an array's rows from the file's bytes, because h5py decodes under one lock for the whole process."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+
+from grain_robot import limits
+from grain_robot.sources.hdf5.objects import h5py
+from grain_robot.storage.files import OpenFile
+
+_DEFLATE, _SHUFFLE, _LZF = 1, 2, 32000
+_MOST_CHUNKS = 1 << 24
+_UNWRITTEN = "it was never written, so the recording was probably cut off"
+
+
+def filters_of(array: Any) -> list[int]:
+    settings = array.get_create_plist()
+    return [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+
+
+def chunk_shape(array: Any) -> tuple[int, ...] | None:
+    settings = array.get_create_plist()
+    return settings.get_chunk() if settings.get_layout() == h5py.h5d.CHUNKED else None
+
+
+class Layout(NamedTuple):
+    """Where an array's bytes are. Its method raises ValueError on damage."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int = 0  # Of an array that is stored in one piece.
+    chunk: tuple[int, ...] = ()
+    chunks: np.ndarray | None = None  # For each chunk: its offset, its size, and a bit for each filter that it skips.
+    filters: tuple[int, ...] = ()
+
+    def rows(self, file: OpenFile, start: int, stop: int) -> np.ndarray:
+        """The result may be read-only."""
+        shape = (stop - start, *self.shape[1:])
+        if self.chunks is None:
+            row = math.prod(shape[1:]) * self.dtype.itemsize
+            return np.frombuffer(_read(file, self.offset + start * row, shape[0] * row), self.dtype).reshape(shape)
+        if shape == self.chunk and not start % shape[0]:
+            return self._decoded(file, *self.chunks[start // shape[0]].ravel().tolist())
+        out, height = np.empty(shape, self.dtype), self.chunk[0]
+        sides = zip(self.shape[1:], self.chunk[1:], strict=True)
+        tiles = list(
+            itertools.product(*([slice(at, at + side) for at in range(0, size, side)] for size, side in sides))
+        )
+        for block in range(start // height, -(-stop // height)):
+            first = max(start, block * height)
+            band = out[first - start : (block + 1) * height - start]
+            for tile, place in zip(tiles, self.chunks[block].reshape(-1, 3).tolist(), strict=True):
+                part = band[:, *tile]
+                part[...] = self._decoded(file, *place)[first - block * height :][tuple(map(slice, part.shape))]
+        return out
+
+    def _decoded(self, file: OpenFile, offset: int, size: int, skipped: int) -> np.ndarray:
+        if not size:
+            raise ValueError(_UNWRITTEN)
+        data: Any = _read(file, offset, size)
+        whole = math.prod(self.chunk) * self.dtype.itemsize
+        try:
+            for number, kind in reversed(list(enumerate(self.filters))):
+                if skipped >> number & 1:
+                    continue
+                if kind == _SHUFFLE:
+                    data = np.frombuffer(data, np.uint8).reshape(self.dtype.itemsize, -1).T.tobytes()
+                else:
+                    data = (imagecodecs.deflate_decode if kind == _DEFLATE else imagecodecs.lzf_decode)(data, out=whole)
+            return np.frombuffer(data, self.dtype).reshape(self.chunk)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"a chunk is damaged ({error})") from error
+
+
+def _read(file: OpenFile, offset: int, size: int) -> bytes:
+    if not 0 <= offset <= file.size - size:
+        raise ValueError("the file is cut short or damaged")
+    return file.read(offset, size)
+
+
+def layout_of(array: Any) -> Layout | None:
+    """None for an array that only HDF5 itself can read."""
+    dtype, filters, chunk = array.dtype, filters_of(array), chunk_shape(array)
+    is_plain = dtype.kind in "SV" or (not dtype.hasobject and array.get_type() == h5py.h5t.py_create(dtype))
+    # Versions of HDF5 disagree on whether a chunk's offset counts a block of the user's own at the file's start.
+    has_user_block = h5py.h5i.get_file_id(array).get_create_plist().get_userblock()
+    if not is_plain or has_user_block or not {_DEFLATE, _SHUFFLE, _LZF}.issuperset(filters):
+        return None
+    if chunk is None:
+        if not array.get_storage_size():
+            raise ValueError(_UNWRITTEN)
+        return None if array.get_offset() is None else Layout(array.shape, dtype, array.get_offset())
+    counts = [-(-size // side) for size, side in zip(array.shape, chunk, strict=True)]
+    if math.prod(counts) > _MOST_CHUNKS or math.prod(chunk) * dtype.itemsize > limits.RECORD_BYTES:
+        raise ValueError(f"it is over the limit of {_MOST_CHUNKS} chunks, or of {limits.RECORD_BYTES} bytes in one")
+    stored: list[Any] = []
+    array.chunk_iter(stored.append)
+    chunks = np.zeros((*counts, 3), np.int64)
+    if stored:
+        places = np.array([each.chunk_offset for each in stored], np.int64) // chunk
+        chunks[tuple(places.T)] = [(each.byte_offset, each.size, each.filter_mask) for each in stored]
+    return Layout(array.shape, dtype, 0, chunk, chunks, tuple(filters))
+
+
+def rows_through_h5py(array: Any, start: int, stop: int) -> np.ndarray:
+    return h5py.Dataset(array, readonly=True)[start:stop]

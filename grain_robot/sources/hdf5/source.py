@@ -1,0 +1,202 @@
+"""The source over HDF5 files."""
+
+import collections
+import contextlib
+import functools
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.codecs import images
+from grain_robot.core.field import Field, empty_rows, step_bytes
+from grain_robot.errors import MALFORMED
+from grain_robot.sources import access
+from grain_robot.sources.base import DecodingSource
+from grain_robot.sources.cache import BlockColumn, memory
+from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.hdf5 import layout, names, objects
+from grain_robot.sources.hdf5.catalog import Catalog
+from grain_robot.sources.hdf5.episodes import image_file
+from grain_robot.sources.reopening import reopen
+from grain_robot.sources.rows import block_of, groups
+from grain_robot.storage import documents
+from grain_robot.storage.files import OpenFile
+from grain_robot.storage.location import Location
+from grain_robot.storage.snapshot import Snapshot
+
+_SMALL_STEP = 4096  # bytes; a field of smaller steps is read an episode at a time
+_ROWS_A_TASK = 8
+
+
+class Hdf5Source(DecodingSource):
+    def __init__(self, root: Location, share: float = 1, catalog: Catalog | None = None) -> None:
+        """`share` is that of a `Snapshot`. A copy in another process gets the `catalog`."""
+        files = catalog.files if catalog else names.files_in(root)
+        self._root, self._share, self._snapshot, self._token = root, share, Snapshot(share), object()
+        self._snapshot.add(file.path for file in files)
+        self._identity = self._snapshot.digest()
+        self._catalog = catalog = catalog or Catalog(files, self._snapshot)
+        fields = {name: column.field for name, column in catalog.columns.items()}
+        super().__init__(fields, catalog.lengths, catalog.fps, str(root))
+        self._set_info(
+            format=names.FORMAT,
+            splits={name: [episodes] for name, episodes in catalog.splits.items()},
+            lost=catalog.lost,
+            absent={name: (Field((), np.int64), reason) for name, reason in catalog.absent.items()},
+            unsupported=frozenset(catalog.absent),
+        )
+        self._columns: dict[str, BlockColumn] = {}
+        for name, column in catalog.columns.items():
+            if column.field.kind != "image" and step_bytes(column.field) <= _SMALL_STEP:
+                starts, load = self._starts, functools.partial(self._episode_values, name)
+            elif column.chunk_rows.max() > 1 and not column.is_encoded.any():
+                spans = zip(self._starts, self._starts[1:], column.chunk_rows, strict=False)
+                starts = np.concatenate([*(np.arange(*span) for span in spans), [len(self)]])
+                load = functools.partial(self._block, name, starts)
+            else:
+                continue
+            self._columns[name] = BlockColumn(column.field, starts, load, functools.partial(self._frame_stamp, name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (str(self._root), self._identity, Hdf5Source, self._root, self._share, self._catalog)
+
+    def _frame_stamp(self, field: str) -> str:
+        return f"{self._identity}/{field}"
+
+    def _file(self, episode: int) -> Location:
+        return self._catalog.files[self._catalog.file_of[episode]]
+
+    @contextlib.contextmanager
+    def _reading(self, episode: int, name: str, row: Callable[[], int]) -> Iterator[OpenFile]:
+        """`row` tells which one is being read when something fails."""
+        file = self._file(episode)
+        try:
+            with self._snapshot.opened(file.path) as opened:
+                yield opened
+        except (OSError, *MALFORMED) as error:
+            raise access.damaged_row(self, file, error, name, row(), documents.explain(file, error)) from error
+
+    @contextlib.contextmanager
+    def _array(self, file: OpenFile, episode: int, name: str) -> Iterator[Any]:
+        with objects.opened(file) as root:
+            yield objects.find(root, f"{self._catalog.groups[episode]}/{name}")
+
+    def _episode_values(self, name: str, episode: int, row: int) -> np.ndarray:
+        with self._reading(episode, name, lambda: row) as file, self._array(file, episode, name) as array:
+            return objects.values_of(array).astype(self._fields[name].dtype, copy=False)
+
+    def _stored_rows(self, file: OpenFile, episode: int, name: str, start: int, stop: int) -> np.ndarray:
+        def find() -> layout.Layout | None:
+            with file.unchanged(), self._array(file, episode, name) as array:
+                return layout.layout_of(array)
+
+        if (where := memory.get((self._token, episode, name), find)) is not None:
+            return where.rows(file, start, stop)
+        with self._array(file, episode, name) as array:
+            return layout.rows_through_h5py(array, start, stop)
+
+    def _block(self, name: str, starts: np.ndarray, block: int, row: int) -> np.ndarray:
+        episode = int(block_of(self._starts, starts[block]))
+        start, stop = (starts[block : block + 2] - self._starts[episode]).tolist()
+        with self._reading(episode, name, lambda: row) as file:
+            return self._stored_rows(file, episode, name, start, stop).astype(self._fields[name].dtype, copy=False)
+
+    def _each_row(self, name: str, rows: np.ndarray, use: Callable[[int, Any], None]) -> None:
+        """Calls `use(i, value)` with each row's array, or its image file."""
+        is_encoded, episodes = self._catalog.columns[name].is_encoded, block_of(self._starts, rows)
+        steps, places_in = (rows - self._starts[episodes]).tolist(), collections.defaultdict(list)
+        for place, episode in enumerate(episodes.tolist()):
+            places_in[episode].append(place)
+
+        def work(task: tuple[int, list[int]]) -> None:
+            episode, places = task
+            as_file, i = images.Bgr if self._is_bgr(episode, name) else bytes, places[0]
+            with self._reading(episode, name, lambda: rows[i]) as file:
+                for i in places:
+                    value = self._stored_rows(file, episode, name, steps[i], steps[i] + 1)
+                    use(i, as_file(image_file(value)) if is_encoded[episode] else value[0])
+
+        pieces = (
+            (e, each[piece]) for e, each in places_in.items() for piece in threads.pieces(len(each), _ROWS_A_TASK)
+        )
+        threads.for_each(work, pieces)
+
+    def _is_bgr(self, episode: int, name: str) -> bool:
+        """ALOHA's recorder hands its frames to OpenCV, and ACT's loader takes them back from OpenCV as they were."""
+        return not self._catalog.groups[episode] and self._fields[name].shape[-1:] == (3,)
+
+    def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        if name in self._columns:
+            return self._columns[name].read(rows)
+        out = empty_rows(self._fields[name], len(rows))
+        self._each_row(name, rows, out.__setitem__)
+        return out
+
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        def use(i: int, value: Any) -> None:
+            sink.decode(i, value) if isinstance(value, bytes) else sink.put(i, value.astype(dtype, copy=False))
+
+        dtype = self._fields[field].dtype
+        self._columns[field].frames(rows, sink) if field in self._columns else self._each_row(field, rows, use)
+
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        if not self._catalog.columns[field].is_encoded[block_of(self._starts, rows)].all():
+            return None
+        found = [b""] * len(rows)
+
+        def keep(i: int, data: bytes) -> None:
+            images.require_whole(data)  # Conversion keeps these bytes without decoding them.
+            found[i] = data
+
+        self._each_row(field, rows, keep)
+        return found
+
+    def _codec(self, name: str) -> str | None:
+        column = self._catalog.columns[name]
+        is_bgr = column.is_encoded.any() and not any(self._catalog.groups) and self._is_bgr(0, name)
+        return column.codec and f"{column.codec}{images.IN_BGR if is_bgr else ''}"
+
+    def _check(self, episode: int) -> list[str]:
+        return self._catalog.notes if episode == 0 else []
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        return next(self._metadata(np.array([self._episode_number(episode)])))
+
+    def metadata_column(self, key: str) -> list[Any]:
+        return [each.get(key) for each in self._metadata(np.arange(len(self._lengths)))]
+
+    def _metadata(self, episodes: np.ndarray) -> Iterator[dict[str, Any]]:
+        """An episode's own attributes come before those of `data`, and those before the file's."""
+        for number, where in groups(self._catalog.file_of[episodes]):
+            file, chosen = self._catalog.files[number], episodes[where].tolist()
+            own = [self._catalog.groups[episode] for episode in chosen]
+            found = [
+                {"file": file.name, "name": group.removeprefix("data/") or pathlib.Path(file.name).stem}
+                for group in own
+            ]
+            if chosen[0] not in self._catalog.lost:
+                with (
+                    documents.parsing(file),
+                    self._snapshot.opened(file.path) as opened,
+                    objects.opened(opened) as root,
+                ):
+                    shared = objects.attributes_of(root) | (
+                        objects.attributes_of(objects.find(root, "data")) if own[0] else {}
+                    )
+                    for each, group in zip(found, own, strict=True):
+                        each.update(self._stored_metadata(objects.find(root, group), shared))
+            yield from found
+
+    def _stored_metadata(self, group: Any, shared: dict[str, Any]) -> dict[str, Any]:
+        found = shared | objects.attributes_of(group)
+        for name in self._catalog.constants:
+            if (array := objects.find(group, name)) is not None:
+                found[name] = objects.values_of(array)
+        # LIBERO and RoboCasa keep the instruction inside JSON.
+        for attribute, key in (("problem_info", "language_instruction"), ("ep_meta", "lang")):
+            if isinstance(text := objects.in_json(found.get(attribute), key), str):
+                found.setdefault("language_instruction", text)
+        return found

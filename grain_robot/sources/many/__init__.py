@@ -1,0 +1,1 @@
+"""Several datasets of one robot, opened as one."""

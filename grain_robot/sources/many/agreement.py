@@ -1,0 +1,78 @@
+"""What datasets must have in common to be opened as one."""
+
+import collections
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot.core.field import Field
+from grain_robot.errors import DatasetError, abridged
+from grain_robot.sources import access
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.hdf5 import names as hdf5
+
+_log = logging.getLogger("grain_robot")
+
+
+def _difference(members: Sequence[EpisodeSource], value_of: Callable[[EpisodeSource], Any]) -> str | None:
+    """Each value, with the datasets that have it. None if there is only one."""
+    having = collections.defaultdict(list)
+    for member in members:
+        having[value_of(member)].append(access.name_of(member))
+    found = (f"{'absent' if value is None else value} in {abridged(names, 2)}" for value, names in having.items())
+    return " but ".join(found) if len(having) > 1 else None
+
+
+def _is_optional(member: EpisodeSource, name: str) -> bool:
+    info = access.info_of(member)
+    return name in info.named_only or (info.format == hdf5.FORMAT and hdf5.is_simulator_state(name))
+
+
+def agreed(members: Sequence[EpisodeSource]) -> tuple[dict[str, Field], dict[str, str], float | None]:
+    """The fields, the reason for each that is left out, and the frame rate."""
+    fields, left_out, problems = {}, {}, []
+    for name in sorted({name for member in members for name in member.fields}):
+        difference = _difference(members, lambda member: member.fields.get(name))  # noqa: B023
+        if difference is None:
+            fields[name] = members[0].fields[name]
+        elif all(_is_optional(member, name) for member in members if name in member.fields):
+            left_out[name] = f"{name!r} is {difference}."
+        else:
+            problems.append(f"{name!r} is {difference}")
+    timed = [member for member in members if member.fps is not None]
+    if difference := _difference(timed, lambda member: f"{member.fps:g}"):
+        problems.append(f"the frame rate is {difference}")
+    if problems:
+        more = f"; and {len(problems) - 12} more" if len(problems) > 12 else ""
+        raise DatasetError(
+            f"These datasets cannot be opened as one: {'; '.join(problems[:12])}{more}. To keep only the fields that "
+            "agree, list gr.sources.SourceView(source, fields=[...]) for each. To train on different robots together, "
+            "use gr.configs.mix."
+        )
+    return fields, left_out, members[0].fps if len(timed) == len(members) else None
+
+
+def dimension_names(members: Sequence[EpisodeSource], fields: Sequence[str]) -> dict[str, Sequence[str]]:
+    """Those on which all agree. Other names may mean that the joints are in another order."""
+    found = {}
+    for field in fields:
+        named = [member for member in members if field in access.info_of(member).dimension_names]
+        if difference := _difference(named, lambda member: tuple(access.info_of(member).dimension_names[field])):  # noqa: B023
+            _log.warning("The dimensions of %r are %s. Check that they mean the same.", field, difference)
+        elif len(named) == len(members):
+            found[field] = access.info_of(named[0]).dimension_names[field]
+    return found
+
+
+def joined_splits(members: Sequence[EpisodeSource], firsts: np.ndarray) -> dict[str, list[np.ndarray]]:
+    """A split has the episodes of every dataset that has it. `firsts` are the datasets' first episodes."""
+    parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    for member, first in zip(members, firsts.tolist(), strict=False):
+        for name, shards in access.info_of(member).splits.items():
+            parts[name] += [shard + first for shard in shards]
+    if "train" in parts and (others := [each for each in members if "train" not in access.info_of(each).splits]):
+        _log.warning("The split 'train' has no episode of %s.", abridged(map(access.name_of, others)))
+    splits = {name: [np.concatenate([np.zeros(0, np.int64), *shards])] for name, shards in parts.items()}
+    return splits | {"all": [np.arange(firsts[-1])]} if "all" in splits else splits

@@ -1,0 +1,186 @@
+"""The source over several datasets, one after another."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.core.field import Field, empty_rows, step_bytes
+from grain_robot.errors import ConfigError, DamagedRowError, abridged
+from grain_robot.sources import access
+from grain_robot.sources.base import DecodingSource, EpisodeSource
+from grain_robot.sources.cache import memory
+from grain_robot.sources.frames import FrameSink, Keeper
+from grain_robot.sources.many import agreement
+from grain_robot.sources.many.column import JoinedColumn
+from grain_robot.sources.rows import block_of, groups, starts_of
+from grain_robot.sources.side_fields import SideField
+from grain_robot.storage import documents
+from grain_robot.storage.location import Location
+
+_FEWEST_FOR_A_COLUMN = 4  # datasets
+_SMALL_STEP = 4096  # bytes
+_ROWS_IN_A_BLOCK = 1 << 14
+
+
+class ManySource(DecodingSource):
+    def __init__(self, members: Sequence[EpisodeSource], waits: bool = False) -> None:
+        """`waits` says that a dataset may have to download what it reads."""
+        self._members = members
+        infos = [access.info_of(member) for member in members]
+        self._waits = waits or any(info.remote for info in infos)
+        fields, left_out, fps = agreement.agreed(members)
+        lengths = np.concatenate([member.episode_lengths for member in members])
+        super().__init__(fields, lengths, fps, abridged((info.name for info in infos), 1))
+        self._first_episodes = starts_of([len(member.episode_lengths) for member in members])
+        self._first_rows = self._starts[self._first_episodes]
+        self._is_built_in = all(isinstance(member, DecodingSource) for member in members)
+        self._columns: dict[str, JoinedColumn] = {}
+        absent = {name: each for info in infos for name, each in info.absent.items()}
+        absent |= {name: (Field((), np.int64), reason) for name, reason in left_out.items()}
+        self._set_info(
+            format=" and ".join(dict.fromkeys(info.format for info in infos)),
+            remote=any(info.remote for info in infos),
+            splits=agreement.joined_splits(members, self._first_episodes),
+            videos=frozenset.intersection(*(frozenset(info.videos) for info in infos)),
+            absent=absent,
+            lost=self._renumbered([info.lost for info in infos]),
+            left_out={f"{info.name}: {name}": why for info in infos for name, why in info.left_out.items()},
+            unsupported=frozenset(left_out).union(*(info.unsupported for info in infos)),
+            named_only=frozenset(fields).intersection(name for info in infos for name in info.named_only),
+            missing={name: self._renumbered([info.missing.get(name, {}) for info in infos]) for name in fields},
+            dimension_names=agreement.dimension_names(members, list(fields)),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_columns": {}, "_side_fields": {}}
+
+    def _renumbered(self, by_member: Sequence[Mapping[int, str]]) -> dict[int, str]:
+        firsts = zip(self._first_episodes.tolist(), by_member, strict=False)
+        return {first + episode: reason for first, each in firsts for episode, reason in each.items()}
+
+    def _each_member(self, rows: np.ndarray, work: Callable[[int, np.ndarray, np.ndarray], None]) -> None:
+        """Calls `work(member, where, its_rows)`. An error gets the numbers that its row has here."""
+
+        def run(task: tuple[int, np.ndarray]) -> None:
+            number, where = task
+            try:
+                work(number, where, own_rows[where])
+            except DamagedRowError as error:
+                row = error.row + self._first_rows[number]
+                raise access.damaged_row(self, error.file, error, error.field, row, error.reason) from error.__cause__
+
+        numbers = block_of(self._first_rows, rows)
+        own_rows = rows - self._first_rows[numbers]
+        threads.for_each(run, groups(numbers), self.source_info.remote)
+
+    def _from_members(self, name: str, field: Field, rows: np.ndarray) -> np.ndarray:
+        out = empty_rows(field, len(rows))
+        self._each_member(rows, lambda n, where, own: out.__setitem__(where, access.read(self._members[n], name, own)))
+        return out
+
+    def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        field = self._fields[name]
+        read = functools.partial(self._from_members, name, field)
+        is_small = field.kind in ("array", "text") and step_bytes(field) <= _SMALL_STEP
+        if not is_small or not self._is_built_in or len(self._members) < _FEWEST_FOR_A_COLUMN:
+            return read(rows)
+        if name not in self._columns:
+            with memory.loading((self, name)):
+                if name not in self._columns:
+                    self._columns[name] = JoinedColumn(field, self._block_starts(), read, self._waits)
+        return self._columns[name].read(rows)
+
+    def _block_starts(self) -> np.ndarray:
+        """Over a network, nothing is read of an episode that is not used."""
+        if self._waits:
+            return self._starts
+        regular = self._starts[block_of(self._starts, np.arange(0, len(self), _ROWS_IN_A_BLOCK))]
+        return np.union1d(self._first_rows, regular)
+
+    def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
+        def work(number: int, where: np.ndarray, own_rows: np.ndarray) -> None:
+            keeper = sink.keeper and _ShiftedKeeper(sink.keeper, int(self._first_rows[number]))
+            access.read_frames(self._members[number], field, own_rows, sink.part(where.tolist(), keeper))
+
+        self._each_member(rows, work)
+
+    def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
+        found = np.full(len(rows), None)
+
+        def work(number: int, where: np.ndarray, own_rows: np.ndarray) -> None:
+            for place, data in zip(
+                where, access.read_encoded(self._members[number], field, own_rows) or (), strict=False
+            ):
+                found[place] = data
+
+        self._each_member(rows, work)
+        return None if any(each is None for each in found) else found.tolist()
+
+    def _member_of(self, episode: int) -> tuple[int, int]:
+        episode = self._episode_number(episode)
+        number = int(block_of(self._first_episodes, np.array(episode)))
+        return number, episode - int(self._first_episodes[number])
+
+    def _origin(self, number: int) -> dict[str, Any]:
+        return {"dataset": access.name_of(self._members[number]), "dataset_index": number}
+
+    def episode_metadata(self, episode: int) -> dict[str, Any]:
+        number, own = self._member_of(episode)
+        return self._members[number].episode_metadata(own) | self._origin(number)
+
+    def _all_metadata(self, episode: int) -> dict[str, Any]:
+        number, own = self._member_of(episode)
+        return self._members[number]._all_metadata(own) | self._origin(number)
+
+    def metadata_column(self, key: str) -> list[Any]:
+        if key in self._origin(0):
+            return [self._origin(n)[key] for n, member in enumerate(self._members) for _ in member.episode_lengths]
+        return [value for member in self._members for value in access.metadata_column(member, key)]
+
+    def _side_field(self, name: str) -> SideField | None:
+        """Metadata, or what every dataset has beside its fields, such as LeRobot's scores."""
+        if own := super()._side_field(name):
+            return own
+        with contextlib.suppress(ConfigError):
+            fields = {access.declared_field(member, name) for member in self._members}
+            if len(fields) == 1:
+                field = fields.pop()
+                return SideField(field, functools.partial(self._from_members, name, field))
+        return None
+
+    def _side_names(self) -> list[str]:
+        return list(dict.fromkeys([*super()._side_names(), *self._members[0]._side_names()]))
+
+    def _codec(self, name: str) -> str | None:
+        codecs = {access.codec_of(member, name) for member in self._members}
+        return codecs.pop() if len(codecs) == 1 else None
+
+    def _check(self, episode: int) -> list[str]:
+        number, own = self._member_of(episode)
+        return self._members[number]._check(own)
+
+    def _as_stored(self, field: str, rows: np.ndarray) -> Any:
+        return (self, rows) if self._is_built_in else None
+
+    def _locations(self) -> Sequence[Location]:
+        return [root for each in self._members if isinstance(each, DecodingSource) for root in each._locations()]
+
+    def _frame_stamp(self, field: str) -> str:
+        return documents.digest(
+            [each._frame_stamp(field) for each in self._members if isinstance(each, DecodingSource)]
+        )
+
+
+class _ShiftedKeeper:
+    def __init__(self, keeper: Keeper, first_row: int) -> None:
+        self._keeper, self._first_row = keeper, first_row
+
+    def wants(self, row: int) -> bool:
+        return self._keeper.wants(self._first_row + row)
+
+    def keep(self, row: int, frame: np.ndarray) -> None:
+        self._keeper.keep(self._first_row + row, frame)

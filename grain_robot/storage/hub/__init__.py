@@ -1,0 +1,1 @@
+"""Datasets on the Hugging Face Hub, and the copies of them that are already on this machine."""

@@ -1,0 +1,145 @@
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import threading
+
+import huggingface_hub
+import pytest
+
+import grain_robot as gr
+from tests.hub import refusal
+from tests.servers import Reply
+from tests.support import assert_same, assert_same_source, edit_json, everything, having, take, wait_until
+from tests.writers.lerobot import VIDEO, write_lerobot
+
+URL = "hf://datasets/lab/cups"
+
+
+def test_only_what_is_used_is_fetched(hub, tmp_path):
+    root = write_lerobot(tmp_path / "cups", [4, 5, 6, 7], "v2.1")
+    hub.push("lab/cups", root, "v2.1")
+    numbers = {"fields": ["action"], "episodes": [3, 2]}
+    assert_same(everything(gr.configs.lerobot(URL, **numbers)), everything(gr.configs.lerobot(root, **numbers)))
+    meta = ["meta/episodes.jsonl", "meta/info.json", "meta/tasks.jsonl"]
+    assert hub.downloads() == [f"data/chunk-001/episode_00000{e}.parquet" for e in (2, 3)] + meta
+    assert_same(*(everything(gr.configs.lerobot(path, episodes=[3])) for path in (URL, root)))
+    assert hub.downloads() == [f"videos/chunk-001/{VIDEO}/episode_000003.mp4"]
+
+
+@pytest.mark.parametrize("name", ["lerobot", "store", "droid", "pusht", "aloha", "robomimic", "umi", "minestudio"])
+def test_every_format_in_a_folder_of_a_repository(hub, data, name):
+    local = getattr(data, name)
+    hub.push("lab/cups", local, below=f"sets/{local.name}{'/' * local.is_dir()}")
+    source = gr.open_source(f"{URL}/sets/{local.name}/")
+    assert_same_source(pickle.loads(pickle.dumps(source)), gr.open_source(local))
+
+
+def test_a_run_and_its_workers_stay_with_one_commit(hub, data, tmp_path):
+    commit = hub.push("lab/cups", data.lerobot, "v3.0")
+    hub.push("lab/cups", write_lerobot(tmp_path / "newer", [3, 3]), "main")
+    loader = gr.make_loader(having(gr.configs.lerobot(URL), num_workers=1))
+    hub.push("lab/cups", tmp_path / "newer", "v3.0")
+    with iter(loader) as it:
+        assert_same(next(it), take(gr.configs.lerobot(data.lerobot), 1))
+    assert [len(gr.open_source(URL + revision)) for revision in ("", "@main", f"@{commit}")] == [6, 6, 63]
+
+
+@pytest.mark.parametrize("how", ["HF_HUB_OFFLINE", "no answer"])
+def test_what_was_fetched_works_offline(hub, data, monkeypatch, tmp_path, how):
+    hub.push("lab/cups", data.lerobot, "v3.0")
+    config = gr.configs.lerobot(URL, episodes=[0, 1])
+    expected = take(config, 2)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1") if how == "HF_HUB_OFFLINE" else hub.refuse_connections()
+    hub.requests.clear()
+    assert_same(take(config, 2), expected)
+    if how == "HF_HUB_OFFLINE":
+        with pytest.raises(gr.DatasetError, match=r"file-002.parquet.*HF_HUB_OFFLINE"):
+            gr.open_source(URL).episode(4)
+        assert not hub.requests
+    with pytest.raises(gr.DatasetError, match=r"lab/other.*(HF_HUB_OFFLINE|cannot be reached)"):
+        gr.open_source("hf://datasets/lab/other")
+
+
+@pytest.mark.parametrize("place", ["cache_dir=hub", "cache_dir=lerobot/hub", "local_dir=lerobot/lab/cups", "recorded"])
+def test_what_other_tools_fetched_is_found(hub, data, tmp_path, monkeypatch, place):
+    commit = hub.push("lab/cups", data.lerobot, "v3.0")
+    if place == "recorded":
+        shutil.copytree(data.lerobot, tmp_path / "hf/lerobot/lab/cups")
+    else:
+        where = {place.partition("=")[0]: tmp_path / "hf" / place.partition("=")[2], "endpoint": hub.endpoint}
+        for name in hub.commits[commit]:
+            huggingface_hub.hf_hub_download("lab/cups", name, repo_type="dataset", revision="v3.0", **where)
+    hub.requests.clear()
+    assert_same_source(gr.open_source("lab/cups"), gr.open_source(data.lerobot))
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        assert_same_source(gr.open_source(URL), gr.open_source(data.lerobot))
+    assert not hub.requests
+    assert_same_source(gr.open_source(URL), gr.open_source(data.lerobot))
+    assert not hub.downloads()
+
+
+def test_a_recording_that_differs_from_the_hub_is_not_taken_for_it(hub, data, tmp_path):
+    hub.push("lab/cups", data.lerobot)
+    info = shutil.copytree(data.lerobot, tmp_path / "hf/lerobot/lab/cups") / "meta/info.json"
+    info.write_text(info.read_text().replace('"fps": 10', '"fps": 20'))
+    assert (gr.open_source(URL).fps, gr.open_source("lab/cups").fps) == (10, 20)
+
+
+def test_a_bare_name_asks_nobody_and_is_told_the_url(hub, data, cli):
+    hub.push("lab/cups", data.lerobot)
+    assert f"open {URL}" in cli("inspect", "lab/cups").err and not hub.requests
+
+
+def test_a_misdeclared_camera_is_never_read_wrongly(hub, data, copy):
+    root = copy(data.lerobot)
+    edit_json(root / "meta/info.json", lambda info: info["features"][VIDEO].update(shape=[480, 640, 3]))
+    hub.push("lab/cups", root)
+    with pytest.raises(gr.DatasetError, match="Open the dataset again"):
+        gr.open_source(URL).episode(0)
+    assert_same_source(gr.open_source(URL), gr.open_source(root))
+
+
+def test_a_killed_download_goes_on_with_the_files_that_are_left(hub, data):
+    hub.push("lab/cups", data.aloha)
+    stalled, released = threading.Event(), threading.Event()
+
+    def stall(request, reply):
+        if request.method == "GET" and request.path.endswith("episode_1.hdf5"):
+            stalled.set()
+            released.wait(60)
+
+    hub.tamper, snapshots = stall, os.environ["HF_HOME"] + "/hub/datasets--lab--cups/snapshots"
+    with subprocess.Popen([sys.executable, "-c", f"import grain_robot as gr; gr.open_source({URL!r})"]) as process:
+        wait_until(lambda: stalled.is_set() and sum(len(files) for _, _, files in os.walk(snapshots)) == 2)
+        process.kill()
+    released.set()
+    hub.requests.clear()
+    assert_same_source(gr.open_source(URL), gr.open_source(data.aloha))
+    assert hub.downloads() == ["episode_1.hdf5"]
+
+
+LIMIT = Reply(429, b"", (("RateLimit", '"resolvers";r=0;t=250'),))
+
+
+@pytest.mark.parametrize(
+    ("url", "part", "reply", "message"),
+    [
+        ("hf://datasets/lab/nothing", "", None, r"lab/nothing is not found.*hf auth login"),
+        (f"{URL}@v9", "", None, "no such revision"),
+        (URL, "resolve", refusal(403, "GatedRepo"), r"is gated.*Accept its terms"),
+        (URL, "api", LIMIT, r"rate limit.*Wait"),
+        (URL, "resolve", LIMIT, r"rate limit.*Wait"),
+        (f"{URL}/videos", "", None, r"not a dataset.*Did you mean hf://datasets/lab/cups@"),
+        ("hf://lab/cups", "", None, "hf://datasets/owner/name"),
+        (f"{URL}@../../x", "", None, "hf://datasets/owner/name"),
+        ("https://huggingface.co/datasets/lab/cups/tree/main", "", None, f"is {URL}"),
+    ],
+)
+def test_refusals_name_the_cause_and_the_way_out(hub, data, url, part, reply, message):
+    hub.push("lab/cups", data.lerobot)
+    hub.tamper = lambda request, _: reply if part in request.path else None
+    with pytest.raises(gr.Error, match=message):
+        gr.open_source(url)
