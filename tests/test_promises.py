@@ -30,6 +30,7 @@ PUBLIC = {
     ".configs": "chunks concat custom diffusion_policy droid from_dataset lerobot minestudio minestudio_events mix "
     "open_x open_x_mix register_open_x rewind umi umi_steps",
     ".integrations.openpi": "compute_norm_stats create_data_loader save_state",
+    ".integrations.torch": "make_loader",
     ".recipes": "Anchors Balanced Chunk Computed Exclude Filter Grow KeySpec Mask Plan Reader Recipe Sampler "
     "StepsToEnd Weighted anchors future_step mix",
     ".sources": "DamagedRowError EpisodeSource Field SourceInfo SourceView register_modality",

@@ -1,7 +1,7 @@
 """`make_loader` and `make_dataset`."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grain
@@ -34,7 +34,11 @@ def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, h
         for batch in gr.make_loader(config, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))):
             state = train_step(state, batch)
     """
-    return Loader(config, sharding, host_index, host_count)
+    if sharding is None:
+        return Loader(config, lambda size: HostPlacement(size, host_index, host_count))
+    if (host_index, host_count) != (0, 1):
+        raise ConfigError("Give a sharding or host_index and host_count, not both: the sharding decides the slots.")
+    return Loader(config, lambda size: DevicePlacement(size, sharding))
 
 
 def make_dataset(config: ConfigDict) -> Chain:
@@ -50,13 +54,11 @@ def make_dataset(config: ConfigDict) -> Chain:
 
 
 class Loader(grain.IterDataset):
-    def __init__(self, config: ConfigDict, sharding: Any, host_index: int, host_count: int) -> None:
+    def __init__(self, config: ConfigDict, placement: Callable[[int], HostPlacement | DevicePlacement]) -> None:
+        """`placement` gets the batch size."""
         super().__init__()
-        if sharding is not None and (host_index, host_count) != (0, 1):
-            raise ConfigError("Give a sharding or host_index and host_count, not both: the sharding decides the slots.")
         stream, size = Stream(make_dataset(config)._node), batch_size_of(config)
-        placement = HostPlacement(size, host_index, host_count) if sharding is None else DevicePlacement(size, sharding)
-        self._producer = BatchProducer(config, stream, size, placement)
+        self._producer = BatchProducer(config, stream, size, placement(size))
 
     @property
     def num_batches(self) -> int | None:

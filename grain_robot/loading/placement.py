@@ -17,13 +17,14 @@ _log = logging.getLogger("grain_robot")
 class HostPlacement:
     """NumPy batches: host `i` of `n` gets the `i`-th run of slots."""
 
-    def __init__(self, batch_size: int, host_index: int, host_count: int) -> None:
-        size, rest = divmod(batch_size, arguments.integer("host_count", host_count, 1))
+    def __init__(
+        self, batch_size: int, index: int, count: int, names: tuple[str, str] = ("host_index", "host_count")
+    ) -> None:
+        """`names` are what the user calls the index and the count."""
+        size, rest = divmod(batch_size, arguments.integer(names[1], count, 1))
         if rest:
-            raise ConfigError(
-                f"batch_size {batch_size} is global, and cannot be shared equally by host_count {host_count}."
-            )
-        self.slots = np.arange(size) + size * arguments.integer("host_index", host_index, 0, host_count - 1)
+            raise ConfigError(f"batch_size {batch_size} is global, and cannot be shared equally by {names[1]} {count}.")
+        self.slots = np.arange(size) + size * arguments.integer(names[0], index, 0, count - 1)
 
     def place(self, batch: Flat) -> dict[str, Any]:
         return batch

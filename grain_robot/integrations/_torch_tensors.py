@@ -1,0 +1,38 @@
+"""A batch's arrays as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError
+from grain_robot.loading.placement import HostPlacement
+
+
+class TensorPlacement(HostPlacement):
+    def __init__(self, batch_size: int, rank: int, world_size: int, pinned_for: int | None) -> None:
+        """`pinned_for` is the GPU that batches will go to, if they are to be pinned."""
+        super().__init__(batch_size, rank, world_size, ("rank", "world_size"))
+        self._pinned_for = pinned_for
+
+    def place(self, batch: Flat) -> dict[str, Any]:
+        return {
+            key: value.tolist() if value.dtype.kind in "OSU" else self._tensor(key, value)
+            for key, value in batch.items()
+        }
+
+    def _tensor(self, key: str, array: np.ndarray) -> Any:
+        if not array.flags.writeable or any(stride < 0 for stride in array.strides):  # A tensor can be neither.
+            array = array.copy()
+        try:
+            if array.dtype.name == "bfloat16":  # NumPy and PyTorch each have their own.
+                tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+            else:
+                tensor = torch.from_numpy(array)
+        except TypeError as error:
+            raise ConfigError(f"{key!r} is {array.dtype}, which PyTorch lacks. Add gr.transforms.Cast.") from error
+        if self._pinned_for is None:
+            return tensor
+        with torch.cuda.device(self._pinned_for):  # A new thread would otherwise start using the first GPU.
+            return tensor.pin_memory()
