@@ -166,7 +166,9 @@ def test_episodes_that_disagree_are_named(tmp_path, name, values, message):
         gr.open_source(root)
 
 
-@pytest.mark.parametrize("names", [["layers/dense/kernel"], ["traj_0/actions", "traj_1/actions"], []])
+@pytest.mark.parametrize(
+    "names", [["layers/dense/kernel"], ["traj_0/actions", "traj_1/actions"], ["observations", "terminals"], []]
+)
 def test_a_foreign_file_is_told_the_layouts(tmp_path, names):
     with h5py.File(tmp_path / "model.h5", "w") as file:
         for name in names:

@@ -17,7 +17,7 @@ from grain_robot.sources.hdf5 import layout, objects
 from grain_robot.sources.hdf5.names import in_numeric_order
 from grain_robot.storage.files import OpenFile
 
-_ROBOT_DATA = re.compile(r"action|obs|qpos", re.IGNORECASE)
+_ROBOT_DATA = re.compile(r"action|obs|qpos|joint|gripper|eef|^states?$", re.IGNORECASE)
 _SMALLEST_IMAGE, _SMALLEST_IMAGE_FILE = 8, 64
 _LARGEST_CONSTANT = 1024  # values
 _LAYOUTS = (
@@ -68,6 +68,8 @@ def contents_of(file: OpenFile) -> Contents:
         found = {name for episode in episodes for name in (*episode.arrays, *episode.unsupported)}
         if not groups and (not any(map(_ROBOT_DATA.search, found)) or _has_numbered_groups(found)):
             raise ForeignError(f"it holds {abridged(sorted(found)) or 'no arrays'}, and no episode. {_LAYOUTS}")
+        if not groups and {"observations", "terminals"} <= found:
+            raise ForeignError(f"it holds episodes one after another, as D4RL's files do. {_LAYOUTS}")
         attributes = objects.attributes_of(root) | (objects.attributes_of(data) if groups else {})
         fps = attributes.get("fps", objects.in_json(attributes.get("env_args"), "env_kwargs", "control_freq"))
         is_rate = isinstance(fps, int | float) and 0 < fps < math.inf

@@ -1,8 +1,8 @@
 """The source over HDF5 files."""
 
-import collections
 import contextlib
 import functools
+import itertools
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,7 +28,7 @@ from grain_robot.storage.location import Location
 from grain_robot.storage.snapshot import Snapshot
 
 _SMALL_STEP = 4096  # bytes; a field of smaller steps is read an episode at a time
-_ROWS_A_TASK = 8
+_BYTES_AT_ONCE = 1 << 20
 
 
 class Hdf5Source(DecodingSource):
@@ -106,23 +106,38 @@ class Hdf5Source(DecodingSource):
 
     def _each_row(self, name: str, rows: np.ndarray, use: Callable[[int, Any], None]) -> None:
         """Calls `use(i, value)` with each row's array, or its image file."""
+        if not len(rows):
+            return
         is_encoded, episodes = self._catalog.columns[name].is_encoded, block_of(self._starts, rows)
-        steps, places_in = (rows - self._starts[episodes]).tolist(), collections.defaultdict(list)
-        for place, episode in enumerate(episodes.tolist()):
-            places_in[episode].append(place)
+        steps, most = rows - self._starts[episodes], max(1, _BYTES_AT_ONCE // step_bytes(self._fields[name]))
+        # A run of neighbouring steps, as in a window, is one read.
+        firsts = np.flatnonzero(np.concatenate([[True], (np.diff(rows) != 1) | (np.diff(episodes) != 0)]))
+        stops = [*firsts[1:].tolist(), len(rows)]
+        runs = [
+            (episodes.item(place), place, steps.item(place), min(most, stop - place))
+            for first, stop in zip(firsts.tolist(), stops, strict=True)
+            for place in range(first, stop, most)
+        ]
 
-        def work(task: tuple[int, list[int]]) -> None:
-            episode, places = task
-            as_file, i = images.Bgr if self._is_bgr(episode, name) else bytes, places[0]
-            with self._reading(episode, name, lambda: rows[i]) as file:
-                for i in places:
-                    value = self._stored_rows(file, episode, name, steps[i], steps[i] + 1)
-                    use(i, as_file(image_file(value)) if is_encoded[episode] else value[0])
+        def read_run(file: OpenFile, episode: int, place: int, step: int, count: int) -> None:
+            values = self._stored_rows(file, episode, name, step, step + count)
+            as_file = images.Bgr if self._is_bgr(episode, name) else bytes
+            for i in range(count):
+                use(place + i, as_file(image_file(values[i : i + 1])) if is_encoded[episode] else values[i])
 
-        pieces = (
-            (e, each[piece]) for e, each in places_in.items() for piece in threads.pieces(len(each), _ROWS_A_TASK)
-        )
-        threads.for_each(work, pieces)
+        def work(piece: slice) -> None:
+            for _, in_file in itertools.groupby(runs[piece], lambda run: self._catalog.file_of[run[0]]):
+                own = list(in_file)
+                place = own[0][1]
+                with self._reading(own[0][0], name, lambda: rows[place]) as file:  # noqa: B023
+                    for episode, first, step, count in own:
+                        try:
+                            read_run(file, episode, first, step, count)
+                        except (OSError, ValueError):  # Row by row, the one at fault shows.
+                            for place in range(first, first + count):
+                                read_run(file, episode, place, step + place - first, 1)
+
+        threads.for_each(work, threads.pieces(len(runs), max(1, 4 * most * len(runs) // len(rows))))
 
     def _is_bgr(self, episode: int, name: str) -> bool:
         """ALOHA's recorder hands its frames to OpenCV, and ACT's loader takes them back from OpenCV as they were."""
