@@ -188,3 +188,13 @@ def test_a_loader_behaves_as_grains_datasets_do():
     it.close()
     with pytest.raises(ValueError, match="closed"):
         next(it)
+
+
+def test_a_few_numbers_from_memory_take_one_thread_unless_more_are_asked_for(data, monkeypatch):
+    monkeypatch.setattr("grain_robot.threads.usable_cores", lambda: 8)
+
+    def threads_for(field, **settings):
+        return gr.make_loader(having(gr.configs.chunks(data.pusht, {field: 0}), **settings))._producer.threads
+
+    assert [threads_for("action"), threads_for("action", num_threads=3)] == [1, 3]
+    assert threads_for("img") == threads_for("action", transforms=(lambda batch: batch,)) == 8
