@@ -98,6 +98,16 @@ def create_data_loader(
     return DataLoader(data_config, loader, start, checkpoint, num_batches, framework)
 
 
+def _trained_config(config: Any) -> ConfigDict:
+    """What `scripts/train.py` reads for a `TrainConfig`, for the commands."""
+    data_config = config.data.create(config.assets_dirs, config.model)
+    if data_config.norm_stats is None:
+        _log.warning("The config has no statistics yet, so nothing is normalised.")
+    ours = chosen_config(config, data_config, None, None, _run_settings(config) | {"shuffle": True})
+    attach(ours, _transforms(data_config, data_config.norm_stats is None), data_config)
+    return ours
+
+
 def _run_settings(config: Any) -> dict[str, Any]:
     return {name: getattr(config, name) for name in ("batch_size", "seed") if hasattr(config, name)}
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,12 +32,21 @@ _log = logging.getLogger("grain_robot")
 _DRAWS_IN_A_DIGEST = 1024
 
 
+class Stage(NamedTuple):
+    """One step on the way to a dataset's anchors, and what was left after it."""
+
+    kind: str  # `open`, `derive`, `filter` or `sample`
+    label: str
+    episodes: int
+    anchors: int
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     stored: EpisodeSource
     source: EpisodeSource  # with derived fields
     anchors: Anchors
-    report: str  # What each filter kept.
+    stages: Sequence[Stage]  # From the opening on: derived fields, filters and the sampler.
     draws: Draws | None = None
     batch_size: int = 32  # For trying a function that cannot take a batch of one.
     edits: Edits = dataclasses.field(default_factory=Edits)
@@ -51,10 +60,10 @@ class Dataset:
     def open(cls, stored: EpisodeSource, episodes: Any = None, edits: Any = None) -> "Dataset":
         """An anchor at every step of all episodes, or of those that the setting `episodes` lists."""
         name, lengths = access.name_of(stored), stored.episode_lengths
-        report = f"{name}: {len(lengths)} episodes and {len(stored)} steps"
+        stages = [Stage("open", name, len(lengths), len(stored))]
         listed = None if episodes is None else listed_episodes(episodes, stored)
         dataset = cls(
-            stored, stored, Anchors.everywhere(lengths), report, edits=Edits.checked(edits, name, len(lengths))
+            stored, stored, Anchors.everywhere(lengths), stages, edits=Edits.checked(edits, name, len(lengths))
         )
         wanted = range(len(lengths)) if listed is None else sorted(listed)
         dataset = dataclasses.replace(dataset, lost=[each for each in wanted if each in access.info_of(stored).lost])
@@ -66,6 +75,13 @@ class Dataset:
     @property
     def name(self) -> str:
         return access.name_of(self.source)
+
+    @property
+    def report(self) -> str:
+        """What each filter kept."""
+        verbs = {"open": ":", "filter": " kept"}
+        shown = (each for each in self.stages if each.kind in verbs)
+        return "; ".join(f"{e.label}{verbs[e.kind]} {e.episodes} episodes and {e.anchors} steps" for e in shown)
 
     def __len__(self) -> int:
         """Samples in an epoch."""
@@ -107,7 +123,8 @@ class Dataset:
         examples = [readable[number] for number in (0, *evenly_spaced(len(readable), 4))]
         for each in derivations:
             source = each._applied(source, is_needed, examples)
-        return dataclasses.replace(self, source=source)
+        stages = [Stage("derive", type(each).__name__, len(used), len(self.anchors)) for each in derivations]
+        return dataclasses.replace(self, source=source, stages=[*self.stages, *stages])
 
     def with_only(self, count: int) -> "Dataset":
         """The dataset as it was with its first episodes, before any sampler."""
@@ -145,18 +162,17 @@ class Dataset:
     def filtered(self, filter_: Filter) -> "Dataset":
         with self.before_the_run(filter_._label()):
             kept = kept_by(filter_, self.anchors, self.source)
-        report = (
-            f"{self.report}; {filter_._label()} kept {len(kept.distinct_episodes())} episodes and {len(kept)} steps"
-        )
+        stages = [*self.stages, Stage("filter", filter_._label(), len(kept.distinct_episodes()), len(kept))]
+        splits = [*self.splits, filter_] if isinstance(filter_, Split) else self.splits
+        dataset = dataclasses.replace(self, anchors=kept, stages=stages, splits=splits)
         if not len(kept):
             remedy = (
                 "Change its fraction or seed"
                 if isinstance(filter_, Split)
                 else "Loosen that filter, or shorten the window"
             )
-            raise ConfigError(f"No sample is left. {report}. {remedy}.")
-        splits = [*self.splits, filter_] if isinstance(filter_, Split) else self.splits
-        return dataclasses.replace(self, anchors=kept, report=report, splits=splits)
+            raise ConfigError(f"No sample is left. {dataset.report}. {remedy}.")
+        return dataset
 
     def sampled(self, sampler: Sampler) -> "Dataset":
         with self.before_the_run(repr(sampler)):
@@ -166,7 +182,8 @@ class Dataset:
                 f"{sampler!r}: bind() must return an object with __len__ and take(numbers, keys), not {draws!r:.80}."
             )
         arguments.integer(f"The length of an epoch of {sampler!r}", len(draws), 1, LAST_POSITION)
-        return dataclasses.replace(self, draws=draws)
+        stage = Stage("sample", repr(sampler), self.stages[-1].episodes, len(draws))
+        return dataclasses.replace(self, draws=draws, stages=[*self.stages, stage])
 
     def drawn(self, numbers: np.ndarray, random_keys: Keys) -> np.ndarray:
         """The anchor numbers that the sampler draws for these samples of an epoch."""

@@ -123,6 +123,12 @@ def codec_of(source: "EpisodeSource", name: str) -> str | None:
     return source._codec(name)
 
 
+def file_of(source: "EpisodeSource", name: str, row: int) -> str:
+    """The file that holds one step of a field, or else the source's name."""
+    stored = source._as_stored(name, np.array([row]))
+    return name_of(source) if stored is None else stored[0]._file_of(name, int(stored[1][0]))
+
+
 @functools.cache
 def _method(kind: type, name: str) -> Callable[..., Any]:
     """The nearest method of this name that takes as many arguments as `EpisodeSource`'s, and names the last alike."""

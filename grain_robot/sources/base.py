@@ -187,6 +187,10 @@ class DecodingSource(EpisodeSource):
         """Changes whenever the files change that decide a field's pixels."""
         return self._identity
 
+    def _file_of(self, field: str, row: int) -> str:
+        """The file that holds one step of a field, or else the dataset's own path."""
+        return str(self._root)
+
     def _set_info(self, **changes: Any) -> None:
         self.source_info = dataclasses.replace(self.source_info, **changes)
 

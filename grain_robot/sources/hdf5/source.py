@@ -69,6 +69,9 @@ class Hdf5Source(DecodingSource):
     def _file(self, episode: int) -> Location:
         return self._catalog.files[self._catalog.file_of[episode]]
 
+    def _file_of(self, field: str, row: int) -> str:
+        return str(self._file(int(block_of(self._starts, np.array(row)))))
+
     @contextlib.contextmanager
     def _reading(self, episode: int, name: str, row: Callable[[], int]) -> Iterator[OpenFile]:
         """`row` tells which one is being read when something fails."""

@@ -270,6 +270,12 @@ class LeRobotSource(DecodingSource):
             [meta.snapshot.digest_of(files), repr(places), paths, meta.fps, meta.features.get(field)]
         )
 
+    def _file_of(self, field: str, row: int) -> str:
+        episode, camera = int(block_of(self._starts, np.array(row))), self._schema.cameras.get(field)
+        if camera is None:
+            return str(self._tables.files[self._tables.named_file_of(episode)])
+        return str(camera.files[camera.file_of_episode[episode]])
+
     def _side_field(self, name: str) -> SideField | None:
         return super()._side_field(name) or score_field(self._meta, str(name))
 

@@ -166,6 +166,10 @@ class ManySource(DecodingSource):
     def _as_stored(self, field: str, rows: np.ndarray) -> Any:
         return (self, rows) if self._is_built_in else None
 
+    def _file_of(self, field: str, row: int) -> str:
+        number = int(block_of(self._first_rows, np.array(row)))
+        return access.file_of(self._members[number], field, row - int(self._first_rows[number]))
+
     def _locations(self) -> Sequence[Location]:
         return [root for each in self._members if isinstance(each, DecodingSource) for root in each._locations()]
 

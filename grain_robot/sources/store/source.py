@@ -136,6 +136,9 @@ class StoreSource(DecodingSource):
             return codec + images.IN_BGR if self._columns[name].is_bgr else codec
         return "zlib" if encoding == "zlib" else None
 
+    def _file_of(self, field: str, row: int) -> str:
+        return str(self._root / self._files[block_of(self._shard_rows, np.array(row))])
+
     def _cells(self, name: str, rows: np.ndarray) -> np.ndarray:
         dtype, shape = self._columns[name].cell
         try:
