@@ -1,11 +1,14 @@
 """The JAX/Grain input pipeline for robot learning.
 
-Example:
-    import grain_robot as gr
+A preset in `gr.configs` describes how samples are cut from a dataset, and `gr.make_loader` turns it into batches.
 
-    config = gr.configs.droid("~/data/droid/1.0.1", keep_ranges="non_idle")
+Example:
+    ```python
+    config = gr.configs.droid("data/droid", image_size=(224, 224))
+    config.batch_size, config.num_epochs = 16, 1
     for batch in gr.make_loader(config):
-        ...
+        images, actions = batch["observation"]["image"], batch["actions"]
+    ```
 """
 
 import importlib

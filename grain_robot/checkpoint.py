@@ -1,4 +1,4 @@
-"""A loader's state as one item of an Orbax checkpoint, restorable on any number of processes."""
+"""Saves a loader's state as one item of an Orbax checkpoint, which can be restored on any number of processes."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -71,16 +71,28 @@ def _loader_iterator_under(it: grain.DatasetIterator) -> LoaderIterator:
 def save_args(
     it: grain.DatasetIterator, *, after: Mapping[str, Any] | None = None, before: Mapping[str, Any] | None = None
 ) -> Any:
-    """The iterator's state at this moment, as an item of `ocp.args.Composite`.
+    """Takes the iterator's state at this moment, for Orbax to save.
 
-    The iterator is a loader's, or that of Grain operations on a loader, such as `iter(loader.map(f))`.
+    If the loop has fetched a batch that it has not trained on yet, pass that batch as `before`, or the last one that it
+    trained on as `after`.
 
-    If the loop has fetched a batch that it has not trained on, pass it as `before`, or the last one trained on as
-    `after`.
+    Args:
+        it: The iterator of a loader, or of Grain operations on a loader, such as `iter(loader.map(f))`.
+        after: A recent batch. The restored run goes on with the batch after it.
+        before: A recent batch. The restored run goes on with this batch.
+
+    Returns:
+        An item for `ocp.args.Composite`.
 
     Example:
-        items = {"model": ocp.args.StandardSave(model), "data": gr.checkpoint.save_args(it)}
-        manager.save(step, args=ocp.args.Composite(**items))
+        ```python
+        import os
+        import orbax.checkpoint as ocp
+
+        it = iter(gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)})))
+        with ocp.CheckpointManager(os.path.abspath("checkpoints")) as manager:
+            manager.save(0, args=ocp.args.Composite(data=gr.checkpoint.save_args(it)))
+        ```
     """
     if after is None and before is None:
         return _Save(_checked(it).get_state())
@@ -88,9 +100,24 @@ def save_args(
 
 
 def restore_args(it: grain.DatasetIterator) -> Any:
-    """An item of `ocp.args.Composite` that moves the iterator to the saved state as it is restored.
+    """Has Orbax move the iterator to the saved state when it restores a checkpoint.
+
+    Args:
+        it: The iterator to move. Its batch size and number of hosts may differ from those of the run that was saved.
+
+    Returns:
+        An item for `ocp.args.Composite`.
 
     Example:
-        manager.restore(step, args=ocp.args.Composite(data=gr.checkpoint.restore_args(it)))
+        ```python
+        import os
+        import orbax.checkpoint as ocp
+
+        it = iter(gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)})))
+        with ocp.CheckpointManager(os.path.abspath("checkpoints")) as manager:
+            manager.save(0, args=ocp.args.Composite(data=gr.checkpoint.save_args(it)))
+            manager.wait_until_finished()
+            manager.restore(0, args=ocp.args.Composite(data=gr.checkpoint.restore_args(it)))
+        ```
     """
     return _Restore(_checked(it))

@@ -1,4 +1,17 @@
-"""Filters, derived fields, windows and batch transforms. Knows no format."""
+"""The stages that go in a config's `filters`, `derived` and `transforms`. They work with every format.
+
+Filters choose the steps at which samples are cut, derived fields are computed from whole episodes, and transforms
+change a batch after it is read.
+
+Example:
+    ```python
+    config = gr.configs.chunks("data/bridge", {"observation/image_0": 0, "action": range(4)})
+    config.derived = (T.BinarizeGripper("action"),)
+    config.filters = (T.Trim(end=3),)
+    config.transforms = (T.RandomCrop("observation/image_0"),)
+    batch = gr.make_loader(config).batch(0)
+    ```
+"""
 
 import sys
 

@@ -73,23 +73,41 @@ class _ShiftActions(SpecTransform):
 
 
 class DeltaActions(_ShiftActions):
-    """Subtracts the current state from every step of a chunk, where the mask is True. The mask may be short.
+    """Makes actions relative, by subtracting the current state from every step of an action chunk.
 
-    If the state has a time axis, `slot` is its current step: the last of a history, `pad_before` in `diffusion_policy`.
-    `actions` may be a list of keys.
+    Args:
+        mask: For each dimension, whether to subtract the state. Dimensions past the end of the mask stay as they are.
+        actions: The key of the actions, or a list of such keys.
+        state: The key of the state.
+        slot: Which step is the current one, if the state has a time axis. That is the last step of a history, and step
+            `pad_before` with `gr.configs.diffusion_policy`.
 
     Example:
-        DeltaActions([True] * 7, actions="actions", state="observation/joint_position")
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.DeltaActions([True] * 7, state="observation/joint_position"),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     _SIGN = -1
 
 
 class AbsoluteActions(_ShiftActions):
-    """Undoes `DeltaActions`.
+    """Undoes `DeltaActions`, by adding the current state to every step of an action chunk.
+
+    Args:
+        mask: For each dimension, whether to add the state. Dimensions past the end of the mask stay as they are.
+        actions: The key of the actions, or a list of such keys.
+        state: The key of the state.
+        slot: Which step is the current one, if the state has a time axis.
 
     Example:
-        AbsoluteActions([True] * 7).map({"actions": predicted, "state": state})["actions"]
+        ```python
+        prediction = {"actions": np.zeros((1, 16, 8)), "state": np.ones((1, 8))}
+        actions = T.AbsoluteActions([True] * 7).map(prediction)["actions"]
+        assert actions[0, 0].tolist() == [1] * 7 + [0]
+        ```
     """
 
     _SIGN = 1

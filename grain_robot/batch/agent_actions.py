@@ -63,10 +63,20 @@ class _Conversion(SpecTransform):
 
 @dataclasses.dataclass(frozen=True)
 class AgentActions(_Conversion):
-    """Adds `<into>/buttons` (8,641 classes) and `<into>/camera` (121), each int64 `[..., 1]`.
+    """Turns Minecraft's buttons and camera movement into the two classes that a MineStudio agent predicts.
+
+    It adds `<into>/buttons`, which has 8,641 classes, and `<into>/camera`, which has 121. Each is int64 `[..., 1]`.
+
+    Args:
+        key: The group of keys that holds `camera`, in degrees, and the buttons. A missing button counts as not pressed.
+            It may be a list of groups.
+        into: The group to put the classes in, or a list with one group for each entry of `key`.
 
     Example:
-        AgentActions("env_action", into="agent_action")
+        ```python
+        batch = {"env_action": {"camera": np.zeros((1, 4, 2)), "forward": np.ones((1, 4))}}
+        assert T.AgentActions().map(batch)["agent_action"]["buttons"].shape == (1, 4, 1)
+        ```
     """
 
     key: Keyed = "env_action"
@@ -98,10 +108,18 @@ class AgentActions(_Conversion):
 
 @dataclasses.dataclass(frozen=True)
 class EnvActions(_Conversion):
-    """Adds the twenty buttons and the camera's degrees that an agent's two classes stand for.
+    """Undoes `AgentActions`, by adding the twenty buttons and the camera's degrees that two classes stand for.
+
+    Args:
+        key: The group of keys that holds the classes `buttons` and `camera`, each `[..., 1]`. It may be a list of
+            groups.
+        into: The group to put the buttons and `camera` in, or a list with one group for each entry of `key`.
 
     Example:
-        EnvActions().map({"agent_action": {"buttons": buttons, "camera": camera}})["env_action"]
+        ```python
+        prediction = {"agent_action": {"buttons": np.array([[8640]]), "camera": np.array([[60]])}}
+        assert T.EnvActions().map(prediction)["env_action"]["inventory"].tolist() == [1]
+        ```
     """
 
     key: Keyed = "agent_action"

@@ -63,13 +63,22 @@ def _is_rgb(shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class RandomCrop(ImageTransform):
-    """Crops to between `min_scale` and all of each side, keeping the aspect, and scales back to the same size.
+    """Crops images at random, keeping their aspect, and scales them back to the same size.
 
-    With a list of keys, all get the first one's crop, whatever their sizes. After the first, a key may be a depth
-    image or a mask, with one channel or none. Those are scaled by taking the nearest pixel.
+    All frames of one sample get the same crop.
+
+    Args:
+        key: The key of uint8 RGB images, or a list of keys that all get the first one's crop, whatever their sizes.
+            After the first, a key may be a depth image or a mask, with one channel or none. Those are scaled by taking
+            the nearest pixel.
+        min_scale: The smallest share of each side that a crop keeps.
 
     Example:
-        RandomCrop(["observation/image", "observation/depth", "goal"], min_scale=0.9)
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.RandomCrop("observation/image", min_scale=0.9),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     min_scale: float = 0.9
@@ -120,12 +129,24 @@ def _cropped(clips: np.ndarray, corners: np.ndarray, sides: np.ndarray) -> np.nd
 
 @dataclasses.dataclass(frozen=True)
 class ColorJitter(ImageTransform):
-    """Scales brightness, contrast and saturation by 1 +- their setting, and turns the hue by +- that part of a turn.
+    """Changes the brightness, contrast, saturation and hue of images at random.
 
-    With a list of keys, all get the same change. Frames where the key `mask` is False stay as they are.
+    All frames of one sample get the same change.
+
+    Args:
+        key: The key of uint8 RGB images, or a list of keys that all get the same change.
+        brightness: The brightness is scaled by a factor between 1 minus this and 1 plus this.
+        contrast: The contrast is scaled by a factor between 1 minus this and 1 plus this.
+        saturation: The saturation is scaled by a factor between 1 minus this and 1 plus this.
+        hue: The hue is turned by up to this share of a whole turn, in either direction.
+        mask: A key with one bool for each frame. Frames where it is False stay as they are.
 
     Example:
-        ColorJitter("observation/image", brightness=0.2, hue=0.05)
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.ColorJitter("observation/image", brightness=0.2, hue=0.05),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     brightness: float = 0.2
@@ -174,10 +195,18 @@ class ColorJitter(ImageTransform):
 
 @dataclasses.dataclass(frozen=True)
 class AddNoise(_OfKeys):
-    """Adds Gaussian noise to every number of a key. With a list of keys, each gets noise of its own.
+    """Adds Gaussian noise to every number of a key. A key of integers becomes float32.
+
+    Args:
+        key: The key, or a list of keys, each of which gets noise of its own.
+        std: The standard deviation of the noise.
 
     Example:
-        AddNoise("observation/state", std=0.01)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"observation/state": 0})
+        config.transforms = (T.AddNoise("observation/state", std=0.01),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     std: float

@@ -25,17 +25,42 @@ class BatchStage:
     """What `Transform` and `RandomTransform` share. The package runs either one through `call`."""
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        """Takes the spec of the input, and returns the transform to run and the spec of its output.
+        """Says which keys this transform gives, before any data is read. Overriding this is optional.
 
-        Overriding this is optional. It lets a transform refuse a wrong key when the loader is built, and say which of
-        its keys are images, windows and masks. Otherwise that is inferred from what the transform does to one sample.
+        An override lets a transform refuse a wrong key when the loader is built, and say which of its keys are images,
+        windows and masks. Without one, that is inferred from what the transform does to one sample.
+
+        Args:
+            spec: A `gr.recipes.KeySpec` for each flat key of the input.
+
+        Returns:
+            The transform to run, which is usually this one, and the spec of its output.
+
+        Example:
+            ```python
+            spec = {"action": R.KeySpec(gr.sources.Field((7,), np.float32), steps=4)}
+            _, padded = T.PadDimensions("action", 32).with_spec(spec)
+            assert padded["action"].shape == (4, 32)
+            ```
         """
         before = {key: as_array(value) for key, value in blank_batch(spec).items()}
         after = call(self, dict(before), keys_at(0, np.zeros(1, np.int64)))
         return self, guess_spec(flatten(after), spec, before)
 
     def output_spec(self, input_spec: Mapping[str, Any]) -> dict[str, Any]:
-        """The shapes and types that Grain's `get_element_spec` asks of a transform."""
+        """Works out the shapes and types of the output. Grain's `get_element_spec` calls this.
+
+        Args:
+            input_spec: A nested dict that has an object with a `shape` and a `dtype` for each array of the input.
+
+        Returns:
+            A dict of the same form for the output.
+
+        Example:
+            ```python
+            assert T.PadDimensions("state", 8).output_spec({"state": np.zeros((2, 7))})["state"].shape == (2, 8)
+            ```
+        """
         given = flatten(input_spec)
         size = () if "valid" in given and not given["valid"].shape else next(iter(given.values())).shape[:1]
         blank = {key: np.broadcast_to(np.empty((), v.dtype), (1, *v.shape[len(size) :])) for key, v in given.items()}
@@ -99,55 +124,137 @@ def one_or_several(stage: object, setting: str) -> tuple[str, ...]:
 
 
 class Transform(BatchStage, grain.transforms.Map):
-    """A Grain transform of a whole batch, which treats each sample alone and leaves its input as it was.
+    """The base class of transforms that make no random draws. A subclass implements `apply`.
+
+    A transform works on a whole batch. It must treat each sample alone, because a host sees only its own samples, and
+    it must not write into its input. It is a `grain.transforms.Map`, so Grain's operators take it too.
 
     Example:
-        class Halve(gr.transforms.Transform):
+        ```python
+        class Halve(T.Transform):
             def apply(self, batch):
                 return {**batch, "observation/state": batch["observation/state"] / 2}
+
+        config = gr.configs.chunks("data/bridge", {"observation/state": 0})
+        config.transforms = (Halve(),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     @abc.abstractmethod
     def apply(self, batch: Flat) -> Flat:
-        """Maps a flat batch, whose nesting is joined by `/`."""
+        """Transforms one batch. The example of the class shows an implementation.
+
+        Args:
+            batch: A flat dict of arrays `[B, ...]`, in whose keys `/` joins the levels of nesting.
+
+        Returns:
+            The new flat batch, with all the keys that are to be kept.
+        """
 
     def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
-        """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
+        """Runs the transform on a nested batch, or on one sample.
+
+        Args:
+            element: A nested dict. It is taken for one sample if it has a scalar `valid`, and for a batch otherwise.
+
+        Returns:
+            The transformed batch or sample, as a nested dict.
+
+        Example:
+            ```python
+            assert T.PadDimensions("state", 8).map({"state": np.zeros((2, 7))})["state"].shape == (2, 8)
+            ```
+        """
         return without_stopping(_on_element, self, element, None)
 
     def undo(self, prediction: Flat, before: Flat) -> Flat:
-        """Maps a model's prediction back to this transform's input, for `gr.serving`. Overriding this is optional.
+        """Turns a model's prediction back into what this transform was given.
+
+        `gr.serving` calls this. Only a transform that changes the actions needs to override it.
 
         Args:
             prediction: A flat batch that has only some of the keys that `apply` gives, such as the actions.
             before: The flat batch that `apply` gets for the same observation. Its actions are only placeholders.
+
+        Returns:
+            The prediction as a flat batch, with this transform undone.
+
+        Example:
+            ```python
+            class InDegrees(T.Transform):
+                def apply(self, batch):
+                    return {**batch, "actions": np.degrees(batch["actions"])}
+
+                def undo(self, prediction, before):
+                    return {**prediction, "actions": np.radians(prediction["actions"])}
+            ```
         """
         raise ConfigError(f"{self!r} has no inverse.")
 
 
 class RandomTransform(BatchStage, grain.transforms.RandomMap):
-    """A transform that makes all its random draws from one key for each sample.
+    """The base class of transforms that make random draws. A subclass implements `apply`.
+
+    All draws must come from the keys that `apply` is given, so that a resumed run repeats them. The transform must
+    treat each sample alone, and must not write into its input. It is a `grain.transforms.RandomMap`, so Grain's
+    operators take it too. `gr.serving` leaves it out.
 
     Example:
-        class Mirror(gr.transforms.RandomTransform):
+        ```python
+        class Mirror(T.RandomTransform):
             def apply(self, batch, keys):
                 signs = np.where(keys.uniform("mirror") < 0.5, -1, 1)
                 return {**batch, "action": batch["action"] * signs[:, None]}
+
+        config = gr.configs.chunks("data/bridge", {"action": 0})
+        config.transforms = (Mirror(),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     @abc.abstractmethod
     def apply(self, batch: Flat, keys: Keys) -> Flat:
-        """Maps a flat batch, whose nesting is joined by `/`."""
+        """Transforms one batch. The example of the class shows an implementation.
+
+        Args:
+            batch: A flat dict of arrays `[B, ...]`, in whose keys `/` joins the levels of nesting.
+            keys: One random key for each sample.
+
+        Returns:
+            The new flat batch, with all the keys that are to be kept.
+        """
 
     def random_map(self, element: Mapping[str, Any], rng: np.random.Generator | Keys) -> dict[str, Any]:
-        """Maps a nested batch, or one sample, which it knows by its scalar `valid`."""
+        """Runs the transform on a nested batch, or on one sample.
+
+        Args:
+            element: A nested dict. It is taken for one sample if it has a scalar `valid`, and for a batch otherwise.
+            rng: A NumPy generator to draw the samples' keys from, or the keys themselves.
+
+        Returns:
+            The transformed batch or sample, as a nested dict.
+
+        Example:
+            ```python
+            noisy = T.AddNoise("state", 0.1).random_map({"state": np.zeros((2, 7))}, np.random.default_rng(0))
+            ```
+        """
         return without_stopping(_on_element, self, element, rng)
 
     def draw_name(self) -> str:
-        """The name that selects this transform's draws: by default its class's name and its attribute `key`, if any.
+        """Gives the name that selects this transform's random draws. Overriding this is optional.
 
-        Transforms of one name are numbered in their order, so putting one in front of another changes that one's
-        draws. Override this to tell them apart, or to keep the draws when you rename the class.
+        Transforms of one name are numbered in their order, so putting one in front of another changes that one's draws.
+        Override this to tell them apart, or to keep the draws when you rename the class.
+
+        Returns:
+            By default, the name of the class and its attribute `key`, if it has one.
+
+        Example:
+            ```python
+            assert T.AddNoise("state", 0.1).draw_name() == "AddNoise state"
+            ```
         """
         return default_draw_name(self)
 

@@ -20,12 +20,21 @@ def with_dimensions(batch: Flat, spec: Spec, key: str) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class PadDimensions(SpecTransform):
-    """Pads the last axis with zeros. `dimension_masks/<key>`, bool `[B, size]`, is True on the real dimensions.
+    """Pads the last axis of a key with zeros, so that robots with different numbers of joints fit one batch.
 
-    A key of one number a step counts as one dimension, and gains an axis.
+    It adds `dimension_masks/<key>`, a bool array `[B, size]` that is True on the real dimensions. A key with one number
+    for each step counts as having one dimension, and gains an axis.
+
+    Args:
+        key: The key, or a list of keys.
+        size: The number of dimensions after padding. A key that has more is an error.
 
     Example:
-        PadDimensions(["state", "actions"], 32)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.transforms = (T.PadDimensions("action", 32),)
+        assert gr.make_loader(config).batch(0)["action"].shape == (32, 4, 32)
+        ```
     """
 
     key: Keyed
@@ -65,16 +74,22 @@ class PadDimensions(SpecTransform):
 
 @dataclasses.dataclass(frozen=True)
 class TakeDimensions(SpecTransform):
-    """Keeps only these dimensions of the last axis, in this order.
+    """Keeps only some dimensions of a key's last axis, in the order in which they are listed.
 
     Args:
-        key: A key, or a list of keys.
-        columns: Each is a number, which counts from the end if it is negative, or one of the dataset's own names for
-            a dimension or a group of dimensions. `source.source_info.dimension_names` lists those.
-        fill: What `gr.serving` gives for the dimensions of an action that were left out. With None, it refuses them.
+        key: The key, or a list of keys.
+        columns: The dimensions to keep. Each is a number, which counts from the end if it is negative, or one of the
+            dataset's own names for a dimension or a group of dimensions, such as `right_arm`.
+            `source.source_info.dimension_names` lists those names.
+        fill: The value that `gr.serving` gives the dimensions of an action that were left out. With None, it refuses
+            such an action.
 
     Example:
-        TakeDimensions(["state", "actions"], ["right_arm", "right_hand"]), TakeDimensions("actions", range(7))
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.transforms = (T.TakeDimensions("action", [0, 1, 2, -1]),)
+        assert gr.make_loader(config).batch(0)["action"].shape == (32, 4, 4)
+        ```
     """
 
     key: Keyed

@@ -25,10 +25,17 @@ class _OfKeys(SpecTransform):
 
 @dataclasses.dataclass(frozen=True)
 class Rename(SpecTransform):
-    """Renames keys, or groups of keys.
+    """Renames keys, or whole groups of keys. A mask that is named after a key is renamed with it.
+
+    Args:
+        names: The new name for each old name.
 
     Example:
-        Rename({"observation/image_0": "image", "language_instruction": "prompt"})
+        ```python
+        config = gr.configs.chunks("data/bridge", {"observation/image_0": 0, "language_instruction": 0})
+        config.transforms = (T.Rename({"observation/image_0": "image", "language_instruction": "prompt"}),)
+        assert "prompt" in gr.make_loader(config).batch(0)
+        ```
     """
 
     names: Mapping[str, str]
@@ -66,10 +73,17 @@ class Rename(SpecTransform):
 
 
 class Select(_OfKeys):
-    """Keeps only these keys or groups, with their masks, `origin/*` and `valid`.
+    """Keeps only some keys, together with their masks, `origin/*` and `valid`.
+
+    Args:
+        keys: The keys to keep. The name of a group, such as `observation`, stands for all the keys in it.
 
     Example:
-        Select(["image", "action"])
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.Select(["observation/image", "actions"]),)
+        assert "prompt" not in gr.make_loader(config).batch(0)
+        ```
     """
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
@@ -82,10 +96,17 @@ class Select(_OfKeys):
 
 
 class Drop(_OfKeys):
-    """Removes these keys or groups, and the masks that are named after them.
+    """Removes some keys, and the masks that are named after them.
+
+    Args:
+        keys: The keys to remove. The name of a group, such as `observation`, stands for all the keys in it.
 
     Example:
-        Drop(["step_id"])
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.Drop(["step_id"]),)
+        assert "step_id" not in gr.make_loader(config).batch(0)
+        ```
     """
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
@@ -94,12 +115,20 @@ class Drop(_OfKeys):
 
 @dataclasses.dataclass(frozen=True)
 class Concatenate(_OfKeys):
-    """Replaces keys by one that joins them on the last axis. A key with one axis fewer is one column.
+    """Replaces several keys by one key that joins them along the last axis.
 
-    A step is real in `masks/<into>` if it is real in all the keys. Masks of dimensions are joined like the keys.
+    A step is real in `masks/<into>` if it is real in all the keys. Masks of dimensions are joined as the keys are.
+
+    Args:
+        keys: The keys to join, in order. A key that has one axis fewer than the others counts as one column.
+        into: The key of the result.
 
     Example:
-        Concatenate(["observation/joint_position", "observation/gripper_position"], into="state")
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.Concatenate(["observation/joint_position", "observation/gripper_position"], "state"),)
+        assert gr.make_loader(config).batch(0)["state"].shape == (32, 8)
+        ```
     """
 
     into: str
@@ -171,18 +200,23 @@ class JoinParts(Concatenate):
 
 @dataclasses.dataclass(frozen=True)
 class FillCamera(SpecTransform):
-    """Adds a black camera shaped like another, if the key is missing. `camera_masks/<key>`, bool `[B]`, says if not.
+    """Adds a black camera if a dataset lacks it, so that datasets with different cameras fit one batch.
 
-    Give it to every dataset of a mixture, so that all have the mask. Every step of an added window counts as padding.
+    It also adds `camera_masks/<key>`, a bool array `[B]` that is True where the camera is real. Give this transform to
+    every dataset of a mixture, so that all have the mask. Every step of an added window counts as padding.
 
     Args:
-        key: The camera, or a list of cameras.
-        like: The camera that gives the shape of a missing one.
-        present: A key of one flag a sample, or a list with one key for each camera. The mask takes its place, and
-            the camera is made black where it is False.
+        key: The key of the camera, or a list of such keys.
+        like: The key of the camera whose shape and type a missing one gets.
+        present: A key with one flag for each sample, or a list with one such key for each camera. The mask takes its
+            place, and the camera is made black where the flag is False.
 
     Example:
-        FillCamera("wrist_image", like="image"), FillCamera("side_image", like="image", present="has_side_image")
+        ```python
+        config = gr.configs.chunks("data/bridge", {"observation/image_0": 0})
+        config.transforms = (T.FillCamera("wrist_image", like="observation/image_0"),)
+        assert not gr.make_loader(config).batch(0)["camera_masks"]["wrist_image"].any()
+        ```
     """
 
     key: Keyed
@@ -228,10 +262,18 @@ class FillCamera(SpecTransform):
 
 @dataclasses.dataclass(frozen=True)
 class Cast(_OfKeys):
-    """Changes the type of these keys.
+    """Changes the type of some keys.
+
+    Args:
+        keys: The keys to convert.
+        dtype: Their new NumPy type.
 
     Example:
-        Cast(["actions", "state"], np.float32)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.transforms = (T.Cast(["action"], np.float16),)
+        assert gr.make_loader(config).batch(0)["action"].dtype == np.float16
+        ```
     """
 
     dtype: npt.DTypeLike

@@ -102,16 +102,24 @@ class Affine(SpecTransform):
 
 
 class Normalize(Affine):
-    """Normalises every key of `stats`. Nothing is clipped.
+    """Normalises every key that it has statistics for, by openpi's formulas. Nothing is clipped.
 
     Args:
-        stats: From `gr.compute_stats` or `gr.load_stats`.
-        method: `z_score`, or `quantile` or `min_max`, which map that range to [-1, 1].
-        masks: For any key, which dimensions to normalise. The others pass unchanged.
-        zero_constant: Makes a dimension 0 if its spread is under 1e-4. `Unnormalize` then gives its centre back.
+        stats: The statistics of each key, from `gr.compute_stats` or `gr.load_stats`.
+        method: `z_score` subtracts the mean and divides by the standard deviation. `quantile` maps the 1% and 99%
+            quantiles to -1 and 1, and `min_max` does that with the smallest and largest values.
+        masks: For any of the keys, one bool for each dimension, which says whether to normalise it. The other
+            dimensions stay as they are.
+        zero_constant: Whether a dimension whose spread is under 1e-4 becomes 0. `Unnormalize` then gives its centre
+            back.
 
     Example:
-        Normalize(stats, "quantile", masks={"actions": [True] * 7 + [False]})
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        stats = gr.compute_stats(config, ["action"])
+        config.transforms = (T.Normalize(stats, "quantile", masks={"action": [True] * 6 + [False]}),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     def __post_init__(self) -> None:
@@ -127,10 +135,20 @@ class Normalize(Affine):
 
 
 class Unnormalize(Affine):
-    """Undoes `Normalize`, for those keys of `stats` that the batch has: a prediction seldom has them all.
+    """Undoes `Normalize`. It skips the keys of `stats` that the batch lacks, as a prediction seldom has them all.
+
+    Args:
+        stats: The statistics that `Normalize` was given.
+        method: The method that `Normalize` was given.
+        masks: The masks that `Normalize` was given.
+        zero_constant: Whether a dimension whose spread is under 1e-4 is set to its centre.
 
     Example:
-        Unnormalize(stats, "quantile").map({"actions": predicted})["actions"]
+        ```python
+        stats = {"actions": gr.Stats(mean=np.full(7, 3.0), std=np.ones(7))}
+        actions = T.Unnormalize(stats).map({"actions": np.zeros((1, 16, 7))})["actions"]
+        assert (actions == 3).all()
+        ```
     """
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:

@@ -16,10 +16,18 @@ _SAMPLES_A_TASK = 8
 
 @dataclasses.dataclass(frozen=True)
 class PerSample(Transform):
-    """Calls a function on each sample, a nested dict that is its own to change, and stacks the results.
+    """Calls a function on each sample of a batch, and stacks the results. This is slower than a function of a batch.
+
+    Args:
+        function: Takes one sample as a nested dict, which it may change, and returns the new sample. Every result must
+            have the same keys and shapes.
 
     Example:
-        PerSample(lambda sample: {**sample, "words": len(sample["prompt"].split())})
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.PerSample(lambda sample: {**sample, "words": len(sample["prompt"].split())}),)
+        assert gr.make_loader(config).batch(0)["words"].shape == (32,)
+        ```
     """
 
     function: Callable[[dict[str, Any]], Mapping[str, Any]]

@@ -77,16 +77,25 @@ class _PoseTransform(SpecTransform):
 
 
 class RelativePoses(_PoseTransform):
-    """Turns poses `[B, T, 6]` (position, rotation vector) into float32 `[B, T, 9]` (position, two matrix rows).
+    """Expresses poses relative to a base pose, with rotations in the 6-D form.
 
-    A base with a time axis counts by its last slot. With several bases, the columns
-    are shared equally among that many arms. Columns after an arm's pose, such as a
-    gripper's width, pass through. The representations are UMI's: `relative` is in the base's frame; `absolute`
-    ignores the base; `rel` subtracts it in the world's axes; `delta` does that from each step to the next.
-    `key` and `into` may be lists.
+    A pose `[B, T, 6]`, which is a position and a rotation vector, becomes float32 `[B, T, 9]`, which is a position and
+    the first two rows of a rotation matrix. Columns after the pose, such as a gripper's width, stay as they are.
+
+    Args:
+        key: The key of the poses, or a list of such keys.
+        base: The key of the base pose. If it has a time axis, its last step is used. With a list of bases, the columns
+            of the poses are shared equally among that many arms.
+        representation: One of UMI's representations. `relative` gives each pose in the base's frame, and `absolute`
+            ignores the base. `rel` subtracts the base in the world's axes, and `delta` does that from each step to the
+            next.
+        into: The key of the result, or a list with one key for each entry of `key`. None overwrites `key`.
 
     Example:
-        RelativePoses("action", base="pose")  # [B, 16, 7] to [B, 16, 10]
+        ```python
+        batch = {"action": np.ones((2, 16, 7)), "pose": np.ones((2, 6))}
+        assert T.RelativePoses("action", base="pose").map(batch)["action"].shape == (2, 16, 10)
+        ```
     """
 
     def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
@@ -104,10 +113,21 @@ class RelativePoses(_PoseTransform):
 
 
 class AbsolutePoses(_PoseTransform):
-    """Undoes `RelativePoses`, so that a robot can execute a prediction. The rotation rows need not be orthonormal.
+    """Undoes `RelativePoses`, so that a robot can execute a prediction.
+
+    The two predicted rows of each rotation matrix need not be orthonormal.
+
+    Args:
+        key: The key of the relative poses `[B, T, 9]`, or a list of such keys. Further columns stay as they are.
+        base: The key of the base pose, or a list with one key for each arm.
+        representation: The representation that `RelativePoses` was given.
+        into: The key of the result, or a list with one key for each entry of `key`. None overwrites `key`.
 
     Example:
-        AbsolutePoses("action", base="pose").map({"action": predicted, "pose": current_pose})["action"]
+        ```python
+        prediction = {"action": np.array([[[0, 0, 0.1, 1, 0, 0, 0, 1, 0]]]), "pose": np.zeros((1, 6))}
+        assert T.AbsolutePoses("action", base="pose").map(prediction)["action"].shape == (1, 1, 6)
+        ```
     """
 
     def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:

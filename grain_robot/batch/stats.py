@@ -18,7 +18,25 @@ _ARRAYS = ("mean", "std", "min", "max", "q01", "q99")
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stats:
-    """One float64 for each dimension of a key's last axis. What a file leaves out is None."""
+    """Holds the statistics of one key. Each array has one float64 for each dimension of the key's last axis.
+
+    A value that a loaded file leaves out is None.
+
+    Args:
+        mean: The mean.
+        std: The standard deviation of the population.
+        count: The number of vectors that the statistics describe.
+        min: The smallest value.
+        max: The largest value.
+        q01: The 1% quantile.
+        q99: The 99% quantile.
+
+    Example:
+        ```python
+        stats = gr.compute_stats(gr.configs.chunks("data/bridge", {"action": 0}), ["action"])["action"]
+        assert isinstance(stats, gr.Stats) and stats.mean.shape == (7,)
+        ```
+    """
 
     mean: np.ndarray
     std: np.ndarray  # of the population
@@ -35,10 +53,17 @@ def _file_at(path: PathLike) -> Location:
 
 
 def save_stats(stats: Mapping[str, Stats], path: PathLike) -> None:
-    """Writes a `.json` file, or `norm_stats.json` in a folder. openpi reads it as its own.
+    """Writes statistics in the format of openpi's `norm_stats.json`.
+
+    Args:
+        stats: The statistics of each key, such as from `gr.compute_stats`.
+        path: A `.json` file, or a folder to write `norm_stats.json` in.
 
     Example:
-        gr.save_stats(gr.compute_stats(config, ["state", "actions"]), "assets/droid")
+        ```python
+        config = gr.configs.droid("data/droid")
+        gr.save_stats(gr.compute_stats(config, ["actions"]), "assets/droid")
+        ```
     """
     entries = {
         key: {"count": each.count}
@@ -53,10 +78,20 @@ def save_stats(stats: Mapping[str, Stats], path: PathLike) -> None:
 
 
 def load_stats(path: PathLike) -> dict[str, Stats]:
-    """Reads what `save_stats` or openpi wrote.
+    """Reads the statistics that `gr.save_stats` or openpi wrote.
+
+    Args:
+        path: A `.json` file, or a folder that holds `norm_stats.json`.
+
+    Returns:
+        The statistics of each key.
 
     Example:
-        config.transforms = (gr.transforms.Normalize(gr.load_stats("assets/droid")),)
+        ```python
+        config = gr.configs.droid("data/droid")
+        gr.save_stats(gr.compute_stats(config, ["actions"]), "assets/droid")
+        config.transforms = (T.Normalize(gr.load_stats("assets/droid")),)
+        ```
     """
     with documents.parsing(locate(path)):
         file = _file_at(path)

@@ -14,12 +14,20 @@ from grain_robot.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class Tokenize(SpecTransform):
-    """Replaces text by int32 tokens, cut or padded with 0 to `length`. `masks/<into>` is True on the real ones.
+    """Replaces text by int32 tokens, which can go to a device. It adds `masks/<into>`, which is True on real tokens.
 
-    `key` and `into` may be lists of the same length.
+    Args:
+        function: Takes one text, and returns its tokens.
+        length: The number of tokens to give. A longer text is cut, and a shorter one is padded with 0.
+        key: The key of the text, or a list of such keys.
+        into: The key of the tokens, or a list with one key for each entry of `key`.
 
     Example:
-        Tokenize(lambda text: list(text.encode()), length=48, key="prompt", into="tokens")
+        ```python
+        config = gr.configs.droid("data/droid")
+        config.transforms = (T.Tokenize(lambda text: list(text.encode()), length=48),)
+        assert gr.make_loader(config).batch(0)["tokens"].shape == (32, 48)
+        ```
     """
 
     function: Callable[[str], Sequence[int]]

@@ -1,4 +1,15 @@
-"""One preset for each recipe. Each returns a locked `ml_collections.ConfigDict` for `gr.make_loader`."""
+"""The presets. Each returns a locked `ml_collections.ConfigDict` for `gr.make_loader`.
+
+A config holds its preset's arguments, and settings that all presets share, such as `batch_size`, `seed` and
+`transforms`. A change to any of them takes effect at the next `gr.make_loader`, or is refused there.
+
+Example:
+    ```python
+    config = gr.configs.droid("data/droid")
+    config.batch_size, config.action_horizon = 8, 4
+    assert gr.make_loader(config).batch(0)["actions"].shape == (8, 4, 8)
+    ```
+"""
 
 from grain_robot.configs._chunks import chunks
 from grain_robot.configs._combine import concat, from_dataset, mix

@@ -23,17 +23,29 @@ def chunks(
     episodes: Sequence[int] | PathLike | None = None,
     image_size: ImageSize = None,
 ) -> ConfigDict:
-    """A sample at every step, holding the fields in `windows`. No other field is read.
+    """Cuts a sample at every step of any dataset, with a window of steps from each of some fields.
+
+    No other field is read. A field with a time axis also gets `masks/<field>`, which is True on the real steps.
 
     Args:
-        path: A dataset's path or URL, or a source.
-        windows: Each field's step offsets (edges repeat), one offset (no time axis), or a `gr.transforms.Window`.
-        split: A split's name, or a slice such as `train[:95%]`.
-        episodes: The episodes to keep, or a JSON file that lists them.
-        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
+        path: The dataset's path or URL, or a source from `gr.open_source`.
+        windows: For each field to read, a list of offsets from the anchor, in steps, or a `gr.transforms.Window`. Past
+            the ends of the episode, its first or last step repeats. A single offset gives no time axis.
+        split: The name of a split, or a slice such as `train[:95%]`. None is `train` if the dataset has splits, and
+            otherwise all episodes.
+        episodes: The numbers of the episodes to keep, or a JSON file that lists them. None keeps all.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.chunks(path, {"observation/image_0": [-1, 0], "action": range(16), "language_instruction": 0})
+        ```python
+        windows = {"observation/image_0": [-1, 0], "action": range(16), "language_instruction": 0}
+        batch = gr.make_loader(gr.configs.chunks("data/bridge", windows)).batch(0)
+        assert batch["action"].shape == (32, 16, 7)
+        ```
     """
     return make_config("chunks", locals())
 

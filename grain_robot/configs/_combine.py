@@ -19,65 +19,101 @@ def mix(
     *,
     size_power: float = 0.0,
 ) -> ConfigDict:
-    """One endless stream from several datasets, each with its own filters, windows and transforms.
+    """Mixes several datasets into one endless stream. Each keeps its own filters, windows and transforms.
 
-    The seed, batch size, threads and workers are the mixture's own, and its `transforms` run last.
+    The seed, the batch size, the threads and the workers are the mixture's own, and its `transforms` run last.
 
     Args:
-        configs: One config for each dataset. Their batches must agree in keys and shapes. A dict gives them names, for
+        configs: One config for each dataset. Their batches must agree in keys and shapes. A dict gives them names for
             statistics, serving, metrics and errors. In a list, each is named after its folder.
-        weights: Any non-negative numbers, in a list or in a dict by name. They need not sum to 1.
-        changes: From a position on, other weights. To add a dataset to a run, append it with weight 0 and a change.
-        size_power: Multiplies each weight by the dataset's number of anchors to this power.
+        weights: A non-negative number for each dataset, in a list or in a dict by name. They need not sum to 1.
+        changes: For any position in the stream, the weights to use from there on. To add a dataset to a run, append it
+            with the weight 0, and give it its weight in a change.
+        size_power: Each weight is multiplied by the dataset's number of anchors to this power.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.mix({"bridge": bridge, "droid": droid}, [0.3, 0.7], changes={1_000_000: [0.5, 0.5]})
+        ```python
+        bridge = gr.configs.chunks("data/bridge", {"language_instruction": 0})
+        droid = gr.configs.chunks("data/droid", {"language_instruction": 0})
+        config = gr.configs.mix({"bridge": bridge, "droid": droid}, [0.3, 0.7], changes={1_000_000: [0.5, 0.5]})
+        assert set(gr.make_loader(config).batch(0)["origin"]["dataset"]) == {0, 1}
+        ```
     """
     return make_config("mix", locals())
 
 
 def concat(configs: Sequence[ConfigDict] | Mapping[str, ConfigDict]) -> ConfigDict:
-    """Several datasets as one, with every anchor once an epoch: for evaluation.
+    """Joins several datasets into one, in which an epoch visits every anchor once. This suits evaluation.
+
+    Args:
+        configs: One config for each dataset, in a list or in a dict by name. Their batches must agree in keys and
+            shapes.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        config = gr.configs.concat([bridge_val, droid_val])
+        ```python
+        bridge = gr.configs.chunks("data/bridge", {"language_instruction": 0}, split="train[90%:]")
+        droid = gr.configs.chunks("data/droid", {"language_instruction": 0}, split="val")
+        config = gr.configs.concat([bridge, droid])
         config.shuffle, config.num_epochs = False, 1
+        samples = sum(batch["valid"].sum() for batch in gr.make_loader(config))
+        ```
     """
     return make_config("concat", locals())
 
 
 def contiguous(config: ConfigDict, stride: int = 1) -> ConfigDict:
-    """An order for recurrent policies: each slot of the batch follows an episode, anchor after anchor.
+    """Orders a dataset for a recurrent policy, so that each slot of the batch follows one episode from batch to batch.
 
-    `is_first` is True where a slot starts anew, and its recurrent state must be reset. This order alone depends on the
-    batch size.
+    The batch gains `is_first`, which is True where a slot starts anew and its recurrent state must be reset. This is
+    the only order that depends on the batch size.
 
     Args:
-        config: One dataset. It is copied, and its seed, batch size and so on become the new config's.
-        stride: Keeps every `stride`-th of its anchors. Set it to the window's length, unless the preset already does.
+        config: The config of one dataset. It is copied, and its seed, batch size and other settings of the run become
+            those of the new config.
+        stride: The distance between the anchors that are kept. Set it to the length of the window, unless the preset
+            already spaces its anchors.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.experimental.contiguous(gr.configs.chunks(path, {"action": range(8)}), stride=8)
+        ```python
+        config = gr.experimental.contiguous(gr.configs.chunks("data/bridge", {"action": range(4)}), stride=4)
+        assert gr.make_loader(config).batch(0)["is_first"].all()
+        ```
     """
     return _in_order("contiguous", config, stride=stride)
 
 
 def pooled(config: ConfigDict, run: int = 32, lanes: int = 256) -> ConfigDict:
-    """A shuffled order that reads neighbouring anchors together, for video and buckets that are too large to cache.
+    """Shuffles so that neighbouring anchors are read together, for video and buckets that are too large to cache.
 
-    Position `p` belongs to lane `p % lanes`. Each lane gives out a run of neighbouring anchors, and then another one
-    from anywhere in the dataset. Every anchor is visited once an epoch, whatever the batch size and the number of
-    hosts. The loader holds about `run * lanes` samples of each pooled dataset in memory, and logs their size.
+    Position `p` belongs to lane `p % lanes`. Each lane gives out a run of neighbouring anchors, and then another run
+    from anywhere in the dataset. An epoch visits every anchor once, whatever the batch size and the number of hosts.
+    The loader holds about `run * lanes` samples of each pooled dataset in memory, and logs their size.
 
     Args:
-        config: One dataset, or a mixture, of which each dataset then has its own lanes. It is copied, and its seed,
-            batch size and so on become the new config's.
+        config: The config of one dataset, or of a mixture, in which each dataset then has its own lanes. It is copied,
+            and its seed, batch size and other settings of the run become those of the new config.
         run: The number of anchors that are read together.
-        lanes: The number of runs that are given out side by side. Make it a multiple of the batch size: then no batch
+        lanes: The number of runs that are given out side by side. Make it a multiple of the batch size. Then no batch
             has two samples of one run and, outside a mixture, no run is read by two hosts.
 
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
+
     Example:
-        gr.experimental.pooled(gr.configs.lerobot(path, image_size=(224, 224)))
+        ```python
+        config = gr.experimental.pooled(gr.configs.lerobot("data/lerobot"), run=4, lanes=8)
+        config.batch_size = 8
+        batch = next(iter(gr.make_loader(config)))
+        ```
     """
     return _in_order("pooled", config, run=run, lanes=lanes)
 
@@ -90,13 +126,24 @@ def _in_order(name: str, config: ConfigDict, **given: Any) -> ConfigDict:
 
 
 def from_dataset(dataset: grain.MapDataset) -> ConfigDict:
-    """A config for a chain that starts with `gr.recipes.anchors`, which gives it sharding and exact resuming.
+    """Makes a config from a chain of Grain operators, so that the chain can be sharded and resumed exactly.
 
     The chain decides the seed and the shuffle, so the config refuses other values for them. `num_epochs` starts as the
-    chain's, and `batch_size` as that of a final `.batch()`. A stage that is Grain's own is refused, with the way round.
+    chain's, and `batch_size` as that of a final `.batch()`.
+
+    Args:
+        dataset: A chain that starts with `gr.recipes.anchors`. A stage that is Grain's own is refused, and the error
+            says what to use instead.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds the chain and settings such as `batch_size`.
 
     Example:
-        config = gr.configs.from_dataset(R.anchors(source).seed(7).shuffle().repeat().map(R.Chunk("action")))
+        ```python
+        chain = R.anchors("data/bridge").seed(7).shuffle().repeat().map(R.Chunk("action"))
+        config = gr.configs.from_dataset(chain.batch(8))
+        assert gr.make_loader(config).batch(0)["action"].shape == (8, 7)
+        ```
     """
     size = {"batch_size": dataset.size} if isinstance(dataset, Batches) else {}
     return make_config("from_dataset", {"dataset": dataset, **settings_of(chain_in(dataset)), **size})

@@ -18,16 +18,24 @@ def custom(
     split: str | None = None,
     episodes: Sequence[int] | PathLike | None = None,
 ) -> ConfigDict:
-    """The samples that your own recipe cuts from any dataset. It mixes like any other config.
+    """Cuts samples from any dataset by your own recipe. The config mixes, shards and resumes like any other.
 
     Args:
-        path: A dataset's path or URL, or a source.
+        path: The dataset's path or URL, or a source from `gr.open_source`.
         recipe: A `gr.recipes.Recipe`, or a function that makes one from the opened source.
-        split: A split's name, or a slice such as `train[:95%]`.
-        episodes: The episodes to keep, or a JSON file that lists them.
+        split: The name of a split, or a slice such as `train[:95%]`. None is `train` if the dataset has splits, and
+            otherwise all episodes.
+        episodes: The numbers of the episodes to keep, or a JSON file that lists them. None keeps all.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.custom(path, R.Recipe(readers=[R.Chunk("state"), R.Chunk("next_state", "state", window=1)]))
+        ```python
+        readers = [R.Chunk("state", "observation/state"), R.Chunk("next_state", "observation/state", window=1)]
+        config = gr.configs.custom("data/bridge", R.Recipe(readers=readers))
+        assert gr.make_loader(config).batch(0)["next_state"].shape == (32, 7)
+        ```
     """
     return make_config("custom", locals())
 

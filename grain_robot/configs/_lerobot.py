@@ -29,19 +29,29 @@ def lerobot(
     split: str | None = None,
     image_size: ImageSize = None,
 ) -> ConfigDict:
-    """LeRobot's keys at every step, with `task`. Images are uint8, channels last.
+    """Gives the samples of LeRobot's `LeRobotDataset`, one at every step, under LeRobot's keys.
+
+    The instruction is under `task`. Unlike in LeRobot, images are uint8 with their channels last.
 
     Args:
-        path: The dataset's root, or its converted copy.
-        delta_timestamps: For any key, offsets in seconds. It gets a time axis, and `<key>_is_pad`. As in LeRobot, a
-            video key with a single offset gets no time axis.
-        fields: The other keys to give. None is all that have data.
-        episodes: The episodes to keep, or a JSON file that lists them.
-        split: A split's name, or a slice such as `train[:95%]`.
-        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
+        path: The root of a LeRobot dataset or of its converted copy, or a source from `gr.open_source`.
+        delta_timestamps: For any key, a list of offsets from the anchor, in seconds. That key gets a time axis, and the
+            mask `<key>_is_pad`. As in LeRobot, a video with a single offset gets no time axis.
+        fields: The other keys to give. None gives all that have data.
+        episodes: The numbers of the episodes to keep, or a JSON file that lists them. None keeps all.
+        split: The name of a split, or a slice such as `train[:95%]`. None is `train` if the dataset has splits, and
+            otherwise all episodes.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.lerobot(path, delta_timestamps={"action": [t / 30 for t in range(50)]})
+        ```python
+        config = gr.configs.lerobot("data/lerobot", delta_timestamps={"action": [step / 10 for step in range(8)]})
+        assert gr.make_loader(config).batch(0)["action_is_pad"].shape == (32, 8)
+        ```
     """
     return make_config("lerobot", locals())
 

@@ -16,13 +16,20 @@ _KINDS = ("array", "image", "text", "ragged")
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Field:
-    """The shape, type and kind of one step's value.
+    """Describes the value that a field has at one step.
 
-    An `image` is `[H, W, C]`. `text` is `str`, held in object arrays. A `ragged` field has None for the sizes that
-    vary: it reads through the source and is refused in a batch.
+    Args:
+        shape: The shape of one step's value. That of an image is (height, width, channels). A ragged field has None for
+            each size that varies.
+        dtype: The NumPy type. Text is `str`, and is held in object arrays.
+        kind: `array`, `image`, `text` or `ragged`. A ragged field can be read from its source, but not put in a batch.
 
     Example:
-        Field((7,), np.float32), Field((96, 96, 3), np.uint8, "image"), Field((), str, "text")
+        ```python
+        state = gr.sources.Field((7,), np.float32)
+        camera = gr.sources.Field((96, 96, 3), np.uint8, "image")
+        instruction = gr.sources.Field((), str, "text")
+        ```
     """
 
     shape: tuple[Any, ...]

@@ -30,10 +30,20 @@ def keyed(salt: np.uint64 | np.ndarray, counters: np.ndarray) -> np.ndarray:
 
 
 class Keys:
-    """One random key for each sample of a batch. The same purpose gives the same draw; another, an independent one.
+    """Holds one random key for each sample of a batch. Random transforms, readers and samplers are given these.
+
+    Every draw is named by a purpose. The same purpose gives the same numbers again, and another purpose gives
+    independent ones. A sample's draws depend only on the seed and on its position in the stream.
+
+    Args:
+        values: One uint64 for each sample. The loader makes these, so you need them only to try a stage by itself.
 
     Example:
-        flip = keys.uniform("flip") < 0.5  # [B]
+        ```python
+        keys = T.Keys(np.arange(4, dtype=np.uint64))
+        is_flipped = keys.uniform("flip") < 0.5
+        assert is_flipped.shape == (4,)
+        ```
     """
 
     def __init__(self, values: np.ndarray) -> None:
@@ -46,7 +56,20 @@ class Keys:
         return Keys(self._values[samples])
 
     def fold(self, purpose: str) -> "Keys":
-        """Keys whose draws are independent of these."""
+        """Derives new keys, whose draws are independent of those of these keys.
+
+        Args:
+            purpose: A name for what the new keys are for.
+
+        Returns:
+            One new key for each sample.
+
+        Example:
+            ```python
+            keys = T.Keys(np.arange(4, dtype=np.uint64))
+            left, right = (keys.fold(arm).uniform("noise") for arm in ("left", "right"))
+            ```
+        """
         return Keys(scramble(self._values ^ hash_of(purpose)))
 
     def _fold_numbers(self, numbers: np.ndarray) -> "Keys":
@@ -54,16 +77,55 @@ class Keys:
         return Keys(keyed(self._values, numbers))
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> np.ndarray:
-        """float64 `[B, *shape]` in [0, 1)."""
+        """Draws numbers uniformly from 0 up to, but not including, 1.
+
+        Args:
+            purpose: The name of this draw.
+            shape: The shape to draw for each sample.
+
+        Returns:
+            A float64 array `[B, *shape]`.
+
+        Example:
+            ```python
+            corners = T.Keys(np.arange(4, dtype=np.uint64)).uniform("corner", (2,))
+            ```
+        """
         bits = keyed(self.fold(purpose)._values[:, None], np.arange(math.prod(shape)))
         return ((bits >> np.uint64(11)) * 2.0**-53).reshape(len(self), *shape)
 
     def integers(self, purpose: str, stop: int | np.ndarray) -> np.ndarray:
-        """int64 `[B]` in [0, stop). `stop` may differ by sample."""
+        """Draws one integer for each sample, uniformly from 0 up to, but not including, `stop`.
+
+        Args:
+            purpose: The name of this draw.
+            stop: One limit for all samples, or an array `[B]` with a limit for each.
+
+        Returns:
+            An int64 array `[B]`.
+
+        Example:
+            ```python
+            cameras = T.Keys(np.arange(4, dtype=np.uint64)).integers("camera", 3)
+            ```
+        """
         return (self.uniform(purpose) * stop).astype(np.int64)
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> np.ndarray:
-        """Standard normal float64 `[B, *shape]`."""
+        """Draws numbers from the standard normal distribution.
+
+        Args:
+            purpose: The name of this draw.
+            shape: The shape to draw for each sample.
+
+        Returns:
+            A float64 array `[B, *shape]`.
+
+        Example:
+            ```python
+            noise = 0.01 * T.Keys(np.arange(4, dtype=np.uint64)).normal("noise", (7,))
+            ```
+        """
         pair = self.uniform(purpose, (*shape, 2))
         return np.sqrt(-2 * np.log1p(-pair[..., 0])) * np.cos(2 * np.pi * pair[..., 1])
 

@@ -15,15 +15,18 @@ from grain_robot.errors import ConfigError, unknown
 
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """Names the bool key that says which parts of another key are real.
+    """Names the bool key of a batch that says which parts of another key are real, and which are padding.
 
     Args:
         key: The mask's own key in the batch.
-        over: `time` for a mask `[B, T]`, `dimension` for one over the last axis, and `camera` for one `[B]`.
-        true_is_pad: The mask is True on padding, as LeRobot's are, instead of on real data.
+        over: `time` for a mask `[B, T]`, `dimension` for a mask over the last axis, and `camera` for a mask `[B]`.
+        true_is_pad: Whether the mask is True on padding, as LeRobot's masks are, instead of on real data.
 
     Example:
-        Mask("action_is_pad", true_is_pad=True)
+        ```python
+        chunk = R.Chunk("action", window=range(4), masks=[R.Mask("action_is_pad", true_is_pad=True)])
+        assert not R.anchors("data/bridge").map(chunk)[0]["action_is_pad"].any()
+        ```
     """
 
     key: str
@@ -38,7 +41,7 @@ class Mask:
 
 @dataclasses.dataclass(frozen=True)
 class KeySpec:
-    """One key of one sample. A spec is a dict of these, by flat key.
+    """Describes one key of one sample. A spec is a dict that has one of these for each flat key.
 
     Args:
         field: The shape, type and kind of one step.
@@ -47,7 +50,10 @@ class KeySpec:
         names: The dataset's names for the dimensions of the last axis, if it has any.
 
     Example:
-        KeySpec(gr.sources.Field((7,), np.float32), steps=16, masks=(Mask("masks/actions"),)).shape  # (16, 7)
+        ```python
+        actions = R.KeySpec(gr.sources.Field((7,), np.float32), steps=16, masks=(R.Mask("masks/actions"),))
+        assert actions.shape == (16, 7)
+        ```
     """
 
     field: Field
@@ -67,11 +73,12 @@ class KeySpec:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape in one sample, with the time axis and without the batch's."""
+        """The key's shape in one sample, with the time axis and without the batch axis."""
         return self.field.shape if self.steps is None else (self.steps, *self.field.shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The key's NumPy type."""
         return self.field.dtype
 
     def __str__(self) -> str:

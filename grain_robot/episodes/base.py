@@ -19,20 +19,49 @@ _lock = threading.RLock()
 
 
 class Filter(grain.transforms.Filter):
-    """Chooses anchors before iteration, so that lengths are exact and hosts stay in step.
+    """The base class of filters, which choose the steps at which samples are cut. A subclass implements `keep`.
+
+    Filters run once, before any batch is read, so that lengths are exact and hosts stay in step. A window can still
+    read the steps that a filter has dropped.
 
     Example:
+        ```python
         class LongEpisodes(R.Filter):
             def keep(self, anchors, source):
-                return anchors.in_episodes(np.flatnonzero(source.episode_lengths >= 100))
+                return anchors.in_episodes(np.flatnonzero(source.episode_lengths >= 20))
+
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.filters = (LongEpisodes(),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     @abc.abstractmethod
     def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        """Returns the anchors to keep, from `anchors.in_episodes(...)` or `anchors.within(...)`."""
+        """Chooses the anchors to keep. The example of the class shows an implementation.
+
+        Args:
+            anchors: The anchors that the earlier filters kept.
+            source: The dataset, with its derived fields.
+
+        Returns:
+            The result of `anchors.in_episodes(...)` or of `anchors.within(...)`.
+        """
 
     def filter(self, element: Any) -> bool:
-        """Whether one sample's anchor is kept. Grain's own operators call this; a chain filters all anchors at once."""
+        """Tests one sample. Grain's own operators call this, while a chain filters all its anchors at once.
+
+        Args:
+            element: A sample of a chain that starts with `gr.recipes.anchors`.
+
+        Returns:
+            Whether the filter keeps the sample's anchor.
+
+        Example:
+            ```python
+            assert not T.Trim(start=1).filter(R.anchors("data/bridge")[0])
+            ```
+        """
         given = provenance_of(self, element)
         with _lock:
             results = _results.setdefault(given.anchors, {})

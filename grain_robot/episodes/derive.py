@@ -35,13 +35,21 @@ class ByFormula(Derivation):
 
 @dataclasses.dataclass(frozen=True)
 class Derive(ByFormula):
-    """Adds or replaces the field `name` with `function(*inputs)` of each episode's arrays `[T, ...]`.
+    """Adds or replaces a field, by calling a function on each whole episode. It goes in `derived`.
 
-    A result `[T, H, W, 1, 3 or 4]` is an image, and so is resized by `image_size`, if it is uint8 or uint16, or floats
-    computed from an image. `is_image=True` or `False` overrules that.
+    Args:
+        name: The name of the field.
+        inputs: The names of the fields that the function takes.
+        function: Takes one episode's array `[T, ...]` of each input, and returns an array `[T, ...]`.
+        is_image: Whether the result is an image, which `image_size` resizes. With None, a result `[T, H, W, C]` with 1,
+            3 or 4 channels is an image if it is uint8 or uint16, or if it is floats computed from an image.
 
     Example:
-        config.derived = (gr.transforms.Derive("return", ["reward"], lambda r: np.cumsum(r[::-1])[::-1]),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"return": 0})
+        config.derived = (T.Derive("return", ["reward"], lambda reward: np.cumsum(reward[::-1])[::-1]),)
+        assert gr.make_loader(config).batch(0)["return"].shape == (32,)
+        ```
     """
 
     name: str
@@ -84,10 +92,21 @@ class _Gripper(ByFormula):
 
 
 class BinarizeGripper(_Gripper):
-    """Makes one column 1 above 0.95 and 0 below 0.05. A value between takes the next decided one, as in Octo.
+    """Makes a gripper's values 0 or 1, as Octo does. It goes in `derived`.
+
+    A value above 0.95 becomes 1, and a value below 0.05 becomes 0. Any other takes the result of the next step that has
+    such a value, or the episode's last value if there is no such step.
+
+    Args:
+        field: The field that holds the gripper's values.
+        column: The gripper's column in that field.
 
     Example:
-        config.derived = (gr.transforms.BinarizeGripper("action", column=-1),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.derived = (T.BinarizeGripper("action", column=-1),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     def _rewrite(self, gripper: np.ndarray) -> np.ndarray:
@@ -97,10 +116,20 @@ class BinarizeGripper(_Gripper):
 
 
 class GripperFromCommands(_Gripper):
-    """Turns relative commands (below -0.1 opens, above 0.1 closes) into 1 for open and 0 for closed, as in Octo.
+    """Turns a gripper's commands into its state, 1 for open and 0 for closed, as Octo does. It goes in `derived`.
+
+    A command below -0.1 opens the gripper, and one above 0.1 closes it. Any other leaves it as it is.
+
+    Args:
+        field: The field that holds the commands.
+        column: The gripper's column in that field.
 
     Example:
-        config.derived = (gr.transforms.GripperFromCommands("action/gripper_closedness_action"),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.derived = (T.GripperFromCommands("action", column=-1),)
+        assert np.isin(gr.make_loader(config).batch(0)["action"][..., -1], [0, 1]).all()
+        ```
     """
 
     def _rewrite(self, gripper: np.ndarray) -> np.ndarray:
@@ -112,12 +141,22 @@ class GripperFromCommands(_Gripper):
 
 @dataclasses.dataclass(frozen=True)
 class ActionsFromStates(ByFormula):
-    """Replaces an action's first dimensions by the next change of state, as Octo does for Bridge.
+    """Replaces an action's first dimensions by the change to the next state, as Octo does. It goes in `derived`.
 
-    The last step has no next state and repeats the action before it; `Trim(end=1)` takes no sample there.
+    The last step has no next state, so it repeats the action before it. With `Trim(end=1)`, no sample is cut there.
+
+    Args:
+        action: The field of the actions.
+        state: The field of the states.
+        dimensions: The number of dimensions to replace.
 
     Example:
-        config.derived = (gr.transforms.ActionsFromStates("action", "observation/state", 6),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.derived = (T.ActionsFromStates("action", "observation/state", 6),)
+        config.filters = (T.Trim(end=1),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     action: str

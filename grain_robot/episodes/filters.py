@@ -91,10 +91,17 @@ class _Metadata(dict[str, Any]):
 
 @dataclasses.dataclass(frozen=True)
 class Where(Filter):
-    """Keeps the episodes whose metadata satisfies a predicate.
+    """Keeps the episodes whose metadata satisfies a predicate. It goes in `filters`.
+
+    Args:
+        predicate: Takes one episode's metadata as a flat dict, and returns whether to keep the episode.
 
     Example:
-        config.filters = (gr.transforms.Where(lambda metadata: "LabA" in metadata["file_path"]),)
+        ```python
+        config = gr.configs.chunks("data/droid", {"observation/joint_position": 0})
+        config.filters = (T.Where(lambda metadata: "success" in metadata["file_path"]),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     predicate: Callable[[dict[str, Any]], Any]
@@ -116,10 +123,17 @@ class Where(Filter):
 
 @dataclasses.dataclass(frozen=True)
 class SkipUnlabelled(Filter):
-    """Keeps the episodes in which any step has an instruction, in any of these text fields.
+    """Keeps the episodes in which at least one step has an instruction. It goes in `filters`.
+
+    Args:
+        fields: The text field of the instructions, or a list of such fields, any one of which is enough.
 
     Example:
-        config.filters = (gr.transforms.SkipUnlabelled("language_instruction"),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"language_instruction": 0})
+        config.filters = (T.SkipUnlabelled("language_instruction"),)
+        assert all(gr.make_loader(config).batch(0)["language_instruction"])
+        ```
     """
 
     fields: str | Sequence[str]
@@ -143,10 +157,19 @@ class SkipUnlabelled(Filter):
 
 @dataclasses.dataclass(frozen=True)
 class Trim(Filter):
-    """Takes no anchor from the first `start` and last `end` steps of an episode, nor from step `limit` on.
+    """Cuts no samples near the start or the end of an episode. It goes in `filters`.
+
+    Args:
+        start: The number of steps to leave out at the start of each episode.
+        end: The number of steps to leave out at the end of each episode.
+        limit: Leaves out every step from this one on. None sets no limit.
 
     Example:
-        config.filters = (gr.transforms.Trim(end=15),)  # no padding in chunks of 16
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.filters = (T.Trim(end=3),)
+        assert gr.make_loader(config).batch(0)["masks"]["action"].all()  # No chunk needs padding.
+        ```
     """
 
     start: int = 0
@@ -171,10 +194,17 @@ class Trim(Filter):
 
 @dataclasses.dataclass(frozen=True)
 class EveryNth(Filter):
-    """Keeps the first anchor of each run of anchors, and every `n`-th after it.
+    """Keeps the first anchor of each unbroken run of anchors, and every `n`-th after it. It goes in `filters`.
+
+    Args:
+        n: The distance between the anchors that are kept.
 
     Example:
-        config.filters = (gr.transforms.EveryNth(16),)  # chunks of 16 that do not overlap
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.filters = (T.EveryNth(4),)  # The chunks do not overlap.
+        assert (gr.make_loader(config).batch(0)["origin"]["step"] % 4 == 0).all()
+        ```
     """
 
     n: int

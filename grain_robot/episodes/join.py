@@ -24,20 +24,25 @@ from grain_robot.storage.paths import locate
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Join(Derivation):
-    """Adds the columns of a table as fields: scores, annotations, or any other labels that the data does not have.
+    """Adds the columns of a table as fields, such as scores or annotations. It goes in `derived`.
 
-    With a column `step` (or LeRobot's `frame_index`), each row labels one step, and otherwise a whole episode. Two rows
-    for the same place are an error. Rows for episodes that are not in the dataset, such as another split's, are not
-    used.
+    If the table has a column `step`, or LeRobot's `frame_index`, each row labels one step. Otherwise each row labels a
+    whole episode. Two rows for the same place are an error. Rows for episodes that are not in the dataset, such as
+    those of another split, are not used.
 
     Args:
-        table: A parquet or CSV file, or a dict of columns.
-        on: The column that names the episode, by this key of its metadata, such as `file_path`; or a list of such
-            columns. A column `episode` names it by its number.
-        fill: What stands in for a missing row or an empty cell, or a dict of that by column. None makes those errors.
+        table: A local parquet or CSV file, or a dict of columns.
+        on: The column that names each row's episode, or a list of such columns. It has the name of a key of the
+            episodes' metadata, such as `file_path`. The column `episode` holds the episode's number instead.
+        fill: The value for a missing row or an empty cell, or a dict of such values by column. With None, those are
+            errors.
 
     Example:
-        config.derived = (gr.transforms.Join("scores.parquet", on="file_path", fill=0.0),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4), "score": 0})
+        config.derived = (T.Join({"episode": [0, 3], "score": [0.9, 0.4]}, on="episode", fill=0.0),)
+        assert gr.make_loader(config).batch(0)["score"].shape == (32,)
+        ```
     """
 
     table: PathLike | Mapping[str, Any]

@@ -19,13 +19,24 @@ _NAMING_KEYS = ("file_path", "episode_id", "episode_index", "name")
 
 @dataclasses.dataclass(frozen=True)
 class Split(Filter):
-    """Keeps the `train` or `val` part of a seeded split.
+    """Keeps the training or the validation episodes of a seeded split. It goes in `filters`.
 
-    By default, a fraction above 0 gives each part at least one episode, and adding episodes moves old ones between the
-    parts. With `stable=True` no episode ever moves: each goes by a hash of its own name, so the fraction is only near.
+    The split does not depend on what other filters keep.
+
+    Args:
+        part: `train` or `val`.
+        val_fraction: The share of the episodes that are held out for validation.
+        seed: Chooses the episodes. It is independent of the config's seed.
+        stable: By default, a fraction above 0 gives each part at least one episode, and adding episodes to the dataset
+            moves old ones between the parts. With True, each episode goes by a hash of its own name, so none ever
+            moves, but the fraction is only approximate.
 
     Example:
-        config.filters = (gr.transforms.Split("val", val_fraction=0.05),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.filters = (T.Split("val", val_fraction=0.1),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     part: str

@@ -38,14 +38,18 @@ def _in_groups(anchors: Anchors, source: EpisodeSource, field: str) -> Iterator[
 
 @dataclasses.dataclass(frozen=True)
 class Keep(Filter):
-    """Keeps the steps, or whole episodes, for which a function of a field is True.
+    """Keeps the steps, or the whole episodes, for which a function of a field is True. It goes in `filters`.
 
     Args:
         field: A stored, derived or joined field, or a key of the episodes' metadata.
-        predicate: Gets one episode's array `[T, ...]`, and returns a bool for each step or one for the episode.
+        predicate: Takes one episode's array `[T, ...]`, and returns one bool for each step or one for the episode.
 
     Example:
-        config.filters = (gr.transforms.Keep("score", lambda score: score > 0.2),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"reward": 0})
+        config.filters = (T.Keep("reward", lambda reward: reward > 2),)
+        assert (gr.make_loader(config).batch(0)["reward"] > 2).all()
+        ```
     """
 
     field: str
@@ -92,15 +96,19 @@ def _is_range(item: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class KeepRanges(Filter):
-    """Keeps the listed ranges of steps. An episode that is not listed is dropped.
+    """Keeps the listed ranges of steps, and drops every episode that is not listed. It goes in `filters`.
 
     Args:
-        ranges: `{episode: [[start, end], ...]}`, as a dict or a JSON file. A range does not include its end.
-        on: The key of the metadata that names an episode, or a list of keys whose values are joined by `--`. With
-            None, episodes are named by their numbers or else as in openpi's file for DROID.
+        ranges: A dict or a JSON file of the form `{episode: [[start, end], ...]}`. A range does not include its end.
+        on: The key of the metadata that names an episode, or a list of keys whose values are joined by `--`. With None,
+            episodes are named by their numbers, or else as in openpi's file for DROID.
 
     Example:
-        config.filters = (gr.transforms.KeepRanges({0: [[5, 80]], 3: [[0, 20], [40, 90]]}),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.filters = (T.KeepRanges({1: [[2, 10]], 3: [[0, 5], [15, 20]]}),)
+        assert set(gr.make_loader(config).batch(0)["origin"]["episode"]) == {1, 3}
+        ```
     """
 
     ranges: PathLike | Mapping[Any, Any]
@@ -169,17 +177,24 @@ def _runs(flags: np.ndarray, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 @dataclasses.dataclass(frozen=True)
 class NonIdle(Filter):
-    """Drops the stretches in which the robot stands still. The defaults are openpi's rule for DROID, at 15 Hz.
+    """Drops the stretches in which the robot stands still. It goes in `filters`.
+
+    The defaults are openpi's rule for DROID, which is recorded at 15 Hz.
 
     Args:
-        field: Numbers that do not change while the robot is idle, such as its actions.
+        field: A field of numbers that do not change while the robot is idle, such as its actions.
         threshold: A step is idle if every number differs by less than this from the step before.
-        shortest_idle: Fewer idle steps in a row than this are kept.
-        shortest_kept: A shorter stretch between idle ones is dropped too.
-        dropped_at_end: The steps dropped from the end of each stretch, whose action chunks would be mostly idle.
+        shortest_idle: An idle stretch is dropped only if it has at least this many steps.
+        shortest_kept: A stretch between idle ones is kept only if it has at least this many steps.
+        dropped_at_end: The number of steps to drop from the end of each kept stretch, because their action chunks would
+            be mostly idle.
 
     Example:
-        config.filters = (gr.transforms.NonIdle("action", threshold=1e-2),)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.filters = (T.NonIdle("action", threshold=1e-2),)
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     field: str

@@ -33,25 +33,34 @@ _EXAMPLES = 24
 def serving(
     config: ConfigDict, dataset: str | int | None = None, *, actions: Sequence[str] | None = None
 ) -> "ServingChain":
-    """The transforms that a policy was trained through, for the robot: forwards and backwards.
+    """Takes a config's transforms out of it, to run them on the robot: forwards for inputs, and backwards for actions.
 
-    Building it opens the dataset, to learn the shapes, but decodes no image. The result holds no data and needs none.
-    Pickle it beside the checkpoint, and load it on the robot.
+    This opens the dataset to learn the shapes, but decodes no image. The result needs no dataset, so pickle it beside
+    the checkpoint, and load it on the robot.
 
     Args:
         config: The config that the policy was trained with.
-        dataset: In a mixture, the name or number of the dataset whose robot this is.
-        actions: The readers' keys that the policy predicts. By default, those with `action` in their name or field.
+        dataset: In a mixture, the name or number of the dataset whose robot is being served.
+        actions: The keys that the policy predicts, as the readers name them. None is those that have `action` in their
+            name or in their field's.
 
     Returns:
-        An object with `inputs(observation)`, `outputs(prediction, observation)` and `stats`.
+        An object with the methods `inputs` and `outputs`, and the property `stats`.
 
     Raises:
         ConfigError: A transform changes an action, and has no inverse.
 
     Example:
+        ```python
+        config = gr.configs.chunks("data/bridge", {"observation/state": 0, "action": range(4)})
+        config.transforms = (T.Normalize(gr.compute_stats(config, ["observation/state", "action"])),)
         chain = gr.serving(config)
-        command = chain.outputs(policy(chain.inputs(observation)), observation)["actions"]
+
+        observation = {"observation": {"state": np.zeros(7)}}
+        inputs = chain.inputs(observation)
+        prediction = {"action": np.zeros((4, 7))}  # This stands for what the policy makes of `inputs`.
+        command = chain.outputs(prediction, observation)["action"]
+        ```
     """
     try:
         last = build_chain(config)._node
@@ -103,7 +112,18 @@ def _examples(nodes: Sequence[Node], number: int) -> list[Flat]:
 
 
 class ServingChain:
-    """What `gr.serving` returns. Threads may share it."""
+    """The transforms of a training config without its dataset, as `gr.serving` returns them.
+
+    It can be pickled, and threads may share it. Printing it lists what an observation must have.
+
+    Example:
+        ```python
+        import pickle
+
+        config = gr.configs.chunks("data/bridge", {"observation/state": 0, "action": range(4)})
+        chain = pickle.loads(pickle.dumps(gr.serving(config)))
+        ```
+    """
 
     def __init__(
         self, steps: list[Step], observed: dict[str, Observed], examples: list[Flat], spec: Spec, actions: Any
@@ -161,20 +181,27 @@ class ServingChain:
 
     @property
     def stats(self) -> dict[str, Stats]:
-        """The statistics that the chain normalises with, as `gr.save_stats` takes them."""
+        """The statistics that the chain normalises with, by key, as `gr.save_stats` takes them."""
         scalers = (step.transform for step in self._steps if isinstance(step.transform, Affine))
         return {key: stats for each in scalers for key, stats in each.stats.items()}
 
     def inputs(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        """One raw observation, resized and transformed as in training, without augmentation.
+        """Resizes and transforms one raw observation as training did, but without augmentation.
 
         Args:
             observation: A flat or nested dict under the readers' keys, without a batch axis. A key with a window has
-                its steps on the first axis. It needs every camera and vector that the model sees. Actions, goals,
-                text and single numbers may be missing. A missing mask marks every step as real.
+                its steps on the first axis. It needs every camera and vector that the model sees. Actions, goals, text
+                and single numbers may be missing. A missing mask marks every step as real.
 
         Returns:
-            The nested sample, without the keys that are made from missing ones.
+            The sample for the model, as a nested dict. Keys that are made from missing ones are left out.
+
+        Example:
+            ```python
+            chain = gr.serving(gr.configs.chunks("data/bridge", {"observation/image_0": 0}, image_size=(64, 64)))
+            inputs = chain.inputs({"observation/image_0": np.zeros((480, 640, 3), np.uint8)})
+            assert inputs["observation"]["image_0"].shape == (64, 64, 3)
+            ```
         """
         given = self._given(observation, self._required, with_images=True)
         batch = run_forward(self._steps, self._completed(given))[-1]
@@ -184,14 +211,22 @@ class ServingChain:
         return sample_at({key: batch[key] for key in self._spec if key not in missing and not _is_own(key)}, 0)
 
     def outputs(self, prediction: Mapping[str, Any], observation: Mapping[str, Any]) -> dict[str, Any]:
-        """One prediction, with every transform undone in reverse order.
+        """Turns one prediction into the robot's own units, by undoing every transform in reverse order.
 
         Args:
             prediction: A flat or nested dict under the batch's keys, without a batch axis, such as `{"actions": ...}`.
-            observation: The raw observation that it was made from. It needs only what the actions are relative to.
+            observation: The raw observation that the prediction was made from. It needs only the keys that the actions
+                are relative to.
 
         Returns:
-            A nested dict under the readers' keys. Keys that were no target in training stay as they are.
+            A nested dict under the readers' keys. Keys that were not targets in training stay as they are.
+
+        Example:
+            ```python
+            config = gr.configs.chunks("data/bridge", {"action": range(4)})
+            config.transforms = (T.PadDimensions("action", 32),)
+            assert gr.serving(config).outputs({"action": np.zeros((4, 32))}, {})["action"].shape == (4, 7)
+            ```
         """
         values = {key: named_array(key, value).copy()[None] for key, value in _flat("prediction", prediction).items()}
         targets = {key for key in values.keys() - self._masks if self._sources.get(key, set()) & self._predicted}

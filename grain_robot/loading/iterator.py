@@ -46,13 +46,20 @@ class _ClosedError(ConfigError, ValueError):
 
 
 class LoaderIterator(grain.DatasetIterator):
-    """Counts the batches that it has delivered, never those prefetched. A failed read moves nothing.
+    """A `grain.DatasetIterator` of batches, as `iter(loader)` returns it.
+
+    It reads ahead, but its state counts only the batches that it has delivered. If a read fails, the state does not
+    move, and `next` tries the same batch again. Leaving a `with` block closes the iterator.
 
     Example:
-        it = iter(loader)
-        state = it.get_state()
-        batch = next(it)
-        it.set_state(state)  # next(it) is that batch again
+        ```python
+        loader = gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)}))
+        with iter(loader) as it:
+            state = it.get_state()
+            batch = next(it)
+            it.set_state(state)
+            assert (next(it)["action"] == batch["action"]).all()
+        ```
     """
 
     def __init__(self, producer: Producer) -> None:
@@ -87,7 +94,17 @@ class LoaderIterator(grain.DatasetIterator):
         return min(start + self._size, self._stream.total or LAST_POSITION)
 
     def peek(self) -> dict[str, Any]:
-        """A copy of the batch that `next` will return, without counting it, such as to initialise a model."""
+        """Looks at the next batch without moving on, such as to initialise a model.
+
+        Returns:
+            A copy of the batch that `next` will return.
+
+        Example:
+            ```python
+            it = iter(gr.make_loader(gr.configs.droid("data/droid")))
+            assert (it.peek()["actions"] == next(it)["actions"]).all()
+            ```
+        """
         read = self._upcoming().read
         if self._peeked is None:
             self._peeked = self._producer.finish({key: value.copy() for key, value in read.items()})
@@ -129,7 +146,14 @@ class LoaderIterator(grain.DatasetIterator):
         )
 
     def start_prefetch(self) -> None:
-        """Starts on the next batches now, such as while the model is being restored."""
+        """Starts to read the next batches now, such as while the model is being restored.
+
+        Example:
+            ```python
+            it = iter(gr.make_loader(gr.configs.droid("data/droid")))
+            it.start_prefetch()
+            ```
+        """
         if self._ended:
             raise _ClosedError("This iterator is closed. iter(loader) makes another.")
         is_over = self._position >= (self._stream.total or LAST_POSITION)
@@ -141,10 +165,24 @@ class LoaderIterator(grain.DatasetIterator):
     def get_state(
         self, *, after: Mapping[str, Any] | None = None, before: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Plain JSON, equal on all hosts, from which the first batch not yet delivered comes next.
+        """Takes the state from which the first batch that has not been delivered comes next.
 
-        A loop that has fetched ahead names a batch instead: `after` the last one it trained on, or `before` the first
-        one it has not. A copy will do, also on devices, if it still has its `origin`.
+        A loop that has fetched ahead names one of its recent batches instead. A copy of that batch will do, even on
+        devices, if it still has its `origin`.
+
+        Args:
+            after: The last batch that the loop has trained on.
+            before: The first batch that the loop has not trained on.
+
+        Returns:
+            A small dict of plain JSON, which is equal on all hosts.
+
+        Example:
+            ```python
+            it = iter(gr.make_loader(gr.configs.droid("data/droid")))
+            trained_on, fetched = next(it), next(it)
+            assert it.get_state(after=trained_on) == it.get_state(before=fetched)
+            ```
         """
         if after is not None and before is not None:
             raise ConfigError("Give either after= or before=, not both.")
@@ -156,11 +194,38 @@ class LoaderIterator(grain.DatasetIterator):
         return states.state_at(self._stream, position)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Continues from a state, at once, with any batch size or number of hosts. Refuses another stream's."""
+        """Continues from a saved state at once, with any batch size and any number of hosts.
+
+        Args:
+            state: A state from `get_state`.
+
+        Raises:
+            StateError: The state belongs to another stream. The message says what differs.
+
+        Example:
+            ```python
+            loader = gr.make_loader(gr.configs.droid("data/droid"))
+            first, resumed = iter(loader), iter(loader)
+            next(first)
+            resumed.set_state(first.get_state())
+            ```
+        """
         self._move(states.position_in(self._stream, state))
 
     def seek(self, n: int | None = None, *, position: int | None = None) -> None:
-        """Makes batch `n` the next one, or the batch that starts at a `position` in the stream, unchecked."""
+        """Moves to any batch. Unlike `set_state`, it does not check that the data and the settings are unchanged.
+
+        Args:
+            n: The number of the batch that is to come next, counted from 0.
+            position: Instead of `n`, the position in the stream at which the next batch is to start.
+
+        Example:
+            ```python
+            it = iter(gr.make_loader(gr.configs.droid("data/droid")))
+            it.seek(1000)
+            assert it.get_state()["position"] == 1000 * 32
+            ```
+        """
         if position is None:
             position = self._size * arguments.integer("The batch to seek", n, 0, LAST_POSITION // self._size - 1)
         elif n is not None:
@@ -168,11 +233,23 @@ class LoaderIterator(grain.DatasetIterator):
         self._move(arguments.integer("The position to seek", position, 0, LAST_POSITION))
 
     def metrics(self) -> dict[str, float]:
-        """For a logger: global samples a second and waiting since the first batch, and each dataset's epochs.
+        """Measures the run since its first batch was asked for.
 
-        The epochs are under `epochs/<number>`, and in a mixture also under `epochs/<name>`.
-        With a frame cache, `frame_cache_hit_rate` is the share of this host's frames that were found in it. With
-        `on_damage`, `damaged_samples` is the number of this host's samples that were masked or drawn again.
+        `samples_per_second` counts the samples of all hosts. `wait_seconds` is the time that the loop has waited for
+        batches, and `wait_fraction` is its share of all the time. Each dataset's epochs so far are under
+        `epochs/<number>`, and in a mixture also under `epochs/<name>`. With a frame cache, `frame_cache_hit_rate` is
+        the share of this host's frames that were found in it. With `on_damage`, `damaged_samples` is the number of this
+        host's samples that were masked or drawn again.
+
+        Returns:
+            A flat dict of numbers, for a logger.
+
+        Example:
+            ```python
+            it = iter(gr.make_loader(gr.configs.droid("data/droid")))
+            next(it)
+            assert it.metrics()["epochs/0"] > 0
+            ```
         """
         elapsed = time.perf_counter() - self._began if self._began else 0.0
         epochs = self._stream.epochs(self._position)
@@ -188,7 +265,15 @@ class LoaderIterator(grain.DatasetIterator):
         }
 
     def close(self) -> None:
-        """Ends its threads and workers. The state can still be read."""
+        """Ends the iterator's threads and workers. Its state can still be read afterwards.
+
+        Example:
+            ```python
+            it = iter(gr.make_loader(gr.configs.droid("data/droid")))
+            next(it)
+            it.close()
+            ```
+        """
         self._ended = True
         self._stop()
 
@@ -219,6 +304,14 @@ class LoaderIterator(grain.DatasetIterator):
     # Orbax's v1 interface. Grain's own writes a file for each process, and cannot restore on another number of them.
 
     async def save(self, directory: Any) -> Awaitable[None]:
+        """Saves the state as one file for all processes. Orbax's v1 interface calls this.
+
+        Args:
+            directory: The folder that Orbax is creating for this item.
+
+        Returns:
+            The write, which Orbax awaits in the background.
+        """
         text = json.dumps(self.get_state())
 
         async def write() -> None:
@@ -229,6 +322,15 @@ class LoaderIterator(grain.DatasetIterator):
         return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
+        """Restores the state that `save` wrote, on any number of processes. Orbax's v1 interface calls this.
+
+        Args:
+            directory: The folder of this item in the checkpoint.
+
+        Returns:
+            The read, which Orbax awaits in the background.
+        """
+
         async def read() -> None:
             self.set_state(json.loads((directory / _STATE_FILE).read_text()))
 

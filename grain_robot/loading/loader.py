@@ -22,17 +22,31 @@ from grain_robot.recipes.chain import Chain
 
 
 def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, host_count: int = 1) -> "Loader":
-    """Batches of a config's stream, as a `grain.IterDataset`.
+    """Opens a config's datasets, and makes a loader of its batches.
+
+    A wrong setting, key or argument is an error here, not at the first batch.
 
     Args:
-        config: From a preset in `gr.configs`. Changing it afterwards does not change this loader.
-        sharding: Makes every leaf a global `jax.Array`. Each process reads only the samples that its devices hold.
-        host_index, host_count: Without a sharding, batches are NumPy, and this host gets its run of the samples.
+        config: A config from a preset in `gr.configs`. Changing it afterwards does not change this loader.
+        sharding: With a sharding, every array of a batch is a global `jax.Array`, and each process reads only the
+            samples that its devices hold. With None, batches are NumPy arrays.
+        host_index: Without a sharding, the number of this host. It gets that one of `host_count` equal parts of each
+            batch.
+        host_count: Without a sharding, the number of hosts that share each batch.
+
+    Returns:
+        A `grain.IterDataset` of nested dicts of arrays. Its iterator can be saved and restored.
 
     Example:
+        ```python
+        import jax
+
+        config = gr.configs.chunks("data/bridge", {"observation/image_0": 0, "action": range(4)})
+        config.num_epochs = 1
         mesh = jax.sharding.Mesh(jax.devices(), ("data",))
         for batch in gr.make_loader(config, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))):
-            state = train_step(state, batch)
+            assert batch["action"].shape == (32, 4, 7)
+        ```
     """
     if sharding is None:
         return Loader(config, lambda size: HostPlacement(size, host_index, host_count))
@@ -42,10 +56,19 @@ def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, h
 
 
 def make_dataset(config: ConfigDict) -> Chain:
-    """The same stream as a `grain.MapDataset` of single samples: the chain that the config stands for.
+    """Opens a config's datasets, and gives the stream of its loader as single samples.
+
+    Args:
+        config: A config from a preset in `gr.configs`.
+
+    Returns:
+        A `grain.MapDataset` of nested dicts, which is the chain of Grain operators that the config stands for.
 
     Example:
-        sample = gr.make_dataset(config)[1_000_000]
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        assert gr.make_dataset(config)[1_000_000]["action"].shape == (4, 7)
+        ```
     """
     chain = build_chain(config)
     for node in chain._node.every_node():
@@ -54,6 +77,18 @@ def make_dataset(config: ConfigDict) -> Chain:
 
 
 class Loader(grain.IterDataset):
+    """A `grain.IterDataset` of batches, as `gr.make_loader` returns it.
+
+    `iter(loader)` starts a new iterator at the first batch. `len(loader)` is the number of batches in a finite run.
+
+    Example:
+        ```python
+        loader = gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)}))
+        with iter(loader) as it:
+            assert (next(it)["action"] == loader.batch(0)["action"]).all()
+        ```
+    """
+
     def __init__(self, config: ConfigDict, placement: Callable[[int], HostPlacement | DevicePlacement]) -> None:
         """`placement` gets the batch size."""
         super().__init__()
@@ -62,7 +97,7 @@ class Loader(grain.IterDataset):
 
     @property
     def num_batches(self) -> int | None:
-        """The batches in a finite run, the same on all hosts. None for an endless one."""
+        """The number of batches in a finite run, which is the same on all hosts. It is None for an endless run."""
         return None if self._producer.stream.total is None else len(self._producer.starts(0))
 
     def __len__(self) -> int:
@@ -75,12 +110,16 @@ class Loader(grain.IterDataset):
 
     @property
     def element_spec(self) -> dict[str, Any]:
-        """A batch with a `jax.ShapeDtypeStruct` for each array, and with its sharding if there is one.
+        """A nested dict that has a `jax.ShapeDtypeStruct` for each array of a batch, with the sharding if there is one.
 
-        It reads no data, unless a plain function among the transforms must be tried on one sample.
+        Pass it to `jax.jit(train_step).lower` to compile before the first batch. No data is read for it, unless a plain
+        function among the transforms must be tried on one sample.
 
         Example:
-            step = jax.jit(train_step).lower(params, loader.element_spec).compile()
+            ```python
+            loader = gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)}))
+            assert loader.element_spec["action"].shape == (32, 4, 7)
+            ```
         """
         return nest(self._producer.placement.describe(self._producer.stream.spec))
 
@@ -89,23 +128,58 @@ class Loader(grain.IterDataset):
         return self.element_spec
 
     def batch(self, n: int) -> dict[str, Any]:
-        """Batch `n`, directly: positions `n * batch_size` onwards. What Grain calls `batch` is `stack` here."""
+        """Reads any one batch directly, without those before it. For what Grain calls `batch`, use `stack`.
+
+        Args:
+            n: The number of the batch, counted from 0. It starts at position `n * batch_size` of the stream.
+
+        Returns:
+            The batch that an iterator would give, as a nested dict.
+
+        Example:
+            ```python
+            loader = gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)}))
+            batch = loader.batch(1_000_000)
+            ```
+        """
         starts = self._producer.starts(0)
         if not 0 <= operator.index(n) < len(starts):
             raise _NoSuchBatchError(f"There is no batch {n}: this run has batches 0 to {len(starts) - 1}.")
         return self._producer.batch_at(starts[n])
 
     def stack(self, count: int, *, drop_remainder: bool = False) -> grain.IterDataset:
-        """Stacks every `count` batches on a new first axis, such as to accumulate gradients.
+        """Stacks several batches on a new first axis, such as to accumulate gradients.
+
+        Args:
+            count: The number of batches in a stack.
+            drop_remainder: Whether to drop the last stack of a finite run if it is short.
+
+        Returns:
+            A `grain.IterDataset` in which each array is `[count, B, ...]`.
 
         Example:
-            for batches in loader.stack(4):  # Each array is [4, B, ...].
-                state = train_steps(state, batches)
+            ```python
+            loader = gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)}))
+            assert next(iter(loader.stack(2)))["action"].shape == (2, 32, 4, 7)
+            ```
         """
         return super().batch(arguments.integer("count", count, 1), drop_remainder=drop_remainder, batch_fn=_stacked)
 
     def map(self, transform: Any) -> grain.IterDataset:
-        """Grain's `map`, over whole batches."""
+        """Changes each whole batch after it has been loaded, as Grain's `map` does.
+
+        Args:
+            transform: A function of a nested batch, or a transform.
+
+        Returns:
+            A `grain.IterDataset` of the results. `gr.checkpoint` can save its iterator.
+
+        Example:
+            ```python
+            loader = gr.make_loader(gr.configs.chunks("data/bridge", {"action": range(4)}))
+            actions = next(iter(loader.map(lambda batch: batch["action"])))
+            ```
+        """
         return map_batches(self, lambda: self._producer.stream.spec, transform)
 
     def __iter__(self) -> LoaderIterator:

@@ -27,12 +27,28 @@ def _whole_numbers(method: str, values: Any) -> np.ndarray:
 
 
 class Anchors(Stage):
-    """The steps at which samples are cut, numbered from 0. A filter gets these, and returns some of them.
+    """Holds the steps at which samples are cut, numbered from 0. Filters, samplers and readers are given these.
 
-    They are kept as runs: run `i` is `counts[i]` steps of `episodes[i]`, `stride` apart, from `firsts[i]`.
+    `len(anchors)` is their number. They are kept as runs of evenly spaced steps, so that memory does not grow with the
+    number of steps. The loader makes them, and a filter narrows them with `in_episodes` or `within`.
+
+    Args:
+        episodes: The episode of each run.
+        firsts: The first step of each run.
+        counts: The number of anchors in each run.
+        labels: A number for each run, with which a preset marks its events. None is 0 for all.
+        stride: The distance in steps between the anchors of a run.
 
     Example:
-        episodes, steps, _ = anchors.take(np.arange(len(anchors)))
+        ```python
+        class FirstHalves(R.Filter):
+            def keep(self, anchors, source):
+                episodes = anchors.distinct_episodes()
+                return anchors.within(episodes, np.zeros_like(episodes), source.episode_lengths[episodes] // 2)
+
+        every_step = R.anchors("data/bridge")
+        assert len(every_step.filter(FirstHalves())) <= len(every_step) // 2
+        ```
     """
 
     def __init__(
@@ -59,12 +75,35 @@ class Anchors(Stage):
         return cls(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The episode, step and label of each anchor number. Only a preset of events gives labels other than 0."""
+        """Looks anchors up by their numbers.
+
+        Args:
+            indices: An array of anchor numbers.
+
+        Returns:
+            Three arrays, which hold the episode, the step and the label of each of those anchors.
+
+        Example:
+            ```python
+            anchors = R.Anchors(episodes=np.array([0, 2]), firsts=np.array([0, 0]), counts=np.array([5, 8]))
+            episodes, steps, _ = anchors.take(np.arange(len(anchors)))
+            ```
+        """
         runs = self._search.count_up_to(np.asarray(indices)) - 1
         return self.episodes[runs], self.firsts[runs] + (indices - self.starts[runs]) * self.stride, self.labels[runs]
 
     def distinct_episodes(self) -> np.ndarray:
-        """The episodes that have an anchor, ascending."""
+        """Finds the episodes that have at least one anchor.
+
+        Returns:
+            The numbers of those episodes, in ascending order.
+
+        Example:
+            ```python
+            anchors = R.Anchors(episodes=np.array([0, 2]), firsts=np.array([0, 0]), counts=np.array([5, 8]))
+            assert anchors.distinct_episodes().tolist() == [0, 2]
+            ```
+        """
         return np.flatnonzero(np.bincount(self.episodes))
 
     def has(self, episode: int, step: int) -> bool:
@@ -72,12 +111,40 @@ class Anchors(Stage):
         return bool(((self.episodes == episode) & (rests == 0) & (places >= 0) & (places < self.counts)).any())
 
     def in_episodes(self, kept: np.ndarray | list[int]) -> "Anchors":
-        """Keeps the anchors of the episodes with these numbers."""
+        """Keeps the anchors of some episodes.
+
+        Args:
+            kept: The numbers of those episodes.
+
+        Returns:
+            The anchors that are kept, numbered from 0 again.
+
+        Example:
+            ```python
+            anchors = R.Anchors(episodes=np.array([0, 2]), firsts=np.array([0, 0]), counts=np.array([5, 8]))
+            assert len(anchors.in_episodes([2])) == 8
+            ```
+        """
         counts = np.where(np.isin(self.episodes, _whole_numbers("in_episodes", kept)), self.counts, 0)
         return Anchors(self.episodes, self.firsts, counts, self.labels, self.stride)
 
     def within(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Anchors":
-        """Keeps the anchors that any range covers. Range `i` is `starts[i] <= step < stops[i]` in `episodes[i]`."""
+        """Keeps the anchors that lie in at least one of some ranges of steps.
+
+        Args:
+            episodes: The episode of each range.
+            starts: The first step of each range.
+            stops: The step after the last one of each range.
+
+        Returns:
+            The anchors that are kept, numbered from 0 again.
+
+        Example:
+            ```python
+            anchors = R.Anchors(episodes=np.array([0, 2]), firsts=np.array([0, 0]), counts=np.array([5, 8]))
+            assert len(anchors.within(np.array([2]), np.array([1]), np.array([4]))) == 3
+            ```
+        """
         given = [_whole_numbers("within", each) for each in (episodes, starts, stops)]
         if len({len(each) for each in given} - {1}) > 1:
             raise ConfigError(f"within() needs as many starts and stops as episodes, not {list(map(len, given))}.")

@@ -23,17 +23,44 @@ class Draws(Protocol):
 
 
 class Sampler(abc.ABC):
-    """Chooses which anchors are drawn, and how often.
+    """The base class of samplers, which choose how often each anchor is drawn. A subclass implements `bind`.
+
+    Without a sampler, an epoch visits every anchor once.
 
     Example:
-        class Early(R.Sampler):
+        ```python
+        class UniformDraws:
+            def __init__(self, count):
+                self.count = count
+
+            def __len__(self):
+                return self.count
+
+            def take(self, numbers, keys):
+                return keys.integers("anchor", self.count)
+
+        class WithReplacement(R.Sampler):
             def bind(self, anchors, source):
-                return EarlyDraws(len(anchors))  # It has __len__() and take(numbers, keys).
+                return UniformDraws(len(anchors))
+
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.recipe = R.Recipe(sampler=WithReplacement())
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     @abc.abstractmethod
     def bind(self, anchors: Anchors, source: EpisodeSource) -> Draws:
-        """Returns the draws from the anchors that the filters kept. It is called once, before any batch."""
+        """Prepares the draws for one dataset, before any batch is read. The example of the class shows how.
+
+        Args:
+            anchors: The anchors that the filters kept.
+            source: The dataset, with its derived fields.
+
+        Returns:
+            An object with two methods. `__len__()` gives the number of samples in an epoch. `take(numbers, keys)` gets
+                each sample's number in its epoch and its random key, and returns an anchor's number for each.
+        """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,12 +70,18 @@ class _ByField(Sampler):
 
 
 class Weighted(_ByField):
-    """Draws anchors in proportion to a field, with replacement, as many times an epoch as there are anchors.
+    """Draws anchors in proportion to a field, with replacement. An epoch has as many draws as there are anchors.
 
-    An anchor whose weight is 0 is never drawn. A weight that is negative, infinite or NaN is an error.
+    Args:
+        field: A stored, derived or joined field with one number for each step. An anchor whose weight is 0 is never
+            drawn. A weight that is negative, infinite or NaN is an error.
 
     Example:
-        config.recipe = R.Recipe(sampler=R.Weighted("score"))
+        ```python
+        config = gr.configs.chunks("data/bridge", {"reward": 0})
+        config.recipe = R.Recipe(sampler=R.Weighted("reward"))
+        assert (gr.make_loader(config).batch(0)["reward"] > 0).all()
+        ```
     """
 
     def bind(self, anchors: Anchors, source: EpisodeSource) -> Draws:
@@ -93,10 +99,17 @@ class Weighted(_ByField):
 class Balanced(_ByField):
     """Gives each distinct value of a field, such as a task or an operator, an equal share of the draws.
 
-    It draws with replacement, as many times an epoch as there are anchors.
+    It draws with replacement. An epoch has as many draws as there are anchors.
+
+    Args:
+        field: A stored, derived or joined field with one number or one text for each step.
 
     Example:
-        config.recipe = R.Recipe(sampler=R.Balanced("task"))
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.recipe = R.Recipe(sampler=R.Balanced("language_instruction"))
+        batch = gr.make_loader(config).batch(0)
+        ```
     """
 
     def bind(self, anchors: Anchors, source: EpisodeSource) -> Draws:

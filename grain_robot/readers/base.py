@@ -22,27 +22,61 @@ _RESERVED = ("valid", "origin", "masks")
 
 
 class Reader(grain.transforms.Map):
-    """Turns anchors into some of a batch's keys. It treats each sample alone, and threads call it at once.
+    """The base class of readers, which turn anchors into keys of a batch. A subclass implements `bind` and `read`.
+
+    A reader must treat each sample alone. Several threads call it at once.
 
     Example:
+        ```python
         class LastState(R.Reader):
             def bind(self, anchors, source):
-                return self, {"last_state": R.KeySpec(source.fields["state"])}
+                return self, {"last_state": R.KeySpec(source.fields["observation/state"])}
 
             def read(self, plan):
-                return {"last_state": plan.read("state", plan.lengths - 1)}
+                return {"last_state": plan.read("observation/state", plan.lengths - 1)}
+
+        config = gr.configs.custom("data/bridge", R.Recipe(readers=[LastState()]))
+        assert gr.make_loader(config).batch(0)["last_state"].shape == (32, 7)
+        ```
     """
 
     @abc.abstractmethod
     def bind(self, anchors: Anchors, source: EpisodeSource) -> tuple["Reader", Spec]:
-        """Returns the reader to run on this dataset, and the spec of its keys. It is called once, before any batch."""
+        """Prepares the reader for one dataset, before any batch is read. The example of the class shows how.
+
+        Args:
+            anchors: The anchors that the filters kept.
+            source: The dataset, with its derived fields.
+
+        Returns:
+            The reader to run on this dataset, which is usually this one, and a `KeySpec` for each key that it gives.
+        """
 
     @abc.abstractmethod
     def read(self, plan: Plan) -> Flat:
-        """Returns a new array `[B, ...]` for each key of the spec."""
+        """Reads this reader's keys for one batch. The example of the class shows an implementation.
+
+        Args:
+            plan: The anchors of the batch.
+
+        Returns:
+            A new array `[B, ...]` for each key that `bind` declared.
+        """
 
     def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
-        """Adds its keys to one anchor. Grain's own operators call this; a chain reads whole batches instead."""
+        """Adds this reader's keys to one sample. Grain's own operators call this, while a chain reads whole batches.
+
+        Args:
+            element: A sample of a chain that starts with `gr.recipes.anchors`.
+
+        Returns:
+            The sample with the new keys, as a nested dict.
+
+        Example:
+            ```python
+            assert R.Chunk("action").map(R.anchors("data/bridge")[0])["action"].shape == (7,)
+            ```
+        """
         given, flat = provenance_of(self, element), flatten(element)
         bound = bind_reader(self, given.anchors, given.source, given.spec)
         episode, step, label = np.array([[flat["origin/episode"]], [flat["origin/step"]], [given.label]])

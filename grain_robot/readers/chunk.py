@@ -29,19 +29,31 @@ class Chunk(Reader):
     """Reads one key from a field, at a window of steps around each anchor.
 
     Args:
-        key: Its name in the batch.
-        field: The field to read; by default the one named `key`. Of a list, one is drawn for each sample.
-        window: Step offsets (edges repeat), one offset (no time axis), or a `gr.transforms.Window`.
-        at: Moves the anchor: takes a `Plan`, and returns for each sample the step that the offsets count from.
-        image_size: Resizes images to (height, width), keeping the aspect and padding with black.
-        same_choice_as: With a list of fields, draws the same place in the list as the chunk of this key does.
-        stretch: Stretches images to `image_size` instead, by plain bilinear sampling. `lanczos` stretches with Octo's
-            antialiased filter.
-        fill: What a window with `zero` padding gives outside the episode.
-        masks: The keys, or `Mask`s, that say which steps are real. None is `masks/<key>` if there is a time axis.
+        key: The key's name in the batch.
+        field: The field to read. None is the field that has the key's name. From a list of fields, one is drawn for
+            each sample.
+        window: A list of offsets from the anchor, in steps, or a `gr.transforms.Window`. Past the ends of the episode,
+            its first or last step repeats. A single offset gives no time axis.
+        at: A function that moves the window. It takes a `Plan`, and returns for each sample the step that the offsets
+            count from.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black.
+        same_choice_as: The key of another chunk. From its list of fields, this chunk then draws the same entry as that
+            one does.
+        stretch: With True, images are stretched to `image_size` instead of padded, by plain bilinear sampling. With
+            `lanczos`, they are stretched with Octo's antialiased filter.
+        fill: The value that a window with `zero` padding gives outside the episode.
+        masks: The keys, or `Mask` objects, under which to give the mask of the real steps. None is `masks/<key>` if
+            there is a time axis.
 
     Example:
-        R.Chunk("next_image", "observation/image_0", window=1, image_size=(224, 224))
+        ```python
+        readers = [
+            R.Chunk("next_image", "observation/image_0", window=1, image_size=(64, 64)),
+            R.Chunk("actions", "action", window=range(16)),
+        ]
+        batch = gr.make_loader(gr.configs.custom("data/bridge", R.Recipe(readers=readers))).batch(0)
+        assert batch["next_image"].shape == (32, 64, 64, 3) and batch["actions"].shape == (32, 16, 7)
+        ```
     """
 
     key: str

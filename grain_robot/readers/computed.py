@@ -19,16 +19,20 @@ from grain_robot.sources.base import EpisodeSource
 
 @dataclasses.dataclass(frozen=True)
 class Computed(Reader):
-    """A key that is `function(plan)`.
+    """Gives one key that a function computes from the anchors of a batch.
 
     Args:
-        key: Its name in the batch.
+        key: The key's name in the batch.
         function: Takes a `Plan`, and returns an array `[B, ...]`.
-        field: The shape and type of its value in one sample, or at one step if `steps` is given.
-        steps: The length of its time axis, if it has one.
+        field: The shape and type of the value in one sample, or at one step if `steps` is given.
+        steps: The length of the key's time axis, or None if it has none.
 
     Example:
-        R.Computed("done", lambda plan: plan.steps == plan.lengths - 1, gr.sources.Field((), bool))
+        ```python
+        done = R.Computed("done", lambda plan: plan.steps == plan.lengths - 1, gr.sources.Field((), bool))
+        config = gr.configs.custom("data/bridge", R.Recipe(readers=[done]))
+        assert gr.make_loader(config).batch(0)["done"].shape == (32,)
+        ```
     """
 
     key: str
@@ -61,10 +65,17 @@ class Computed(Reader):
 
 @dataclasses.dataclass(frozen=True)
 class StepsToEnd(Reader):
-    """An int64 key that counts the steps from the anchor to its episode's last step, where it is 0.
+    """Gives an int64 key that counts the steps from the anchor to the episode's last step, where it is 0.
+
+    Args:
+        key: The key's name in the batch.
 
     Example:
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
         config.recipe = R.Recipe(readers=[R.StepsToEnd()])
+        is_last = gr.make_loader(config).batch(0)["steps_to_end"] == 0
+        ```
     """
 
     key: str = "steps_to_end"

@@ -22,16 +22,23 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """The anchors of a batch, as readers get them. Every array is `[B]` and read-only.
+    """Holds the anchors of one batch, and reads fields around them. The loader makes one for its readers.
 
-    Attributes:
-        episodes: Each anchor's episode.
-        steps: Each anchor's step in its episode.
-        lengths: The number of steps in each anchor's episode.
-        keys: One random key for each sample, from which every draw must come.
+    Every array is `[B]` and read-only.
+
+    Args:
+        episodes: The episode of each anchor.
+        steps: The step of each anchor in its episode.
+        keys: One random key for each sample, from which all of a reader's draws must come.
 
     Example:
-        R.Computed("done", lambda plan: plan.steps == plan.lengths - 1, gr.sources.Field((), bool))
+        ```python
+        def progress(plan):
+            return plan.steps / plan.lengths
+
+        reader = R.Computed("progress", progress, gr.sources.Field((), np.float32))
+        batch = gr.make_loader(gr.configs.custom("data/bridge", R.Recipe(readers=[reader]))).batch(0)
+        ```
     """
 
     source: EpisodeSource
@@ -48,6 +55,7 @@ class Plan:
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
+        """The number of steps in each anchor's episode."""
         return _read_only(self.source.episode_lengths[self.episodes])
 
     @functools.cached_property
@@ -58,9 +66,25 @@ class Plan:
         return Gather(self.source, self.blank_images, self._read_frames)
 
     def read(self, field: str, steps: np.ndarray, image_size: tuple[int, int] | None = None) -> np.ndarray:
-        """Reads a field at whole steps `[B]` or `[B, ...]` of each anchor's episode, into a new array.
+        """Reads a field at some steps of each anchor's episode.
 
-        A step outside the episode gives the episode's first or last step. `image_size` resizes images with padding.
+        Args:
+            field: The name of the field.
+            steps: Whole steps, as an array `[B]` or `[B, ...]`. They count from the start of the episode. A step
+                outside the episode gives its first or last step.
+            image_size: The (height, width) to resize images to, keeping their aspect and padding with black.
+
+        Returns:
+            A new array, whose shape is that of `steps` followed by that of the field.
+
+        Example:
+            ```python
+            def last_reward(plan):
+                return plan.read("reward", plan.lengths - 1)
+
+            reader = R.Computed("last_reward", last_reward, gr.sources.Field((), np.float32))
+            assert R.anchors("data/bridge").map(reader)[0]["last_reward"] == 4
+            ```
         """
         steps = np.asarray(steps)
         if steps.shape[:1] != self.steps.shape or steps.dtype.kind not in "iu":
@@ -79,12 +103,23 @@ class Plan:
 
 
 def future_step(plan: Plan) -> np.ndarray:
-    """For each anchor, a uniform step from the anchor to the episode's last step, both included.
+    """Draws a step for each anchor, uniformly from the anchor to the episode's last step, both included.
 
-    Every reader that uses this gets the same step for a sample, so a goal's images and state belong together.
+    Pass it as the `at` of a `Chunk` to read a goal. Every reader that uses it gets the same step for a sample, so a
+    goal's images and state belong together.
+
+    Args:
+        plan: The anchors of a batch.
+
+    Returns:
+        The steps, as an int64 array `[B]`.
 
     Example:
-        R.Chunk("goal", "observation/image_0", at=R.future_step)
+        ```python
+        config = gr.configs.chunks("data/bridge", {"observation/image_0": 0})
+        config.recipe = R.Recipe(readers=[R.Chunk("goal", "observation/image_0", at=R.future_step)])
+        goals = gr.make_loader(config).batch(0)["goal"]
+        ```
     """
     first = np.minimum(plan.steps, plan.lengths - 1)
     return first + plan.keys.integers("future step", plan.lengths - first)

@@ -13,16 +13,22 @@ from grain_robot.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Window:
-    """The steps that a key takes, as offsets from the anchor. One number gives no time axis.
+    """Says which steps a key takes around its anchor, and what stands in for steps outside the episode.
 
     Args:
-        offsets: In steps. A fractional one interpolates between the two steps around it.
-        padding: Past the episode's ends, `edge` repeats its first or last step, `stride` repeats the nearest step that
-            the window itself reaches (the edge, if it reaches none), and `zero` gives zeros.
-        rotation: The field holds rotation vectors or (x, y, z, w) quaternions, and is interpolated along the arc.
+        offsets: A list of offsets from the anchor, in steps. A fractional offset interpolates between the two steps
+            around it. A single number gives no time axis.
+        padding: `edge` repeats the episode's first or last step, and `zero` gives zeros. `stride` repeats the nearest
+            step that the window itself reaches, or the edge if it reaches none.
+        rotation: Whether the field holds rotation vectors or (x, y, z, w) quaternions, which are interpolated along the
+            shortest arc.
 
     Example:
-        gr.configs.chunks(path, {"action": gr.transforms.Window(range(16), padding="zero")})
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": T.Window(range(16), padding="zero")})
+        batch = gr.make_loader(config).batch(0)
+        assert not batch["action"][~batch["masks"]["action"]].any()
+        ```
     """
 
     offsets: float | tuple[float, ...]

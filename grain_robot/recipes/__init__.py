@@ -1,4 +1,11 @@
-"""How samples are cut from a source: as a `Recipe` for `gr.configs.custom`, or as a chain of Grain operators."""
+"""Describes how samples are cut, as a `Recipe` for `gr.configs.custom` or as a chain of Grain operators.
+
+Example:
+    ```python
+    recipe = R.Recipe(readers=[R.Chunk("actions", "action", range(4))])
+    batch = gr.make_loader(gr.configs.custom("data/bridge", recipe)).batch(0)
+    ```
+"""
 
 from grain_robot.core.spec import KeySpec, Mask
 from grain_robot.episodes.base import Filter

@@ -62,10 +62,16 @@ def _stacked(samples: Samples) -> Any:
 
 
 class Chain(Stage):
-    """A `grain.MapDataset` of samples. Its own operators keep it vectorised; any other is Grain's, element by element.
+    """A `grain.MapDataset` of samples, as `gr.recipes.anchors` and `gr.make_dataset` return it.
+
+    The operators that are listed here work on whole batches. Any other is Grain's own, and works on one element at a
+    time.
 
     Example:
-        R.anchors(source).seed(0).shuffle().repeat().map(R.Chunk("action", window=range(16))).batch(256)
+        ```python
+        chain = R.anchors("data/bridge").seed(0).shuffle().repeat().map(R.Chunk("action", window=range(16)))
+        sample, batch = chain[5], chain.batch(256)[3]
+        ```
     """
 
     def __init__(self, node: Node, parents: Sequence[grain.MapDataset] = (), description: str = "") -> None:
@@ -78,7 +84,19 @@ class Chain(Stage):
         return Chain(node, [self])
 
     def take(self, positions: Any) -> Any:
-        """The samples at these positions, as one batch."""
+        """Reads several samples at once.
+
+        Args:
+            positions: A list or an array of positions. A negative one counts from the end.
+
+        Returns:
+            Those samples, as one nested batch.
+
+        Example:
+            ```python
+            assert R.anchors("data/bridge").take([0, 2])["origin"]["step"].tolist() == [0, 2]
+            ```
+        """
         return _stacked(self._node.take(_indices(positions, len(self))))
 
     def __getitem__(self, index: Any) -> Any:
@@ -113,14 +131,39 @@ class Chain(Stage):
         return all(isinstance(each, AnchorNode | SeedNode) for each in nodes) and self._node.datasets[0].draws is None
 
     def filter(self, transform: Any) -> grain.MapDataset:
-        """One of our filters, directly after `anchors`, shortens the dataset. Any other leaves None, as in Grain."""
+        """Keeps only some of the samples.
+
+        Args:
+            transform: A `gr.recipes.Filter`, or anything else that Grain's `filter` takes.
+
+        Returns:
+            A shorter chain, if a `gr.recipes.Filter` comes before any shuffle or reader. Otherwise it is Grain's own
+                filtered dataset, which has None in place of each dropped sample.
+
+        Example:
+            ```python
+            assert len(R.anchors("data/bridge").filter(T.Trim(limit=1))) == 24  # One sample from each episode.
+            ```
+        """
         if isinstance(transform, Filter) and self._is_at_the_anchors():
             dataset = self._node.datasets[0].filtered(transform)
             return self._then(AnchorNode(dataset, f"filter({type(transform).__name__})", self._node))
         return super().filter(transform) if self._node.is_bare else _Tracked(self).filter(transform)
 
     def sample(self, sampler: Sampler) -> "Chain":
-        """Draws anchors with a sampler, in place of a visit to each one. It comes directly after the filters."""
+        """Draws anchors with a sampler, instead of visiting each one. It must come directly after the filters.
+
+        Args:
+            sampler: A sampler, such as `gr.recipes.Weighted`.
+
+        Returns:
+            A chain of one epoch of the sampler's draws.
+
+        Example:
+            ```python
+            chain = R.anchors("data/bridge").sample(R.Weighted("reward")).repeat()
+            ```
+        """
         if not isinstance(sampler, Sampler) or not self._is_at_the_anchors():
             raise ConfigError(
                 f"sample() takes one gr.recipes.Sampler, directly after anchors() and its filters, not {sampler!r:.80} "
@@ -130,31 +173,112 @@ class Chain(Stage):
         return self._then(AnchorNode(dataset, f"sample({type(sampler).__name__}, {len(dataset)})", self._node))
 
     def seed(self, seed: int) -> "Chain":
-        """The first seed serves the whole chain. A later one serves only the stages after it."""
+        """Sets the seed. The first seed serves the whole chain, and a later one serves only the stages after it.
+
+        Args:
+            seed: Any integer. A chain without a seed uses 0.
+
+        Returns:
+            The seeded chain.
+
+        Example:
+            ```python
+            chain = R.anchors("data/bridge").seed(7).shuffle()
+            ```
+        """
         return self._then(SeedNode(self._node, arguments.integer("seed", seed, None)))
 
     def shuffle(self, seed: int | None = None) -> "Chain":
-        """Another permutation in each epoch."""
+        """Shuffles the samples, with another permutation in each epoch.
+
+        Args:
+            seed: A seed for this shuffle. None uses the chain's.
+
+        Returns:
+            The shuffled chain.
+
+        Example:
+            ```python
+            chain = R.anchors("data/bridge").shuffle(seed=7).repeat()
+            ```
+        """
         return self._then(ShuffleNode(self._node, _seed(seed)))
 
     def repeat(self, num_epochs: int | None = None, *, reseed_each_epoch: bool = True) -> grain.MapDataset:
+        """Runs through the samples several times.
+
+        Args:
+            num_epochs: The number of epochs. None makes the chain endless.
+            reseed_each_epoch: Whether each epoch gets another order and other random draws.
+
+        Returns:
+            The longer chain.
+
+        Example:
+            ```python
+            chain = R.anchors("data/bridge")
+            assert len(chain.repeat(3)) == 3 * len(chain)
+            ```
+        """
         if self._node.is_endless:
             return super().repeat(num_epochs)  # Grain refuses this.
         epochs = None if num_epochs is None else arguments.integer("num_epochs", num_epochs, 1)
         return self._then(RepeatNode(self._node, epochs, arguments.flag("reseed_each_epoch", reseed_each_epoch)))
 
     def slice(self, sl: Any, *args: Any, **kwargs: Any) -> grain.MapDataset:
-        """A slice holds the same samples in every epoch."""
+        """Keeps a slice of the samples, as `chain[start:stop:step]` does. It holds the same samples in every epoch.
+
+        Args:
+            sl: The slice.
+            *args: Passed on to Grain's own `slice`, if `sl` is not a slice.
+            **kwargs: Passed on to Grain's own `slice`, if `sl` is not a slice.
+
+        Returns:
+            The shorter chain.
+
+        Example:
+            ```python
+            shuffled = R.anchors("data/bridge").shuffle()
+            validation, training = shuffled[:100], shuffled[100:]
+            ```
+        """
         if not isinstance(sl, builtins.slice):
             return super().slice(sl, *args, **kwargs)
         return self._then(SliceNode(self._node, sl))
 
     def map(self, transform: Any) -> grain.MapDataset:
-        """Our readers and transforms work on whole batches. Anything else is called on each sample."""
+        """Reads more keys, or changes each sample.
+
+        Args:
+            transform: A reader or one of our transforms, which works on whole batches. Any other function or Grain
+                `Map` is called on each sample.
+
+        Returns:
+            The new chain. A reader that comes after a mixture's transforms gives Grain's own mapped dataset instead.
+
+        Example:
+            ```python
+            chain = R.anchors("data/bridge").map(R.Chunk("action")).map(T.PadDimensions("action", 32))
+            ```
+        """
         return self._mapped(transform, isinstance(transform, adapters.RandomMapLike), None)
 
     def random_map(self, transform: Any, *, seed: int | None = None) -> grain.MapDataset:
-        """As `map`. A function, or a plain Grain `RandomMap`, gets each sample with a generator of its own."""
+        """Changes each sample at random.
+
+        Args:
+            transform: One of our random transforms, which works on whole batches. Any other function or Grain
+                `RandomMap` is called on each sample, with a NumPy generator of that sample's own.
+            seed: A seed for this stage. None uses the chain's.
+
+        Returns:
+            The new chain.
+
+        Example:
+            ```python
+            chain = R.anchors("data/bridge").map(R.Chunk("action")).random_map(T.AddNoise("action", 0.01))
+            ```
+        """
         return self._mapped(transform, True, _seed(seed))
 
     def _mapped(self, transform: Any, is_random: bool, seed: int | None) -> grain.MapDataset:
@@ -177,7 +301,21 @@ class Chain(Stage):
     def batch(
         self, batch_size: int, *, drop_remainder: bool = False, batch_fn: Callable[..., Any] | None = None
     ) -> grain.MapDataset:
-        """Each batch is read at once. With a `batch_fn`, its samples are read one by one."""
+        """Groups the samples into batches, each of which is read at once.
+
+        Args:
+            batch_size: The number of samples in a batch.
+            drop_remainder: Whether to drop the last batch of a finite chain if it is short.
+            batch_fn: A function that makes a batch from a list of samples. With one, the samples are read one by one.
+
+        Returns:
+            A `grain.MapDataset` of nested batches.
+
+        Example:
+            ```python
+            assert R.anchors("data/bridge").map(R.Chunk("action")).batch(8)[0]["action"].shape == (8, 7)
+            ```
+        """
         if batch_fn is not None:
             return super().batch(batch_size, drop_remainder=drop_remainder, batch_fn=batch_fn)
         return Batches(self, arguments.integer("batch_size", batch_size, 1, limits.BATCH_SIZE), drop_remainder)

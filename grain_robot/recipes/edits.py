@@ -13,13 +13,20 @@ from grain_robot.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class Exclude:
-    """From its position on, a sample that would come from one of these episodes is drawn again. No other sample moves.
+    """Stops using some episodes in the middle of a run. It goes in a config's `edits`, under a position.
+
+    From that position on, a sample that would come from one of the episodes is drawn again. No other sample moves, so a
+    state that was saved up to there can still be restored.
 
     Args:
-        episodes: Their numbers, as in `origin/episode` and in a `DatasetError`.
+        episodes: The numbers of the episodes, as in `origin/episode` and in a `gr.DatasetError`.
 
     Example:
-        config.edits = {1_280_000: R.Exclude([17, 4203])}
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.edits = {320: R.Exclude([3, 4])}
+        assert not np.isin(gr.make_loader(config).batch(10)["origin"]["episode"], [3, 4]).any()
+        ```
     """
 
     episodes: Sequence[int]
@@ -34,10 +41,20 @@ class Exclude:
 
 @dataclasses.dataclass(frozen=True)
 class Grow:
-    """Until its position, the dataset is its first `had` episodes. There it starts a new epoch over all of them.
+    """Takes in the episodes that a dataset gained during a run. It goes in a config's `edits`, under a position.
+
+    Before that position, samples come only from the earlier episodes. At that position a new epoch starts, over all
+    episodes. The new episodes must come last in the dataset.
+
+    Args:
+        had: The number of episodes that the dataset had before it grew.
 
     Example:
-        config.edits = {1_280_000: R.Grow(had=500)}
+        ```python
+        config = gr.configs.chunks("data/bridge", {"action": range(4)})
+        config.edits = {320: R.Grow(had=10)}
+        assert (gr.make_loader(config).batch(9)["origin"]["episode"] < 10).all()
+        ```
     """
 
     had: int

@@ -25,22 +25,31 @@ _LISTS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How samples are cut from a dataset. It holds no data, and its stages always run in the order of these arguments.
+    """Describes how samples are cut from a dataset. It holds no data.
 
-    `first + second` joins the lists. Two samplers, two `on_damage` policies or one key twice is an error.
+    Its stages always run in the order of these arguments. `first + second` joins the lists of two recipes. It is an
+    error if both have a sampler, both set `on_damage` or `max_damage`, or both give the same key.
 
     Args:
-        derived: Fields computed from whole episodes, such as `gr.transforms.Derive`.
-        filters: Choose the anchors, such as `gr.transforms.Trim`.
-        sampler: Draws from the anchors. None visits each one once an epoch.
-        readers: Turn anchors into the keys of a batch, such as `Chunk`.
-        transforms: Change the batch: transforms, or functions of a nested batch.
-        on_damage: What a damaged record does. None and `raise` raise an error. `redraw` puts another sample in its
-            place. `mask` makes it zeros, with `valid` False, which suits evaluation.
-        max_damage: With those two, a process raises once more than this share of its samples were damaged. None is 0.1.
+        derived: Stages that compute fields from whole episodes, such as `gr.transforms.Derive`.
+        filters: Stages that choose the anchors, such as `gr.transforms.Trim`.
+        sampler: Chooses how often each anchor is drawn. With None, an epoch visits each one once.
+        readers: Stages that turn anchors into the keys of a batch, such as `Chunk`.
+        transforms: Stages that change the batch. Each is a transform, or a function of a nested batch.
+        on_damage: What happens to a sample whose record is damaged. None and `raise` raise an error. `redraw` puts
+            another sample in its place. `mask` makes it zeros, with `valid` False, which suits evaluation.
+        max_damage: With `redraw` or `mask`, a process raises an error once more than this share of its samples were
+            damaged. None is 0.1.
 
     Example:
-        R.Recipe(filters=[T.Trim(end=1)], readers=[R.Chunk("state"), R.Chunk("next_state", "state", window=1)])
+        ```python
+        transitions = R.Recipe(
+            filters=[T.Trim(end=1)],
+            readers=[R.Chunk("state", "observation/state"), R.Chunk("next_state", "observation/state", window=1)],
+        )
+        noise = R.Recipe(transforms=[T.AddNoise("state", 0.01)])
+        batch = gr.make_loader(gr.configs.custom("data/bridge", transitions + noise)).batch(0)
+        ```
     """
 
     derived: Sequence[Derivation] = ()

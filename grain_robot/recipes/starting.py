@@ -33,17 +33,24 @@ Weights: TypeAlias = Sequence[float] | Mapping[str, float]
 
 
 def anchors(source: DatasetPath, derived: Sequence[Derivation] = ()) -> Chain:
-    """A `grain.MapDataset` with an anchor at every step of a source, in storage order.
+    """Starts a chain of Grain operators, with an anchor at every step of a source, in storage order.
 
-    Its `filter`, `seed`, `shuffle`, `repeat`, `map`, `random_map`, `batch` and slices work on whole batches, and
-    `gr.configs.from_dataset` shards and resumes the result.
+    The chain's `filter`, `seed`, `shuffle`, `repeat`, `map`, `random_map`, `batch` and slices work on whole batches.
+    `gr.configs.from_dataset` turns the result into a config, which can be sharded and resumed.
 
     Args:
-        source: A source from `gr.open_source`, or a dataset's path.
-        derived: Fields to compute from whole episodes, such as `gr.transforms.Derive`.
+        source: A source from `gr.open_source`, or a dataset's path or URL.
+        derived: Stages that compute fields from whole episodes, such as `gr.transforms.Derive`.
+
+    Returns:
+        A `grain.MapDataset` whose samples have only `origin` and `valid` until a reader is mapped over them.
 
     Example:
-        ds = R.anchors(source).filter(T.Trim(end=1)).seed(7).shuffle().repeat().map(R.Chunk("action", window=range(16)))
+        ```python
+        chain = R.anchors("data/bridge").filter(T.Trim(end=1)).seed(7).shuffle().repeat()
+        chain = chain.map(R.Chunk("action", window=range(16)))
+        assert chain.batch(8)[0]["action"].shape == (8, 16, 7)
+        ```
     """
     stored = source if isinstance(source, EpisodeSource) else open_source(source)
     return _start(Dataset.open(stored).guarded().derived(Recipe(derived=derived).derived))
@@ -109,19 +116,28 @@ def mix(
     *,
     seed: int | None = None,
 ) -> grain.MapDataset:
-    """One endless chain from several, each of which runs through its own epochs: the same stream as `gr.configs.mix`.
+    """Mixes several chains into one endless chain, which gives the same stream as `gr.configs.mix`.
 
-    The mixture has one seed, which takes the place of its members' seeds. If a member is not a chain of one dataset,
-    the mixture is Grain's own, and `origin/dataset` is whatever each member gives.
+    Each member runs through its own epochs. The mixture has one seed, which takes the place of its members' seeds. If a
+    member is not a chain of one dataset, the mixture is Grain's own, and `origin/dataset` is whatever each member
+    gives.
 
     Args:
         datasets: Chains whose samples agree in keys and shapes, in a list or in a dict by name.
-        weights: Any non-negative numbers; they need not sum to 1. They may be a dict by name. None is equal weights.
-        changes: From a position on, other weights.
-        seed: None is the seed that the members share, or one made from their different seeds.
+        weights: A non-negative number for each chain, in a list or in a dict by name. They need not sum to 1. None
+            gives all the same weight.
+        changes: For any position in the stream, the weights to use from there on.
+        seed: The seed of the mixture. None is the seed that the members share, or one made from their different seeds.
+
+    Returns:
+        An endless `grain.MapDataset` of samples.
 
     Example:
-        R.mix([bridge, droid], weights=[3, 1])
+        ```python
+        bridge = R.anchors("data/bridge").shuffle().map(R.Chunk("state", "observation/state"))
+        droid = R.anchors("data/droid").shuffle().map(R.Chunk("state", "observation/joint_position"))
+        assert R.mix([bridge, droid], weights=[3, 1]).batch(8)[0]["state"].shape == (8, 7)
+        ```
     """
     names = given_names(datasets)
     datasets = list(datasets.values()) if isinstance(datasets, Mapping) else datasets

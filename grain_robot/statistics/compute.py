@@ -31,21 +31,30 @@ _BATCH_BYTES = 32 << 20
 def compute_stats(
     config: ConfigDict, keys: Sequence[str], *, dataset: int | str | None = None, padding: bool = True
 ) -> dict[str, Stats]:
-    """Statistics of the batch's keys, as the model sees them: after filters, chunking and transforms.
+    """Computes the statistics of a batch's keys as the model sees them, after filters, windows and transforms.
 
-    Every anchor counts once, or with a sampler every draw of one epoch, with all the steps of its window.
-    Excluded episodes and damaged samples do not count. No stored image is read; transforms get black ones, so
-    a key computed from pixels describes those. The mean and std are exact. A quantile is within `min(max - min, 20 std)
-    / 8192` of the true one.
+    Every anchor counts once, with all the steps of its window. With a sampler, every draw of one epoch counts. Excluded
+    episodes and damaged samples do not count. No stored image is read: transforms get black images, so a key that is
+    computed from pixels describes those. The mean and the standard deviation are exact. A quantile is within `min(max -
+    min, 20 * std) / 8192` of the true one.
 
     Args:
-        config: Any config. A mixture's datasets count by the weights that it starts with.
-        keys: Keys of the batch, such as `observation/state`.
-        dataset: In a mixture or concatenation, describes only the one of this name or number.
-        padding: Counts the steps that pad a window, as openpi does. With False, the key's masks leave them out.
+        config: Any config. The datasets of a mixture count by the weights that it starts with.
+        keys: The flat keys to describe, such as `observation/state`.
+        dataset: The name or number of the one dataset to describe, in a mixture or a concatenation. None describes all
+            of them together.
+        padding: Whether the steps that pad a window count, as they do in openpi. With False, the key's masks leave them
+            out.
+
+    Returns:
+        The statistics of each key.
 
     Example:
+        ```python
+        config = gr.configs.droid("data/droid")
         stats = gr.compute_stats(config, ["actions", "observation/joint_position"])
+        assert stats["actions"].mean.shape == (8,)
+        ```
     """
     stream, keys = Stream(build_chain(config)._node), arguments.names("keys", keys)
     padding = arguments.flag("padding", padding)

@@ -30,21 +30,32 @@ def diffusion_policy(
     split_seed: int = 42,
     max_train_episodes: int | None = None,
 ) -> ConfigDict:
-    """Every field in one window of `horizon` steps. The anchor is slot `pad_before`: the policy's current step.
+    """Gives Diffusion Policy's samples, which hold every field in one window of `horizon` steps.
+
+    The anchor, which is the policy's current step, is at index `pad_before` of the window.
 
     Args:
-        path: A replay buffer, or any other dataset.
-        horizon: Steps in the window.
-        pad_before: How many slots a window may begin before its episode. The first step repeats there.
-        pad_after: How many slots it may run past the end.
-        fields: The fields to read. None is all.
-        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
-        split: With `val_ratio`, `train` (the default) or `val`. Without, one of the dataset's own splits.
-        val_ratio: The share of episodes held out, chosen as Diffusion Policy chooses them from `split_seed`.
-        max_train_episodes: Keeps a seeded choice of this many training episodes.
+        path: The path of a replay buffer or of any other dataset, or a source from `gr.open_source`.
+        horizon: The number of steps in the window.
+        pad_before: How many steps before its episode a window may begin. The first step repeats there.
+        pad_after: How many steps past the end of its episode a window may run. The last step repeats there.
+        fields: The fields to read. None reads all.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+        split: With `val_ratio`, this is `train` or `val`, and None is `train`. Otherwise it is one of the dataset's own
+            splits.
+        val_ratio: The share of the episodes that are held out for validation, chosen as Diffusion Policy chooses them.
+        split_seed: The seed that chooses the episodes for `val_ratio` and `max_train_episodes`.
+        max_train_episodes: The largest number of training episodes to keep. None keeps all.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.diffusion_policy("pusht.zarr", val_ratio=0.02, split="val")
+        ```python
+        config = gr.configs.diffusion_policy("data/pusht.zarr", val_ratio=0.02)
+        assert gr.make_loader(config).batch(0)["action"].shape == (32, 16, 2)
+        ```
     """
     return make_config("diffusion_policy", locals())
 

@@ -33,19 +33,31 @@ def droid(
     split: str | None = None,
     cameras: tuple[str, ...] = ("image", "wrist_image"),
 ) -> ConfigDict:
-    """openpi's DROID batch, from the successful episodes: one of two exterior cameras, and one of three instructions.
+    """Gives openpi's batches of DROID, from its successful episodes.
+
+    Each sample has one of the two exterior cameras and one of the three instructions, both drawn at random.
 
     Args:
-        path: The RLDS folder or URL, or its converted copy.
-        keep_ranges: openpi's JSON file of ranges, or `non_idle` to compute them by its rule.
-        action_space: `joint_position` or `joint_velocity`. The gripper's position follows in both.
-        action_horizon: Steps in an action chunk. The episode's last action repeats.
-        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
-        split: A split's name, or a slice such as `train[:95%]`.
-        cameras: The pictures to give.
+        path: The path or URL of the RLDS folder or of its converted copy, or a source from `gr.open_source`.
+        keep_ranges: openpi's JSON file of the ranges of steps to keep, or `non_idle` to compute them by openpi's rule.
+            None keeps every step.
+        action_space: `joint_position` or `joint_velocity`. In both, the gripper's position is the last dimension.
+        action_horizon: The number of steps in an action chunk. Past the end of the episode, its last action repeats.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+        split: The name of a split, or a slice such as `train[:95%]`. None is `train` if the dataset has splits, and
+            otherwise all episodes.
+        cameras: Which of `image` and `wrist_image` to give.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.droid("gs://bucket/droid/1.0.1", keep_ranges="ranges.json", image_size=(224, 224))
+        ```python
+        config = gr.configs.droid("data/droid", keep_ranges="non_idle", image_size=(224, 224))
+        batch = gr.make_loader(config).batch(0)
+        assert batch["observation"]["image"].shape == (32, 224, 224, 3) and batch["actions"].shape == (32, 16, 8)
+        ```
     """
     return make_config("droid", locals())
 

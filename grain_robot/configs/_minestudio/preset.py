@@ -49,26 +49,35 @@ def minestudio(
     split_ratio: float | None = None,
     split_seed: int | None = None,
 ) -> ConfigDict:
-    """RawDataset's windows and keys. The anchor is a window's start.
+    """Gives the windows of MineStudio's `RawDataset`, under its keys. The anchor is the first step of a window.
 
     Args:
-        path: A store's root, a list of roots, or a converted copy.
-        win_len: Steps in a window.
-        skip_frame: Frames from one step to the next.
-        image_size: Stretches frames and masks to (height, width). A dict gives each modality its own size.
-        modalities: Of `image`, `action`, `meta_info`, `segmentation` and those registered.
-        prev_action: Adds `env_prev_action` and `agent_prev_action`: the action one step earlier.
-        stride: Frames between the starts of windows. None is `win_len`; 1 gives windows at any offset.
-        read_bias, win_bias: For any modality, frames added to its start, and steps added to its length.
-        object_event: Follows only the objects of this event, instead of a seeded choice.
-        augment: Crops and colour-jitters the images, with one draw for each clip.
-        short_name: Gives `episode` as the first 8 hex digits of the name's MD5.
-        split: `train` or `val`. None is all episodes, or `train` if `split_ratio` is set.
-        split_ratio: The training share, 0.8 if not set.
-        split_seed: Shuffles the episodes before they are split, as `shuffle_episodes` does.
+        path: The root of a store or of its converted copy, a list of roots, or a source from `gr.open_source`.
+        win_len: The number of steps in a window.
+        skip_frame: The number of frames from one step of a window to the next.
+        image_size: The (height, width) to stretch frames and masks to. A dict gives each modality its own size.
+        modalities: Which of `image`, `action`, `meta_info`, `segmentation` and the registered modalities to read.
+        prev_action: Whether to add `env_prev_action` and `agent_prev_action`, which are the actions one step earlier.
+        stride: The number of frames between the starts of windows. None is `win_len`, and 1 gives a window at every
+            frame.
+        read_bias: For any modality, a number of frames to add to the start of its window.
+        win_bias: For any modality, a number of steps to add to the length of its window.
+        object_event: The event whose objects `segmentation` follows. With None, it follows an object drawn at random.
+        augment: Whether to crop the images and jitter their colours, with one draw for each clip.
+        short_name: Whether `episode` is the first 8 hex digits of the MD5 of the episode's name, instead of the name.
+        split: `train` or `val`. None is all episodes, or `train` if `split_ratio` or `split_seed` is set.
+        split_ratio: The share of the episodes that are for training. None is 0.8.
+        split_seed: The seed with which the episodes are shuffled before they are split, as by MineStudio's
+            `shuffle_episodes`. None does not shuffle them.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.minestudio(["6xx", "7xx"], win_len=128, prev_action=True, split="train")
+        ```python
+        config = gr.configs.minestudio("data/minestudio", win_len=4, image_size=(32, 32), prev_action=True)
+        assert gr.make_loader(config).batch(0)["image"].shape == (32, 4, 32, 32, 3)
+        ```
     """
     return make_config("minestudio", locals())
 
@@ -93,18 +102,38 @@ def minestudio_events(
     split: str | None = None,
     split_ratio: float | None = None,
 ) -> ConfigDict:
-    """EventDataset's windows and keys: one window for each event, name after name. Splits divide each name's events.
+    """Gives the windows of MineStudio's `EventDataset`, under its keys, with one window for each recorded event.
+
+    Without shuffling, all the events of one name come before those of the next. As in MineStudio, events before frame
+    128 are skipped.
 
     Args:
-        event_regex: Keeps the events whose name it matches from the start.
-        bias: A window starts `win_len - bias` frames before its event.
-        min_nearby: Skips an event within this many frames of the last one kept, of its name in its episode.
-        max_within: Keeps at most this many events of each name from each root.
+        path: The root of a store or of its converted copy, a list of roots, or a source from `gr.open_source`.
+        event_regex: A regular expression. An event is kept if this matches at the start of its name.
+        bias: Moves the windows later. A window starts `win_len - bias` frames before its event.
+        min_nearby: Skips an event that is within this many frames of the last kept event of the same name and episode.
+        max_within: The largest number of events of each name to keep from each root.
+        win_len: The number of steps in a window.
+        skip_frame: The number of frames from one step of a window to the next.
+        image_size: The (height, width) to stretch frames and masks to. A dict gives each modality its own size.
+        modalities: Which of `image`, `action`, `meta_info`, `segmentation` and the registered modalities to read.
+        prev_action: Whether to add `env_prev_action` and `agent_prev_action`, which are the actions one step earlier.
+        read_bias: For any modality, a number of frames to add to the start of its window.
+        win_bias: For any modality, a number of steps to add to the length of its window.
+        object_event: The event whose objects `segmentation` follows. With None, it follows an object drawn at random.
+        augment: Whether to crop the images and jitter their colours, with one draw for each clip.
+        short_name: Whether `episode` is the first 8 hex digits of the MD5 of the episode's name, instead of the name.
+        split: `train` or `val`. None is all events, or `train` if `split_ratio` is set.
+        split_ratio: The share of each name's events that are for training. None is 0.8.
 
-    The other arguments are those of `minestudio`.
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.minestudio_events("10xx", "minecraft.mine_block:.*", bias=16, min_nearby=64)
+        ```python
+        config = gr.configs.minestudio_events("data/minestudio", "minecraft.mine:.*", win_len=4, image_size=(32, 32))
+        assert gr.make_loader(config).batch(0)["text"][0] == "mine:log"
+        ```
     """
     return make_config("minestudio_events", locals())
 

@@ -44,21 +44,46 @@ def open_x_mix(
     recipe: Recipe | None = None,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> ConfigDict:
-    """One endless stream of Octo's batches from several Open X-Embodiment datasets.
+    """Mixes several Open X-Embodiment datasets into one endless stream of Octo's batches.
 
-    Each dataset is normalised by its own statistics. Actions and proprioception are then padded to the widest.
+    Each dataset is normalised by its own statistics, and then its actions and proprioception are padded.
 
     Args:
-        mix: `oxe_magic_soup`, `rtx`, `bridge`, or a dict of weights by dataset.
-        balance: Multiplies each weight by the dataset's number of steps, in all its splits, as Octo's pretraining does.
-        changes: From a position on, other weights for the datasets that each dict names.
-        recipe: A recipe to add to every dataset, such as for `on_damage`.
-        settings: For any dataset, settings of its own `open_x` config, such as `filters`, `edits` or `stats`.
+        root: The folder or bucket that holds the datasets by name, original or converted. A dict gives each name its
+            own path.
+        mix: One of Octo's mixtures `oxe_magic_soup`, `rtx` and `bridge`, or a dict of weights by dataset.
+        window: The number of steps in the history, which ends with the anchor.
+        action_horizon: The number of steps in the action chunk that each step of the history has.
+        cameras: Which of the views `primary`, `secondary` and `wrist` to give. A view that a dataset lacks is zeros.
+        image_size: The (height, width) to stretch images and depth to. A dict gives each view its own size. With None,
+            all datasets must store a view in the same size.
+        normalize: True normalises actions and proprioception by their mean and standard deviation. `bounds` maps their
+            1% and 99% quantiles to -1 and 1, and clips. False leaves them as they are.
+        goal: `uniform` adds, under `task`, the observation of a random step from the anchor on. None adds no goal.
+        depth: Whether to add `depth_<view>` for each view.
+        max_goal_distance: The goal is fewer than this many steps after the anchor. None sets no limit.
+        corrected: Whether to correct two of Octo's defects, by masking every action after the goal and by wrapping
+            Bridge's angles.
+        action_size: The width to pad actions to with zeros. None is the width of the widest dataset.
+        proprio_size: The width to pad proprioception to with zeros. None is the width of the widest dataset.
+        split: `train` or `val`, as Octo divides them, or any other split or slice. None is `train`.
+        balance: Whether each weight is multiplied by the dataset's number of steps in all its splits, as in Octo's
+            pretraining.
+        changes: For any position in the stream, a dict of new weights for some of the datasets, to use from there on.
+        recipe: A recipe to add to every dataset, such as one that sets `on_damage`.
+        settings: For any dataset, a dict of settings for its own `open_x` config, such as `filters`, `edits` or
+            `stats`.
 
-    The other arguments are those of `open_x`.
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.open_x_mix(root, "oxe_magic_soup", image_size={"primary": (256, 256), "wrist": (128, 128)})
+        ```python
+        weights = {"bridge_dataset": 1, "taco_play": 2}
+        config = gr.configs.open_x_mix("data/open_x", weights, image_size={"primary": (64, 64), "wrist": (32, 32)})
+        config.batch_size = 4
+        assert gr.make_loader(config).batch(0)["observation"]["image_wrist"].shape == (4, 2, 32, 32, 3)
+        ```
     """
     return make_config("open_x_mix", locals())
 

@@ -55,26 +55,38 @@ def open_x(
     split: str | None = None,
     stats: Mapping[str, Stats] | PathLike | None = None,
 ) -> ConfigDict:
-    """Octo's batch, under Octo's keys, from one Open X-Embodiment dataset.
+    """Gives Octo's batches, under Octo's keys, from one Open X-Embodiment dataset.
 
     Args:
-        root: The folder or bucket that holds the datasets by name, original or converted. A dict gives each its path.
+        root: The folder or bucket that holds the datasets by name, original or converted. A dict gives each name its
+            own path.
         name: A dataset of Octo's `oxe_magic_soup`, or one that was added with `register_open_x`.
-        window: Steps of history, which ends with the anchor.
-        action_horizon: Steps in the chunk of actions that each step of the history has.
-        cameras: The views to give, of `primary`, `secondary` and `wrist`. One that the dataset lacks is zeros.
-        image_size: Stretches images and depth to (height, width). A dict gives each view its own size.
-        normalize: True goes by the mean and std. `bounds` maps the 1% and 99% quantiles to -1 and 1, and clips.
-        goal: `uniform` adds the observation of a random step, from the anchor on, under `task`.
-        depth: Adds `depth_<view>`.
-        max_goal_distance: The goal is fewer than this many steps ahead.
-        corrected: Masks every action after the goal, and wraps Bridge's angles. Octo does neither.
-        action_size, proprio_size: Pad these with zeros to a width, such as that of a pretrained model.
-        split: `train` or `val`, as Octo divides them, or any other split or slice.
-        stats: Statistics of `action` and `observation/proprio`, or their file, in place of the dataset's own.
+        window: The number of steps in the history, which ends with the anchor.
+        action_horizon: The number of steps in the action chunk that each step of the history has.
+        cameras: Which of the views `primary`, `secondary` and `wrist` to give. A view that the dataset lacks is zeros.
+        image_size: The (height, width) to stretch images and depth to. A dict gives each view its own size. None keeps
+            the stored size.
+        normalize: True normalises actions and proprioception by their mean and standard deviation. `bounds` maps their
+            1% and 99% quantiles to -1 and 1, and clips. False leaves them as they are.
+        goal: `uniform` adds, under `task`, the observation of a random step from the anchor on. None adds no goal.
+        depth: Whether to add `depth_<view>` for each view.
+        max_goal_distance: The goal is fewer than this many steps after the anchor. None sets no limit.
+        corrected: Whether to correct two of Octo's defects, by masking every action after the goal and by wrapping
+            Bridge's angles.
+        action_size: The width to pad actions to with zeros, such as that of a pretrained model. None does not pad.
+        proprio_size: The width to pad proprioception to with zeros. None does not pad.
+        split: `train` or `val`, as Octo divides them, or any other split or slice. None is `train`.
+        stats: Statistics of `action` and `observation/proprio`, or their file, to use in place of the dataset's own.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.open_x("gs://gresearch/robotics", "taco_play", image_size=(256, 256), goal="uniform")
+        ```python
+        config = gr.configs.open_x("data/open_x", "taco_play", image_size=(64, 64), goal="uniform")
+        config.batch_size = 4
+        assert gr.make_loader(config).batch(0)["action"].shape == (4, 2, 4, 7)
+        ```
     """
     return make_config("open_x", locals())
 

@@ -46,20 +46,24 @@ def register_open_x(
     grippers: Sequence[int] = (-1,),
     dropped_at_end: int = 0,
 ) -> None:
-    """Adds a dataset to those that `open_x` and `open_x_mix` know, or replaces the entry of one.
+    """Adds a dataset to those that `open_x` and `open_x_mix` know, or replaces what they know about one.
 
     Args:
-        name: The dataset's folder under the root. It may be in any format.
-        recipe: Its `derived` stages must leave the fields `action` and `proprio`, each a vector, and the text
-            `language_instruction`. A stored field of such a name needs no stage. Its other stages run too.
-        cameras: For each view that the dataset has, of `primary`, `secondary` and `wrist`, the field of its images.
-        depth: The same for its depth images.
+        name: The name of the dataset's folder under the root. The dataset may be in any format.
+        recipe: The dataset's own stages. After its `derived` stages there must be the vector fields `action` and
+            `proprio`, and the text field `language_instruction`. A stored field of such a name needs no stage. The
+            recipe's other stages run too.
+        cameras: For each of the views `primary`, `secondary` and `wrist` that the dataset has, the field of its images.
+        depth: For each view that has depth images, the field of those.
         grippers: The columns of the action that are not normalised.
         dropped_at_end: The number of steps at the end of each episode that count as not being there.
 
     Example:
+        ```python
         recipe = R.Recipe(derived=[T.Derive("proprio", ["observation/state"], np.copy)])
-        gr.configs.register_open_x("my_robot", recipe, {"primary": "observation/image"})
+        gr.configs.register_open_x("my_robot", recipe, {"primary": "observation/image_0"})
+        batch = gr.make_loader(gr.configs.open_x({"my_robot": "data/bridge"}, "my_robot")).batch(0)
+        ```
     """
     if not isinstance(recipe, Recipe):
         raise ConfigError(f"recipe must be a gr.recipes.Recipe, not {recipe!r:.80}.")

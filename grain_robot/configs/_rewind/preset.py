@@ -30,25 +30,38 @@ def rewind(
     image_size: ImageSize = None,
     split: str | None = None,
 ) -> ConfigDict:
-    """Clips with progress targets: a uniform episode of 3 or more steps, then a uniform end, which is the anchor.
+    """Gives ReWiND's clips with their progress targets, for training a reward model.
 
-    Gives `video`, `frames` (the steps shown), `progress`, `matched`, and `prompt` where the dataset has one. The draws
-    are random whatever `shuffle` is.
+    Each sample draws one of the episodes that have at least 3 steps, and then the step at which its clip ends, which is
+    the anchor. Both draws are uniform, and they are random whatever `shuffle` is. A batch has `video`, `frames` (the
+    steps that are shown), `progress` and `matched`, and also `prompt` if the dataset has instructions.
 
     Args:
-        path: Any dataset.
-        camera: The field to show: images, or embeddings of them.
-        max_length: Slots in a clip. A longer clip is evenly subsampled; a shorter one repeats its last frame.
-        random_start: Starts at a uniform step at least two before the end, not at the episode's start.
-        rewind_probability: The chance that a clip goes on backwards from its end.
-        mismatch_probability: The chance that the prompt is another task's, with `progress` 0 and `matched` False.
-        prompt: The text field of instructions. None looks for the usual names.
-        draws_per_epoch: What `num_epochs` counts. None visits every anchor once, or leaves that to your own sampler.
-        image_size: Resizes images to (height, width), with padding. A dict gives each camera its own size.
-        split: A split's name, or a slice such as `train[:95%]`.
+        path: The dataset's path or URL, or a source from `gr.open_source`.
+        camera: The field to show, which holds images or embeddings of them.
+        max_length: The number of frames in a clip. A longer clip is evenly subsampled, and a shorter one repeats its
+            last frame.
+        random_start: Whether a clip starts at a random step, at least two before its end, instead of at the start of
+            the episode.
+        rewind_probability: The probability that a clip goes on backwards from its end.
+        mismatch_probability: The probability that the prompt is another task's. Then `progress` is 0 and `matched` is
+            False.
+        prompt: The text field of the instructions. None looks for the usual names.
+        draws_per_epoch: The number of samples that count as one epoch. With None, an epoch visits every anchor once,
+            unless you add a sampler of your own.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+        split: The name of a split, or a slice such as `train[:95%]`. None is `train` if the dataset has splits, and
+            otherwise all episodes.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.rewind(path, "observation/image_0", rewind_probability=0.8, mismatch_probability=0.2)
+        ```python
+        config = gr.configs.rewind("data/bridge", "observation/image_0", max_length=8, rewind_probability=0.8)
+        assert gr.make_loader(config).batch(0)["progress"].shape == (32, 8)
+        ```
     """
     return make_config("rewind", locals())
 

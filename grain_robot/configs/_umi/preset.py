@@ -49,25 +49,43 @@ def umi(
     split_seed: int = 42,
     max_train_episodes: int | None = None,
 ) -> ConfigDict:
-    """UMI's `obs/*` and `action`, for as many arms and cameras as the buffer has.
+    """Gives UMI's samples, under `obs/*` and `action`, for as many arms and cameras as the replay buffer has.
 
     Args:
-        path: A UMI replay buffer, or its converted copy.
-        obs_horizon: Steps of history, `down_sample` apart.
-        action_horizon: Steps of action, `action_down_sample` (by default `down_sample`) apart.
-        latency: Steps by which poses are read later than images. Fractions interpolate.
-        gripper_latency: The same for the gripper's width. None is `latency`.
-        action_padding: Also takes anchors whose action runs past the episode's end.
-        start_pose_noise: The std of the noise on the start pose.
-        obs_pose_repr, action_pose_repr: `relative`, `absolute`, `rel` or `delta`; see `RelativePoses`.
-        wrt_start: Gives rotations against the start pose. None is yes for one arm and no for several, as in UMI.
-        repeat_frame_prob: The chance, before the first grasp, that the history is the current step repeated.
-        align_history: At an episode's start, reads poses at the images' steps. UMI itself mixes two times there.
-        max_steps: Takes anchors as if every episode ended after this many steps.
-        image_size, split, val_ratio, split_seed, max_train_episodes: As for `diffusion_policy`.
+        path: The path of a UMI replay buffer or of its converted copy, or a source from `gr.open_source`.
+        obs_horizon: The number of steps in the history of observations.
+        action_horizon: The number of steps in an action chunk.
+        down_sample: The distance, in stored steps, between the steps of the history.
+        latency: The number of steps by which poses are read later than images. A fraction interpolates.
+        action_padding: Whether to cut samples also where the action chunk runs past the end of the episode.
+        start_pose_noise: The standard deviation of the noise that is added to the start pose.
+        gripper_latency: The number of steps by which the gripper's width is read later than images. None is `latency`.
+        action_down_sample: The distance, in stored steps, between the steps of an action chunk. None is `down_sample`.
+        obs_pose_repr: How observed poses are given: `relative`, `absolute`, `rel` or `delta`.
+            `gr.transforms.RelativePoses` explains each.
+        action_pose_repr: How the poses of actions are given, with the same choices as `obs_pose_repr`.
+        wrt_start: Whether to give rotations relative to the start pose too. With None, that is done for one arm and not
+            for several, as in UMI.
+        repeat_frame_prob: The probability, before the first grasp, that the history is the current step repeated.
+        align_history: Whether poses are read at the same steps as images near the start of an episode. UMI itself pads
+            the two differently there.
+        max_steps: Cuts samples as if every episode ended after this many steps. None uses whole episodes.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+        split: With `val_ratio`, this is `train` or `val`, and None is `train`. Otherwise it is one of the dataset's own
+            splits.
+        val_ratio: The share of the episodes that are held out for validation, chosen as UMI chooses them.
+        split_seed: The seed that chooses the episodes for `val_ratio` and `max_train_episodes`.
+        max_train_episodes: The largest number of training episodes to keep. None keeps all.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.umi("cup.zarr.zip", latency=1.4, val_ratio=0.05)
+        ```python
+        config = gr.configs.umi("data/umi.zarr.zip", latency=1.4)
+        assert gr.make_loader(config).batch(0)["action"].shape == (32, 16, 10)
+        ```
     """
     return make_config("umi", locals())
 

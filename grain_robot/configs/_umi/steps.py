@@ -21,10 +21,23 @@ _INDEX = Field((), np.int64)
 
 
 def umi_steps(path: DatasetPath, fps: float = 10.0, *, arm: int = 0, image_size: ImageSize = None) -> ConfigDict:
-    """One sample for each step, with the keys of LeRobot's UMI importer. No step is dropped, whatever `fps` is.
+    """Gives one sample for each step of a UMI replay buffer, under the keys of LeRobot's UMI importer.
+
+    Args:
+        path: The path of a UMI replay buffer or of its converted copy, or a source from `gr.open_source`.
+        fps: The frame rate that `timestamp` is computed from. No step is dropped, whatever it is.
+        arm: The number of the arm, and of the camera, to read.
+        image_size: The (height, width) to resize images to, keeping their aspect and padding with black. A dict gives
+            each camera its own size. None keeps the stored size.
+
+    Returns:
+        A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.
 
     Example:
-        gr.configs.umi_steps("cup_in_the_wild.zarr", fps=60)
+        ```python
+        config = gr.configs.umi_steps("data/umi.zarr.zip", fps=60)
+        assert gr.make_loader(config).batch(0)["observation.state"].shape == (32, 7)
+        ```
     """
     return make_config("umi_steps", locals())
 
