@@ -7,8 +7,9 @@ import grain
 from ml_collections import ConfigDict
 
 from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, preset_of, register
-from grain_robot.recipes.chain import Batches, Chain, chain_in
-from grain_robot.recipes.nodes.reorder import contiguous_in
+from grain_robot.recipes.batches import Batches
+from grain_robot.recipes.chain import Chain, chain_in
+from grain_robot.recipes.nodes.reorder import ContiguousNode
 from grain_robot.recipes.starting import Weights
 
 
@@ -145,14 +146,14 @@ def from_dataset(dataset: grain.MapDataset) -> ConfigDict:
         assert gr.make_loader(config).batch(0)["action"].shape == (8, 7)
         ```
     """
-    size = {"batch_size": dataset.size} if isinstance(dataset, Batches) else {}
+    size = {"batch_size": dataset._size} if isinstance(dataset, Batches) else {}
     return make_config("from_dataset", {"dataset": dataset, **settings_of(chain_in(dataset)), **size})
 
 
 def settings_of(chain: Chain) -> dict[str, Any]:
     """The settings of a config that a chain decides."""
     node = chain._node
-    contiguous_order = contiguous_in(node)
+    contiguous_order = node.find(ContiguousNode)
     return {
         **({"batch_size": contiguous_order.batch_size} if contiguous_order else {}),
         "seed": node.seed or 0,

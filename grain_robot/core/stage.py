@@ -9,8 +9,21 @@ from typing import Any
 import grain
 import numpy as np
 
+from grain_robot.errors import ConfigError
+
 ENDLESS = sys.maxsize
 LAST_POSITION = 1 << 62  # A stream that is longer than this counts as endless.
+
+
+def checked_indices(positions: Any, length: int) -> np.ndarray:
+    """A user's positions. Negative ones count from the end, and those past it go on into later epochs, as in Grain."""
+    indices = np.asarray(positions)
+    if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
+        raise ConfigError(f"positions must be a list of one or more integers, not {positions!r:.80}.")
+    if not length:
+        raise IndexError("This dataset is empty.")
+    indices = indices.astype(np.int64)
+    return np.where(indices < 0, indices % length, indices)
 
 
 class Stage(grain.MapDataset):

@@ -68,7 +68,7 @@ class Filter(grain.transforms.Filter):
             if id(self) not in results:
                 results[id(self)] = self, copy.copy(kept_by(self, given.anchors, given.source))
         given.anchors = results[id(self)][1]  # The next filter starts from these, as it would in a chain.
-        return given.anchors.has(element["origin"]["episode"], element["origin"]["step"])
+        return given.anchors._has(element["origin"]["episode"], element["origin"]["step"])
 
     def _label(self) -> str:
         """Its name in the log."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot.loading.stream import Stream
+from grain_robot.order.anchors import digest_of
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.edits import Edits, Grow
 
@@ -44,6 +45,6 @@ def _episodes_before_growth(dataset: Dataset, count: int, digest: str) -> int | 
     anchors, episodes = dataset.anchors, len(dataset.source.episode_lengths)
     totals = np.cumsum(np.bincount(anchors.episodes, anchors.counts, episodes))
     candidates = (1 + np.flatnonzero(totals == count)).tolist()[:_MOST_CANDIDATES]
-    if not candidates or anchors.in_episodes(np.arange(candidates[0])).digest() != digest:
+    if not candidates or digest_of(anchors.in_episodes(np.arange(candidates[0]))) != digest:
         return None
     return next((had for had in candidates if not dataset.growth_moves_episodes(had)), None)

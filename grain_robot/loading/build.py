@@ -14,7 +14,8 @@ from grain_robot.episodes.base import Filter
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
 from grain_robot.loading.caches import with_frame_caches
-from grain_robot.recipes.chain import Batches, Chain, chain_in
+from grain_robot.recipes.batches import Batches
+from grain_robot.recipes.chain import Chain, chain_in
 from grain_robot.recipes.dataset import Dataset
 from grain_robot.recipes.names import given_names, naming
 from grain_robot.recipes.nodes.combine import ConcatNode
@@ -110,7 +111,7 @@ def _given(config: ConfigDict) -> Chain:
         if chain._node.epoch_length is None:
             raise ConfigError("A mixture is endless, so num_epochs must be None. Slice the chain to make it finite.")
         chain = Chain(EpochsNode(chain._node, config.num_epochs), [chain])
-    if isinstance(config.dataset, Batches) and config.dataset.drop_remainder and not chain._node.is_endless:
+    if isinstance(config.dataset, Batches) and config.dataset._drop_remainder and not chain._node.is_endless:
         chain = chain[: len(chain) - len(chain) % batch_size_of(config)]
     if not len(chain):
         raise ConfigError(f"No sample is left in {chain!r}.")

@@ -8,12 +8,13 @@ from typing import Any
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.errors import MALFORMED, DatasetError, StateError, abridged, describe, may_pass
 from grain_robot.loading.advice import advice_on_edits
+from grain_robot.loading.fingerprint import fingerprint_of
 from grain_robot.loading.stream import Stream
 from grain_robot.recipes.edits import Edits
 
 _log = logging.getLogger("grain_robot")
 _NEWEST_VERSION = 2
-# A state with none of them is written as version 1.
+# A state that has none of these keys is written as version 1.
 _SINCE_VERSION_2 = {"stages", "sampler", "edits", "on_damage", "unchecked"}
 
 
@@ -27,20 +28,24 @@ def state_at(stream: Stream, position: int) -> dict[str, Any]:
 def _described(
     stream: Stream, position: int, saved: Sequence[Any] = ()
 ) -> tuple[dict[str, Any], dict[tuple[int, str], DatasetError]]:
-    """The state, and why any dataset's field is missing from it. It checks no episode that `saved` datasets did not.
+    """The state at a position, and the error of each field that could not be read for it.
 
-    Datasets that have had no weight yet are left out, so that a run can be given them later.
+    `saved` holds the datasets of a state that is being restored. The episodes that it left unchecked are not read.
+    Datasets that have had no weight yet are left out, so that they can be added to a run later.
     """
-    shares, (order, own_orders) = stream.shares(position), stream.order(position)
+    shares, reached = stream.shares(position), stream.reached(position)
+    order, own_orders = stream.order(position, reached)
     used = [any(each[dataset] for _, each in shares) for dataset in range(len(stream.datasets))]
-    count, reached = len(used) - used[::-1].index(True), stream.reached(position)
+    count = len(used) - used[::-1].index(True)
     datasets: list[dict[str, Any] | None] = [None] * count
     unread: dict[tuple[int, str], DatasetError] = {}
     for number in itertools.compress(range(count), used):
         dataset, was = stream.datasets[number], saved[number] if number < len(saved) else None
-        fingerprint, failures = dataset.at(reached).fingerprint((was or {}).get("unchecked", ()))
-        fingerprint |= {"edits": dataset.edits.before(reached)} if dataset.edits.listed else {}
-        fingerprint |= {"on_damage": "redraw"} if dataset.on_damage == "redraw" else {}
+        fingerprint, failures = fingerprint_of(dataset.at(reached), (was or {}).get("unchecked", ()))
+        if dataset.edits.listed:
+            fingerprint["edits"] = dataset.edits.before(reached)
+        if dataset.on_damage == "redraw":
+            fingerprint["on_damage"] = "redraw"
         datasets[number] = own_orders[number] | fingerprint
         unread |= {(number, name): error for name, error in failures.items()}
     state = {
@@ -103,7 +108,8 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], stream: Stre
     for number, (was, now) in enumerate(zip(saved["datasets"], ours["datasets"], strict=False)):
         name = f"dataset {stream.node.label(number)}"
         if was is None or now is None:
-            yield from [f"{name} had or has no weight"] if was != now else []
+            if was != now:
+                yield f"{name} had or has no weight"
             continue
         if list(was.get("edits", [])) != now.get("edits", []):
             before, after = (Edits.from_state(each.get("edits", [])) for each in (was, now))

@@ -15,11 +15,13 @@ from grain_robot.recipes.nodes.combine import CombineNode, ConcatNode, epochs_in
 from grain_robot.recipes.nodes.grow import GrowNode
 from grain_robot.recipes.nodes.guard import GuardNode
 from grain_robot.recipes.nodes.pooled import pool_in
-from grain_robot.recipes.nodes.reorder import ReorderNode, SliceNode, contiguous_in
+from grain_robot.recipes.nodes.reorder import ContiguousNode, ReorderNode, SliceNode
 from grain_robot.sources import access
 
 
 class Stream:
+    """Wraps the last node of a run's chain."""
+
     def __init__(self, node: Node) -> None:
         self.node, self.datasets, self.seed = node, node.datasets, node.seed or 0
         self.total = None if node.is_endless else node.length  # The samples in a finite run.
@@ -65,7 +67,7 @@ class Stream:
         return self._combination.epochs(position, self.seed)
 
     def reached(self, position: int) -> int:
-        """The position before which edits have had a say. If a later stage reorders the stream, all may have."""
+        """The position before which edits have taken effect. If a later stage reorders the stream, any may have."""
         edited = (GuardNode, GrowNode, CombineNode)
         for last in (self.node, *self.node.root.own_members):
             later = itertools.takewhile(lambda node: not isinstance(node, edited), last.lineage())
@@ -74,13 +76,13 @@ class Stream:
                 return ENDLESS
         return position
 
-    def order(self, position: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def order(self, position: int, reached: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """What a saved state must agree on about the order: of the whole run, and of each dataset.
 
-        An order that a preset can give is told by `shuffle` alone. Any other lists its `stages`.
+        `reached` is `self.reached(position)`. An order that a preset can give is described by `shuffle` alone, and any
+        other lists its `stages`.
         """
         combination, members = self._combination, self.node.members
-        reached = self.reached(position)
         stages = [_reorderings(member, position if combination is None else None, reached) for member in members]
         whole: dict[str, Any] = {"order": "epochs"}
         own: list[dict[str, Any]] = [
@@ -92,7 +94,7 @@ class Stream:
         if isinstance(combination, ConcatNode):
             whole = {"order": "concat"}
             own = [{"shuffle": combination.shuffles, **({"stages": each} if each else {})} for each in stages]
-        if node := contiguous_in(self.node):
+        if node := self.node.find(ContiguousNode):
             whole, own[0]["shuffle"] = {"order": "contiguous", "batch_size": node.batch_size}, node.shuffles
         if combination is not None and (later := _reorderings(self.node, position)):
             whole["stages"] = later
@@ -112,7 +114,7 @@ def _reorderings(last: Node, position: int | None, reached: int = ENDLESS) -> li
     found: list[dict[str, Any]] = []
     for node in last.lineage():
         if isinstance(node, GrowNode):
-            return _reorderings(node.chain_at(reached), None) + found
+            return _reorderings(node.chains[node.datasets[0].edits.growths_before(reached)], None) + found
         # Cutting a run short moves nothing, so a state can go on into the longer run.
         only_shortens = isinstance(node, SliceNode) and (node.kept.start, node.kept.step) == (0, 1)
         is_inside = position is not None and position <= node.length and (node.seed or 0) == (last.seed or 0)

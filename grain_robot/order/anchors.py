@@ -70,10 +70,6 @@ class Anchors(Stage):
         self._search = Search(self.starts)
         super().__init__(int(self.starts[-1]))
 
-    @classmethod
-    def everywhere(cls, lengths: np.ndarray) -> "Anchors":
-        return cls(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
-
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Looks anchors up by their numbers.
 
@@ -106,7 +102,7 @@ class Anchors(Stage):
         """
         return np.flatnonzero(np.bincount(self.episodes))
 
-    def has(self, episode: int, step: int) -> bool:
+    def _has(self, episode: int, step: int) -> bool:
         places, rests = np.divmod(step - self.firsts, self.stride)
         return bool(((self.episodes == episode) & (rests == 0) & (places >= 0) & (places < self.counts)).any())
 
@@ -187,10 +183,16 @@ class Anchors(Stage):
                 labels[piece] = found
         return Anchors(episodes, firsts, counts, labels, self.stride)
 
-    def digest(self) -> str:
-        """Saved states hold this, so the method is fixed."""
-        digest = hashlib.sha256()
-        for column in (self.episodes, self.firsts, self.counts):
-            digest.update(np.ascontiguousarray(column, "<i8").data)
-        digest.update(str(self.stride).encode())
-        return digest.hexdigest()[:16]
+
+def at_every_step(lengths: np.ndarray) -> Anchors:
+    """An anchor at every step of episodes that have these lengths."""
+    return Anchors(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
+
+
+def digest_of(anchors: Anchors) -> str:
+    """Saved states hold this digest, so the way it is computed must not change."""
+    digest = hashlib.sha256()
+    for column in (anchors.episodes, anchors.firsts, anchors.counts):
+        digest.update(np.ascontiguousarray(column, "<i8").data)
+    digest.update(str(anchors.stride).encode())
+    return digest.hexdigest()[:16]

@@ -190,7 +190,7 @@ class Chunk(Reader):
             choices = np.where(real, drawn, -1) if self.window.padding == "zero" else drawn
 
         def at_steps(whole: np.ndarray) -> np.ndarray:
-            rows = plan.first_rows[:, None] + whole.astype(np.int64, copy=False)
+            rows = plan._first_rows[:, None] + whole.astype(np.int64, copy=False)
             return gather.add(names, rows, choices, self._resize, self.fill)
 
         if times.dtype.kind != "f":

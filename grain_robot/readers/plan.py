@@ -41,29 +41,31 @@ class Plan:
         ```
     """
 
-    source: EpisodeSource
+    _source: EpisodeSource
     episodes: np.ndarray
     steps: np.ndarray
-    labels: np.ndarray  # What a preset marked each anchor with, such as its event.
+    _labels: np.ndarray  # What a preset marked each anchor with, such as its event.
     keys: Keys
-    blank_images: bool = False  # Images come as zeros, unread: for statistics, and to learn what a function returns.
-    _read_frames: FrameReader = dataclasses.field(default=access.read_frames, repr=False)  # Or a frame cache's.
+    # Images are zeros and are not read. That serves statistics, and learning what a function returns.
+    _blank_images: bool = False
+    # A run that has a frame cache reads through that.
+    _read_frames: FrameReader = dataclasses.field(default=access.read_frames, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("episodes", "steps", "labels"):  # All the readers of a batch share them.
+        for name in ("episodes", "steps", "_labels"):  # All the readers of a batch share them.
             object.__setattr__(self, name, _read_only(getattr(self, name)))
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
         """The number of steps in each anchor's episode."""
-        return _read_only(self.source.episode_lengths[self.episodes])
+        return _read_only(self._source.episode_lengths[self.episodes])
 
     @functools.cached_property
-    def first_rows(self) -> np.ndarray:
-        return _read_only(access.episode_starts(self.source)[self.episodes])
+    def _first_rows(self) -> np.ndarray:
+        return _read_only(access.episode_starts(self._source)[self.episodes])
 
     def _new_gather(self) -> Gather:
-        return Gather(self.source, self.blank_images, self._read_frames)
+        return Gather(self._source, self._blank_images, self._read_frames)
 
     def read(self, field: str, steps: np.ndarray, image_size: tuple[int, int] | None = None) -> np.ndarray:
         """Reads a field at some steps of each anchor's episode.
@@ -93,11 +95,11 @@ class Plan:
                 f"{steps.dtype}{list(steps.shape)}."
             )
         resize = None if image_size is None else Resize(arguments.image_size(image_size))
-        batchable_field(self.source, field, resize)
+        batchable_field(self._source, field, resize)
         by_sample = (-1, *[1] * (steps.ndim - 1))
         inside = np.clip(steps.astype(np.int64), 0, self.lengths.reshape(by_sample) - 1)
         gather = self._new_gather()
-        values = gather.add([field], self.first_rows.reshape(by_sample) + inside, resize=resize)
+        values = gather.add([field], self._first_rows.reshape(by_sample) + inside, resize=resize)
         gather.finish()
         return values
 

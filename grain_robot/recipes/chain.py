@@ -9,20 +9,22 @@ import grain
 import jax
 import numpy as np
 
-from grain_robot import arguments, limits, threads
+from grain_robot import arguments, limits
 from grain_robot.batch import adapters
-from grain_robot.batch.base import BatchStage, RandomTransform, is_built_in, overrides_with_spec
+from grain_robot.batch.base import BatchStage, RandomTransform
 from grain_robot.core.randomness import keys_at
 from grain_robot.core.sample import Provenance, TrackedSample
-from grain_robot.core.spec import OWN_KEYS, array_specs
-from grain_robot.core.stage import ENDLESS, Stage
+from grain_robot.core.spec import array_specs
+from grain_robot.core.stage import Stage, checked_indices
 from grain_robot.core.tree import as_array, nest
 from grain_robot.episodes.base import Filter
 from grain_robot.episodes.derive import Derivation
 from grain_robot.errors import ConfigError
+from grain_robot.order.anchors import digest_of
 from grain_robot.order.samplers import Sampler
 from grain_robot.readers.base import Reader
 from grain_robot.readers.window import Window
+from grain_robot.recipes.batches import Batches
 from grain_robot.recipes.nodes.anchors import AnchorNode, SeedNode
 from grain_robot.recipes.nodes.base import Node, Samples
 from grain_robot.recipes.nodes.combine import CombineNode, read_in_members
@@ -36,22 +38,10 @@ _MISPLACED = {
     Derivation: "Pass derived fields to gr.recipes.anchors(source, derived=[...]).",
     Sampler: "Pass a sampler to .sample().",
 }
-_MOST_BATCHES_AHEAD = 4
 
 
 def _seed(seed: Any) -> int | None:
     return None if seed is None else arguments.integer("seed", seed, None)
-
-
-def _indices(positions: Any, length: int) -> np.ndarray:
-    """Negative ones count from the end. Those past the end go on into later epochs, as they do in Grain."""
-    indices = np.asarray(positions)
-    if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
-        raise ConfigError(f"positions must be a list of one or more integers, not {positions!r:.80}.")
-    if not length:
-        raise IndexError("This dataset is empty.")
-    indices = indices.astype(np.int64)
-    return np.where(indices < 0, indices % length, indices)
 
 
 def _stacked(samples: Samples) -> Any:
@@ -97,13 +87,13 @@ class Chain(Stage):
             assert R.anchors("data/bridge").take([0, 2])["origin"]["step"].tolist() == [0, 2]
             ```
         """
-        return _stacked(self._node.take(_indices(positions, len(self))))
+        return _stacked(self._node.take(checked_indices(positions, len(self))))
 
     def __getitem__(self, index: Any) -> Any:
         return self.slice(index) if isinstance(index, slice) else self._element(index, self._node.is_bare)
 
     def _element(self, index: Any, is_tracked: bool) -> Any:
-        node, indices = self._node, _indices([operator.index(index)], len(self))
+        node, indices = self._node, checked_indices([operator.index(index)], len(self))
         samples = node.take(indices)
         (element,) = samples.as_elements()
         if not is_tracked or not isinstance(element, Mapping):
@@ -122,7 +112,7 @@ class Chain(Stage):
 
     def __repr__(self) -> str:
         """The same in every process, as `grain.DataLoader` needs."""
-        digests = " ".join(dataset.anchors.digest() for dataset in self._node.datasets)
+        digests = " ".join(digest_of(dataset.anchors) for dataset in self._node.datasets)
         return f"<{self._node.describe_chain()}, over the anchors {digests}>"
 
     def _is_at_the_anchors(self) -> bool:
@@ -355,63 +345,10 @@ class _Tracked(grain.MapDataset):
         return f"single samples of {self._parent}"
 
 
-class Batches(Stage):
-    """A chain in batches. As in Grain, the last one of a finite chain is short unless it is dropped."""
-
-    def __init__(self, chain: Chain, size: int, drop_remainder: bool) -> None:
-        whole, rest = divmod(len(chain), size)
-        self.chain, self.size, self.drop_remainder = chain, size, drop_remainder
-        self._is_even = drop_remainder or not rest or len(chain) == ENDLESS
-        super().__init__(whole if drop_remainder or not rest else whole + 1, [chain])
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return self.slice(index)
-        epoch, number = divmod(int(_indices([operator.index(index)], len(self))[0]), len(self))
-        start, stop = number * self.size, min((number + 1) * self.size, len(self.chain))
-        return self.chain.take(np.arange(start, stop) + epoch * len(self.chain))
-
-    def take(self, positions: Any) -> Any:
-        """The batches with these numbers, stacked."""
-        batches = [self[number] for number in _indices(positions, len(self)).tolist()]
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
-
-    def _before_batching(self, transform: Any) -> bool:
-        """Whether a stage gives the same before the batching, where it stays on our engine and knows the spec."""
-        if not isinstance(transform, BatchStage) or not is_built_in(transform) or not overrides_with_spec(transform):
-            return isinstance(transform, Reader)
-        return OWN_KEYS.keys() <= transform.with_spec(self.chain._node.spec)[1].keys()
-
-    def map(self, transform: Any) -> grain.MapDataset:
-        if self._before_batching(transform):
-            return self.chain.map(transform).batch(self.size, drop_remainder=self.drop_remainder)
-        return super().map(transform)
-
-    def random_map(self, transform: Any, *, seed: int | None = None) -> grain.MapDataset:
-        if self._before_batching(transform):
-            return self.chain.random_map(transform, seed=seed).batch(self.size, drop_remainder=self.drop_remainder)
-        return super().random_map(transform, seed=seed)
-
-    def to_iter_dataset(self, read_options: Any = None, *, allow_nones: bool = False) -> grain.IterDataset:
-        """By default only a few batches are built ahead, where Grain would build 500."""
-        count = min(threads.usable_cores(), _MOST_BATCHES_AHEAD)
-        return super().to_iter_dataset(read_options or grain.ReadOptions(count, count + 1), allow_nones=allow_nones)
-
-    @property
-    def _element_spec(self) -> Any:
-        return array_specs(self.chain._node.spec, self.size if self._is_even else None)
-
-    def __str__(self) -> str:
-        return f"batch({self.size}{', drop_remainder=True' if self.drop_remainder else ''})"
-
-    def __repr__(self) -> str:
-        return f"{self.chain!r}.{self}"
-
-
 def chain_in(dataset: Any) -> Chain:
     """The chain that a dataset is, or that it batches. Refuses a dataset in which a sample has no fixed position."""
     if isinstance(dataset, Chain | Batches):
-        return dataset if isinstance(dataset, Chain) else dataset.chain
+        return dataset if isinstance(dataset, Chain) else dataset._chain
     if not isinstance(dataset, grain.MapDataset | grain.IterDataset):
         raise ConfigError(f"from_dataset needs a chain that starts with gr.recipes.anchors, not {dataset!r:.80}.")
     stage, ours = dataset, Chain | Batches | _Tracked

@@ -3,33 +3,30 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.core.randomness import Keys, keys_at
+from grain_robot.core.randomness import Keys
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.episodes.base import Filter, kept_by
 from grain_robot.episodes.derive import Derivation
 from grain_robot.episodes.filters import Episodes, listed_episodes
 from grain_robot.episodes.splits import Split
-from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, abridged, may_pass, with_advice
-from grain_robot.order.anchors import Anchors
-from grain_robot.order.samplers import Draws, EpisodeDraws, Sampler
-from grain_robot.order.weights import WeightedDraws
+from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, abridged, with_advice
+from grain_robot.order.anchors import Anchors, at_every_step, digest_of
+from grain_robot.order.samplers import Draws, Sampler
 from grain_robot.recipes.edits import Edits
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
+from grain_robot.sources.identity import evenly_spaced
 from grain_robot.sources.opening import is_damage, refuse_lost
 from grain_robot.sources.views import SourceView
 
 _log = logging.getLogger("grain_robot")
-_DRAWS_IN_A_DIGEST = 1024
 
 
 class Stage(NamedTuple):
@@ -62,9 +59,7 @@ class Dataset:
         name, lengths = access.name_of(stored), stored.episode_lengths
         stages = [Stage("open", name, len(lengths), len(stored))]
         listed = None if episodes is None else listed_episodes(episodes, stored)
-        dataset = cls(
-            stored, stored, Anchors.everywhere(lengths), stages, edits=Edits.checked(edits, name, len(lengths))
-        )
+        dataset = cls(stored, stored, at_every_step(lengths), stages, edits=Edits.checked(edits, name, len(lengths)))
         wanted = range(len(lengths)) if listed is None else sorted(listed)
         dataset = dataclasses.replace(dataset, lost=[each for each in wanted if each in access.info_of(stored).lost])
         if not any(lengths[episode] for episode in wanted):
@@ -137,13 +132,13 @@ class Dataset:
     def growth_moves_episodes(self, had: int) -> bool:
         """Whether a split chose otherwise among the first episodes when there were no more, so that its parts leak."""
         sources = SourceView(self.source, np.arange(had)), self.source
-        first = Anchors.everywhere(self.source.episode_lengths[:had])
-        return any(len({split.keep(first, source).digest() for source in sources}) > 1 for split in self.splits)
+        first = at_every_step(self.source.episode_lengths[:had])
+        return any(len({digest_of(split.keep(first, source)) for source in sources}) > 1 for split in self.splits)
 
     def at(self, position: int) -> "Dataset":
         """The dataset as it was for the sample before a position."""
-        later = (each for (start, _), each in zip(self.edits.growths, self.earlier, strict=False) if position <= start)
-        return next(later, self)
+        growths = self.edits.growths_before(position)
+        return self.earlier[growths] if growths < len(self.earlier) else self
 
     @contextlib.contextmanager
     def before_the_run(self, stage: str) -> Iterator[None]:
@@ -199,57 +194,6 @@ class Dataset:
     def log(self) -> None:
         _log.info("%s.", self.report)
 
-    def fingerprint(self, also_spared: Iterable[int] = ()) -> tuple[dict[str, Any], dict[str, DatasetError]]:
-        """What a saved state holds, and the fields that it lacks for now. The method is fixed.
-
-        A field that cannot be read must not keep a run from saving its state, so it is left out, and tried again the
-        next time.
-        """
-        episodes, steps, _ = self.anchors.take(evenly_spaced(len(self.anchors)))
-        is_spared = np.isin(episodes, [*self.spared, *also_spared])
-        unchecked, episodes, steps = np.unique(episodes[is_spared]).tolist(), episodes[~is_spared], steps[~is_spared]
-        digests = self._digests.setdefault(tuple(unchecked), {})
-        last_steps = self.stored.episode_lengths[episodes] - 1
-        rows = access.episode_starts(self.stored)[episodes] + np.minimum(steps, last_steps)
-        names, failures = identifying_fields(self.stored), {}
-        for name in [name for name in names if name not in digests]:
-            try:
-                digests[name] = numeric_digest(self.stored, name, rows)
-            except DatasetError as error:
-                failures[name] = error
-                if access.info_of(self.stored).remote and may_pass(error):  # Each further field would wait as long.
-                    failures |= {each: error for each in names if each not in digests}
-                    break
-        found: dict[str, Any] = {
-            "samples": len(self),
-            "anchors": len(self.anchors),
-            "anchors_digest": self._anchors_digest,
-        }
-        fields = {name: digests[name] for name in names if name in digests}
-        found |= {"unchecked": unchecked} if unchecked else {}
-        return found | {"fields": fields} | self._sampler_digest, failures
-
-    @functools.cached_property
-    def _digests(self) -> dict[tuple[int, ...], dict[str, str]]:
-        return {}
-
     @functools.cached_property
     def _logged(self) -> set[object]:
         return set()
-
-    @functools.cached_property
-    def _anchors_digest(self) -> str:
-        return self.anchors.digest()
-
-    @functools.cached_property
-    def _sampler_digest(self) -> dict[str, str]:
-        # Version 1 knows the draws of `rewind` by their number alone. Any other sampler is known by what it draws.
-        if self.draws is None or isinstance(self.draws, EpisodeDraws):
-            return {}
-        if isinstance(self.draws, WeightedDraws):
-            return {"sampler": self.draws.digest}
-        probes = np.arange(_DRAWS_IN_A_DIGEST)
-        numbers = np.array([probe * len(self) // len(probes) for probe in probes.tolist()])
-        return {
-            "sampler": hashlib.sha256(self.drawn(numbers, keys_at(0, probes)).astype("<i8").tobytes()).hexdigest()[:16]
-        }

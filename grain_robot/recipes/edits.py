@@ -107,6 +107,10 @@ class Edits:
         """The episodes that are excluded at any position."""
         return {episode for _, episodes in self.exclusions for episode in episodes}
 
+    def growths_before(self, position: int) -> int:
+        """How often the dataset has grown before a position."""
+        return sum(start < position for start, _ in self.growths)
+
     def excluded_from(self, count: int) -> np.ndarray:
         """For each episode, the first position at which it is excluded."""
         firsts = np.full(count, np.iinfo(np.int64).max)
@@ -115,7 +119,7 @@ class Edits:
         return firsts
 
     def require_episodes_left(self, name: str, episodes: np.ndarray) -> None:
-        """`episodes` are those that have anchors."""
+        """Refuses edits that exclude all of `episodes`, which are the episodes that have anchors."""
         firsts = self.excluded_from(int(episodes.max()) + 1)
         for end, had in [*self.growths, (LAST_POSITION + 1, len(firsts))]:
             if len(present := episodes[episodes < had]) and (last := firsts[present].max()) < end:
@@ -125,7 +129,7 @@ class Edits:
                 )
 
     def before(self, position: int) -> list[dict[str, Any]]:
-        """What a state at this position holds."""
+        """The edits before a position, in the form in which a saved state holds them."""
         growths = [{"from": start, "had": had} for start, had in self.growths if start < position]
         excluded: dict[int, set[int]] = {}
         for start, episodes in self.exclusions:
@@ -139,7 +143,7 @@ class Edits:
         return cls((each["from"], Grow(each["had"]) if "had" in each else Exclude(each["exclude"])) for each in saved)
 
     def __str__(self) -> str:
-        """As a user would type them."""
+        """The edits as a user would type them."""
         by_position: dict[int, list[Exclude | Grow]] = {}
         for position, edit in self.listed:
             by_position.setdefault(position, []).append(edit)

@@ -21,7 +21,7 @@ from grain_robot.recipes.nodes.grow import GrowNode
 from grain_robot.recipes.nodes.guard import BlankNode, GuardNode
 from grain_robot.recipes.nodes.pooled import HoldNode, pool_in
 from grain_robot.recipes.nodes.read import ReadNode
-from grain_robot.recipes.nodes.reorder import contiguous_in
+from grain_robot.recipes.nodes.reorder import ContiguousNode
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import DatasetPath, open_source
@@ -91,7 +91,7 @@ def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Cha
 def _sampled_and_read(recipe: Recipe, chain: Chain, order: Callable[[Chain], Any]) -> Chain:
     dataset = chain._node.datasets[0]
     chain = order(chain if recipe.sampler is None else chain.sample(recipe.sampler))
-    if contiguous_in(chain._node) and (dataset.edits.listed or dataset.on_damage == "redraw"):
+    if chain._node.find(ContiguousNode) and (dataset.edits.listed or dataset.on_damage == "redraw"):
         raise ConfigError(
             "A contiguous order follows episodes, so it takes neither edits nor a redraw. It can mask damage."
         )
@@ -162,7 +162,7 @@ def mix(
 
 
 def require_one_dataset(chain: Chain) -> None:
-    if isinstance(chain._node.root, CombineNode) or contiguous_in(chain._node):
+    if isinstance(chain._node.root, CombineNode) or chain._node.find(ContiguousNode):
         raise ConfigError("A mixture or a contiguous order cannot be part of another. List its datasets there instead.")
 
 

@@ -15,8 +15,8 @@ from grain_robot.core.spec import KeySpec, Spec, sample_bytes
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
 from grain_robot.loading.build import build_chain
+from grain_robot.loading.concurrency import thread_count
 from grain_robot.loading.prefetch import Prefetch
-from grain_robot.loading.producer import thread_count
 from grain_robot.loading.stream import Stream
 from grain_robot.progress import progress_bar
 from grain_robot.recipes.names import number_of

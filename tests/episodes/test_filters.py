@@ -11,7 +11,7 @@ import grain_robot as gr
 from grain_robot.configs._droid.filters import recording_names
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.episodes.steps import NonIdle
-from grain_robot.order.anchors import Anchors
+from grain_robot.order.anchors import at_every_step
 from tests.support import Numbers, everything, rows_config
 
 T = gr.transforms
@@ -26,7 +26,7 @@ ranges = st.lists(st.tuples(st.integers(0, 3), st.integers(-3, 25), st.integers(
 
 @given(st.lists(st.integers(0, 20), min_size=4, max_size=4), st.integers(1, 4), ranges, ranges)
 def test_ranges_keep_exactly_the_steps_that_they_cover(lengths, stride, first, second):
-    anchors = EveryNth(stride).keep(Anchors.everywhere(np.array(lengths)), None)
+    anchors = EveryNth(stride).keep(at_every_step(np.array(lengths)), None)
     expected = [(e, t) for e, length in enumerate(lengths) for t in range(0, length, stride)]
     for spans in (first, second):
         anchors = anchors.within(*np.array(spans, np.int64).reshape(-1, 3).T)
@@ -45,7 +45,7 @@ def test_the_non_idle_rule(episodes):
         for keep, run in itertools.groupby(range(len(kept)), kept.__getitem__):
             steps = list(run)
             expected += [(number, step) for step in steps[:-10]] if keep and len(steps) >= 16 else []
-    assert listed(NonIdle("v").keep(Anchors.everywhere(source.episode_lengths), source)) == expected
+    assert listed(NonIdle("v").keep(at_every_step(source.episode_lengths), source)) == expected
 
 
 def episodes_kept(*filters, **settings):
@@ -141,4 +141,4 @@ def test_only_a_missing_metadata_key_is_reported_as_one():
 
 def test_bools_are_not_taken_for_episode_numbers():
     with pytest.raises(gr.ConfigError, match="flatnonzero"):
-        Anchors.everywhere(np.array([1, 1, 1])).in_episodes(np.array([False, False, True]))
+        at_every_step(np.array([1, 1, 1])).in_episodes(np.array([False, False, True]))

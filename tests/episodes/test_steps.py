@@ -9,7 +9,7 @@ import grain_robot as gr
 from grain_robot.configs._droid.filters import recording_names
 from grain_robot.episodes import steps
 from grain_robot.order import anchors as anchors_module
-from grain_robot.order.anchors import Anchors
+from grain_robot.order.anchors import Anchors, at_every_step, digest_of
 from tests.support import Numbers, assert_same, everything
 
 T = gr.transforms
@@ -23,7 +23,7 @@ def rows(source, *filters):
 def test_keep_leaves_the_same_runs_as_ranges_do(episodes, stride, overhang):
     flags = np.array([flag for episode in episodes for flag in episode], bool)
     source = Numbers(list(map(len, episodes)), good=flags)
-    every = Anchors.everywhere(source.episode_lengths)
+    every = at_every_step(source.episode_lengths)
     before = T.EveryNth(stride).keep(Anchors(every.episodes, every.firsts, every.counts + overhang), source)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(steps, "_ROWS_AT_ONCE", 5)
@@ -34,7 +34,7 @@ def test_keep_leaves_the_same_runs_as_ranges_do(episodes, stride, overhang):
     assert [kept[i][:2] for i in range(len(kept))] == expected
     if expected:
         owners, firsts = np.array(expected).T
-        assert kept.digest() == before.within(owners, firsts, firsts + stride).digest()
+        assert digest_of(kept) == digest_of(before.within(owners, firsts, firsts + stride))
 
 
 def test_a_predicate_sees_one_whole_episode_and_may_answer_for_all_of_it():

@@ -37,7 +37,7 @@ def _by_episode(values: np.ndarray, plan: Plan) -> np.ndarray:
 
 
 def _by_label(values: np.ndarray, plan: Plan) -> np.ndarray:
-    return values[plan.labels]
+    return values[plan._labels]
 
 
 def _steps(offsets: np.ndarray, plan: Plan) -> np.ndarray:

@@ -72,14 +72,14 @@ class Segmentation(Reader):
             "frame_id": np.full(steps.shape, -1),
             "frame_range": np.full((*steps.shape, 2), -1),
         }
-        keys, first_rows, lengths = plan.keys.fold("object")._values, plan.first_rows, plan.lengths
+        keys, first_rows, lengths = plan.keys.fold("object")._values, plan._first_rows, plan.lengths
 
         def work(i: int) -> None:
             slots = {int(steps[i, slot]): slot for slot in np.flatnonzero(real[i]).tolist()}
             chunk = self.chunk_sizes[plan.episodes[i]]
             # The walk goes backwards from the end of the last chunk that the window touches.
             walk = np.arange(min(slots), min((max(slots) // chunk + 1) * chunk, lengths[i]))[::-1]
-            frames = access.read(plan.source, _FIELD, first_rows[i] + walk)
+            frames = access.read(plan._source, _FIELD, first_rows[i] + walk)
             followed = None
             for step, text, draw in zip(walk.tolist(), frames, keyed(keys[i], walk).tolist(), strict=True):
                 try:
@@ -90,7 +90,7 @@ class Segmentation(Reader):
                             out[key][i, slots[step]] = value
                 except MALFORMED as error:
                     raise access.damaged_row(
-                        plan.source, access.name_of(plan.source), error, _FIELD, first_rows[i] + step
+                        plan._source, access.name_of(plan._source), error, _FIELD, first_rows[i] + step
                     ) from error
 
         threads.for_each(work, np.flatnonzero(real.any(axis=1)).tolist())

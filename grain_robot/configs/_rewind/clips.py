@@ -84,7 +84,7 @@ class ProgressClip(Reader):
             batch["prompt"] = prompts = plan.read(self.prompt, ends)
             draws = keys.uniform("other task")
             for i in np.flatnonzero(~matched).tolist():
-                prompts[i] = self._other_task(plan.source, self.prompt, int(plan.episodes[i]), draws[i])
+                prompts[i] = self._other_task(plan._source, self.prompt, int(plan.episodes[i]), draws[i])
         return batch
 
     def _other_task(self, source: EpisodeSource, field: str, episode: int, draw: float) -> str:

@@ -59,18 +59,18 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         Computed("frame_index", operator.attrgetter("steps"), _INDEX),
         Computed("index", _row, _INDEX),
         Computed("timestamp", functools.partial(_seconds, fps), Field((), np.float32)),
-        Computed("episode_data_index_from", operator.attrgetter("first_rows"), _INDEX),
+        Computed("episode_data_index_from", operator.attrgetter("_first_rows"), _INDEX),
         Computed("episode_data_index_to", _end_row, _INDEX),
     ]
     return Recipe(readers=readers, transforms=[Concatenate(list(state), into="observation.state")])
 
 
 def _row(plan: Plan) -> np.ndarray:
-    return plan.first_rows + plan.steps
+    return plan._first_rows + plan.steps
 
 
 def _end_row(plan: Plan) -> np.ndarray:
-    return plan.first_rows + plan.lengths
+    return plan._first_rows + plan.lengths
 
 
 def _seconds(fps: float, plan: Plan) -> np.ndarray:

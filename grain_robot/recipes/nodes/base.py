@@ -21,6 +21,7 @@ from grain_robot.recipes.nodes.ahead import Turn
 from grain_robot.sources.frame_cache.cache import FrameCache
 
 T = TypeVar("T")
+NodeT = TypeVar("NodeT", bound="Node")
 _LAP_STRIDE = 0x1E3779B97F4A7C15  # Large and odd, so that the positions of different laps, which wrap, do not meet.
 _LARGE_BYTES = 16 << 10
 
@@ -80,9 +81,14 @@ class Piece(NamedTuple):
     samples: Samples
     places: np.ndarray
 
+    @classmethod
+    def whole(cls, where: np.ndarray, samples: Samples) -> "Piece":
+        """All the samples, in their order."""
+        return cls(where, samples, np.arange(len(where)))
+
 
 def assembled(pieces: Sequence[Piece], size: int) -> Samples:
-    """A new batch from pieces of one layout."""
+    """A new batch from pieces of one dataset, which all have the same keys, shapes and types."""
     model = pieces[0].samples.batch
     batch: Flat = {key: threads.empty((size, *value.shape[1:]), value.dtype) for key, value in model.items()}
     labels = np.empty(size, np.int64)
@@ -182,6 +188,10 @@ class Node:
             yield node
             node = node.parent
 
+    def find(self, kind: type[NodeT]) -> NodeT | None:
+        """The nearest node of a kind in the lineage, if there is one."""
+        return next((node for node in self.lineage() if isinstance(node, kind)), None)
+
     @property
     def root(self) -> "Node":
         return list(self.lineage())[-1]
@@ -221,13 +231,19 @@ class Node:
         own = self.later_seed if seed is None else seed
         return None if own == self.seed else own
 
-    def take(self, indices: np.ndarray, valid: np.ndarray | None = None, **options: Any) -> Samples:
-        """Runs the chain that ends at this node. `options` are those of a `Request`."""
+    def take(
+        self, indices: np.ndarray, valid: np.ndarray | None = None, *, tally: Tally | None = None, **options: Any
+    ) -> Samples:
+        """Runs the chain that ends at this node. `options` are those of a `Request`.
+
+        A caller that passes a tally reports the damage in it. Otherwise damage is logged here.
+        """
         valid = np.ones(len(indices), bool) if valid is None else valid
-        request = Request(self.seed or 0, valid, frame_caches=self.frame_caches, **options)
+        request = Request(self.seed or 0, valid, frame_caches=self.frame_caches, tally=tally or Tally(), **options)
         samples = without_stopping(self.evaluate, indices, request)
-        for case in () if "tally" in options else request.tally.damage:  # Otherwise the caller reports it.
-            self.datasets[case.dataset].log_damage(case.error)
+        if tally is None:
+            for case in request.tally.damage:
+                self.datasets[case.dataset].log_damage(case.error)
         return samples
 
     def take_in_order(self, dataset: int, numbers: np.ndarray, blank_images: bool = True) -> Samples:

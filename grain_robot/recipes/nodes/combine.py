@@ -5,23 +5,20 @@ import copy
 import dataclasses
 import functools
 import logging
-import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from grain_robot import threads
-from grain_robot.core.field import computed_field
 from grain_robot.core.randomness import hash_of
-from grain_robot.core.spec import KeySpec, Spec, sample_bytes, show
+from grain_robot.core.spec import Spec, sample_bytes
 from grain_robot.core.stage import ENDLESS
-from grain_robot.core.tree import Flat
-from grain_robot.errors import ConfigError, abridged
+from grain_robot.errors import ConfigError
 from grain_robot.order.mix import Mix
 from grain_robot.order.shuffle import Shuffle
 from grain_robot.readers.base import Reader
 from grain_robot.recipes.names import naming
 from grain_robot.recipes.nodes.base import Node, Request, Samples, draw_positions
+from grain_robot.recipes.nodes.layout import Layout
 from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.recipes.nodes.spans import Part, Spans
@@ -32,7 +29,7 @@ _FEWEST_MEMBERS_READ_AHEAD = 4
 
 
 class CombineNode(Node, abc.ABC):
-    """Its seed serves its members too, and their random keys come from its positions."""
+    """Joins several datasets' chains. They use this node's seed, and their random keys come from its positions."""
 
     def __init__(self, members: Sequence[Node], names: Sequence[str] | None, seed: int | None) -> None:
         seeds = list(dict.fromkeys(member.seed for member in members if member.seed is not None))
@@ -47,7 +44,8 @@ class CombineNode(Node, abc.ABC):
 
     def _set_members(self, members: Sequence[Node]) -> None:
         self.own_members, self.is_bare = tuple(members), all(member.is_bare for member in members)
-        self._spec = self._agreed() if len(members) > 1 else None
+        labels = [self.label(number) for number in range(len(members))]
+        self._layout = Layout([member.spec for member in members], labels) if len(members) > 1 else None
 
     @abc.abstractmethod
     def _picks(self, positions: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +64,7 @@ class CombineNode(Node, abc.ABC):
 
     @functools.cached_property
     def spec(self) -> Spec:
-        return self._spec or self.own_members[0].spec
+        return self.own_members[0].spec if self._layout is None else self._layout.spec
 
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
         if request.turn is not None and self._reads_ahead:
@@ -74,10 +72,10 @@ class CombineNode(Node, abc.ABC):
             if (samples := spans.take(request)) is not None:
                 return samples
         parts = self.parts(indices, request)
-        return self._assembled(parts, lambda number: parts[number].read())
+        return self._merged(parts, lambda number: parts[number].read())
 
     def _spans(self, slots: int) -> Spans:
-        """A transform may make a sample much smaller than it was when it was read."""
+        # A transform may make a sample much smaller than it was when it was read, so the readers' specs count too.
         specs = [self.spec, *(node.spec for node in self.every_node() if isinstance(node, ReadNode))]
         return Spans(self, len(self.own_members), slots, max(sample_bytes(spec.values()) for spec in specs))
 
@@ -107,100 +105,13 @@ class CombineNode(Node, abc.ABC):
         """One batch from what its parts gave. It empties `found`, to free each part once it is copied."""
         waiting = dict(enumerate(found))
         found.clear()
-        return self._assembled(parts, waiting.pop)
+        return self._merged(parts, waiting.pop)
 
-    def _assembled(self, parts: Sequence[Part], samples_of: Callable[[int], Samples]) -> Samples:
-        """Each part is copied as soon as it is there, so that the parts of a batch are never all in memory."""
-        if len(parts) == 1:
-            only = samples_of(0)
-            if self._spec is None or only.is_dropped:
-                return only
-            samples_of = [only].pop
-        labels, lock = np.empty(sum(len(part.where) for part in parts), np.int64), threading.Lock()
-        batch: Flat = {}
-        model = 0  # The dataset whose part came first, and gave the batch its keys and shapes.
+    def _merged(self, parts: Sequence[Part], samples_of: Callable[[int], Samples]) -> Samples:
+        return samples_of(0) if self._layout is None else self._layout.merged(parts, samples_of)
 
-        def place(number: int) -> None:
-            nonlocal model
-            samples, (dataset, where, _) = samples_of(number), parts[number]
-            labels[where], own = samples.labels, samples.as_batch()
-            with lock:
-                if not batch:
-                    model = dataset
-                    batch.update(self._room_for(own, len(labels)))
-            self._copy(own, batch, where, model, dataset)
-
-        threads.for_each(place, range(len(parts)))
-        return Samples({key: batch[key] for key in self.spec if key in batch} | batch, labels)
-
-    def _room_for(self, part: Flat, size: int) -> Flat:
-        return {
-            key: threads.empty((size, *value.shape[1:]), self.spec[key].dtype if key in self.spec else value.dtype)
-            for key, value in part.items()
-        }
-
-    def _copy(self, part: Flat, batch: Flat, where: np.ndarray, first: int, dataset: int) -> None:
-        if part.keys() != batch.keys() or any(value.shape[1:] != batch[key].shape[1:] for key, value in part.items()):
-            layouts = [
-                {key: show(value.shape[1:], value.dtype) for key, value in each.items()} for each in (batch, part)
-            ]
-            keys = [key for key in {*batch, *part} if layouts[0].get(key) != layouts[1].get(key)]
-            raise self._disagreement(first, dataset, keys, *layouts)
-        for key, value in part.items():
-            if not np.can_cast(value.dtype, batch[key].dtype):
-                raise ConfigError(
-                    f"{key!r} was {batch[key].dtype}, and is now {value.dtype}. Give it one type with Cast."
-                )
-            batch[key][where] = value
-
-    def _agreed(self) -> Spec:
-        """Refuses datasets that differ in layout. Each key gets a type that is wide enough for them all."""
-        first, *_ = specs = [member.spec for member in self.own_members]
-        for number, spec in enumerate(specs):
-            if keys := [key for key in {*first, *spec} if not _can_share(first.get(key), spec.get(key))]:
-                shown = ({key: _shown(each) for key, each in one.items()} for one in (first, spec))
-                raise self._disagreement(0, number, keys, *shown)
-        return {key: _shared([spec[key] for spec in specs]) for key in first}
-
-    def _disagreement(
-        self, first: int, second: int, keys: list[str], one: Mapping[str, str], other: Mapping[str, str]
-    ) -> ConfigError:
-        lines = (f"{key!r} is {one.get(key, 'absent')} against {other.get(key, 'absent')}" for key in sorted(keys))
-        return ConfigError(
-            f"Dataset {self.label(first)} and dataset {self.label(second)} "
-            f"disagree: {abridged(lines, 12)}. Bring them to one layout with image_size, and with Rename, Select, "
-            "PadDimensions and FillCamera in each one's `transforms`."
-        )
-
-    def _members_described(self) -> str:
-        return ", ".join(member.describe_chain() for member in self.own_members)
-
-
-def _is_scalar_window(spec: KeySpec) -> bool:
-    return spec.steps is not None and not spec.field.shape
-
-
-def _shown(spec: KeySpec) -> str:
-    return f"{spec} over time" if _is_scalar_window(spec) else str(spec)
-
-
-def _can_share(one: KeySpec | None, other: KeySpec | None) -> bool:
-    """Numbers may widen. But text stays text, pixels stay bytes, and steps in time do not become dimensions."""
-    if one is None or other is None or one.shape != other.shape or one.dtype.hasobject != other.dtype.hasobject:
-        return False
-    if len(one.shape) > 2 and (one.dtype == np.uint8) != (other.dtype == np.uint8):
-        return False
-    is_guessed = type(one) is not KeySpec or type(other) is not KeySpec
-    return is_guessed or _is_scalar_window(one) == _is_scalar_window(other)
-
-
-def _shared(specs: Sequence[KeySpec]) -> KeySpec:
-    """The most that any of the datasets knows about a key."""
-    model = max(specs, key=lambda each: (type(each) is KeySpec, each.field.kind == "image", each.steps is not None))
-    field = computed_field(model.field.shape, np.result_type(*{each.dtype for each in specs}), model.field.kind)
-    masks = tuple(dict.fromkeys(mask for each in specs for mask in each.masks))
-    names = model.names if all(each.names == model.names for each in specs) else ()
-    return dataclasses.replace(model, field=field, masks=masks, names=names)
+    def full_description(self) -> str:
+        return f"[{', '.join(member.describe_chain() for member in self.own_members)}].{self}"
 
 
 class MixNode(CombineNode):
@@ -261,9 +172,6 @@ class MixNode(CombineNode):
     def __str__(self) -> str:
         return f"mix(weights={list(self._weights)}{f', changes={dict(self._changes)}' if self._changes else ''})"
 
-    def full_description(self) -> str:
-        return f"[{self._members_described()}].{self}"
-
 
 class ConcatNode(CombineNode):
     """Several datasets end to end, shuffled as one."""
@@ -295,9 +203,6 @@ class ConcatNode(CombineNode):
 
     def __str__(self) -> str:
         return f"concat(seed={self.seed}, shuffle={self.shuffles})"
-
-    def full_description(self) -> str:
-        return f"[{self._members_described()}].{self}"
 
 
 def read_in_members(node: Node, reader: Reader) -> Node:

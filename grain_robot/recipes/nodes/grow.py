@@ -30,10 +30,6 @@ class GrowNode(Node):
             start, epochs = position, epochs - (position - start) // size
         return start + epochs * self._sizes[-1]
 
-    def chain_at(self, position: int) -> Node:
-        """The chain that the sample before a position came from."""
-        return self.chains[sum(start < position for start in self._positions)]
-
     def evaluate(self, indices: np.ndarray, request: Request) -> Samples:
         if request.target is not None:
             return self.parent.evaluate(indices, request)
@@ -44,7 +40,7 @@ class GrowNode(Node):
         pieces = []
         for number, where in groups(block_of(starts, indices)):
             own = indices[where] - starts[number] + first_epochs[number] * self._sizes[number]
-            pieces.append(Piece(where, self.chains[number].evaluate(own, request.at(where)), np.arange(len(where))))
+            pieces.append(Piece.whole(where, self.chains[number].evaluate(own, request.at(where))))
         return pieces[0].samples if len(pieces) == 1 else assembled(pieces, len(indices))
 
     def __str__(self) -> str:

@@ -114,7 +114,7 @@ class _GuardedBatch:
             if not len(some := waiting.pop()):
                 continue
             try:
-                self._pieces.append(Piece(some, self._read(some), np.arange(len(some))))
+                self._pieces.append(Piece.whole(some, self._read(some)))
             except DamagedRowError as error:
                 if not error.permanent or self._dataset.on_damage is None:
                     raise
@@ -162,9 +162,7 @@ class _GuardedBatch:
                 key: np.broadcast_to(v, (len(where), *v.shape[1:])) for key, v in blank_batch(self._node.spec).items()
             }
             anchors = {key: value[where] for key, value in self._anchors.batch.items() if key != "valid"}
-            self._pieces.append(
-                Piece(where, Samples(blank | anchors, self._anchors.labels[where]), np.arange(len(where)))
-            )
+            self._pieces.append(Piece.whole(where, Samples(blank | anchors, self._anchors.labels[where])))
 
 
 class BlankNode(Node):

@@ -88,9 +88,7 @@ class HoldNode(Node):
             return self.parent.evaluate(indices, own)
         if not request.valid.all():  # The samples that fill up a last batch need no runs.
             parts = np.flatnonzero(request.valid), np.flatnonzero(~request.valid)
-            pieces = [
-                Piece(each, self.evaluate(indices[each], request.at(each)), np.arange(len(each))) for each in parts
-            ]
+            pieces = [Piece.whole(each, self.evaluate(indices[each], request.at(each))) for each in parts]
             return assembled(pieces, len(indices))
         runs = self._runs_of(indices, own, request.turn)
         jobs = list(dict.fromkeys(run.job for run in runs))
@@ -101,7 +99,7 @@ class HoldNode(Node):
         pieces = []
         for owner, where in groups(owners):
             if (samples := jobs[owner].result) is None:
-                pieces.append(Piece(where, self._read(indices[where], own), np.arange(len(where))))
+                pieces.append(Piece.whole(where, self._read(indices[where], own)))
             else:
                 pieces.append(Piece(where, samples, places[where]))
         return assembled(pieces, len(indices))
@@ -134,4 +132,4 @@ class HoldNode(Node):
 
 
 def pool_in(last: Node) -> PoolNode | None:
-    return next((node for node in last.lineage() if isinstance(node, PoolNode)), None)
+    return last.find(PoolNode)

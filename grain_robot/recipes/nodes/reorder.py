@@ -170,7 +170,3 @@ class ContiguousNode(Node):
 
     def __str__(self) -> str:
         return f"contiguous({self.batch_size}, shuffle={self.shuffles})"
-
-
-def contiguous_in(last: Node) -> ContiguousNode | None:
-    return next((node for node in last.lineage() if isinstance(node, ContiguousNode)), None)
