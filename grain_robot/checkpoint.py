@@ -70,7 +70,7 @@ def _loader_iterator_under(it: grain.DatasetIterator) -> LoaderIterator:
 
 def save_args(
     it: grain.DatasetIterator, *, after: Mapping[str, Any] | None = None, before: Mapping[str, Any] | None = None
-) -> Any:
+) -> ocp.args.CheckpointArgs:
     """Takes the iterator's state at this moment, for Orbax to save.
 
     If the loop has fetched a batch that it has not trained on yet, pass that batch as `before`, or the last one that it
@@ -99,7 +99,7 @@ def save_args(
     return _Save(_loader_iterator_under(_checked(it)).get_state(after=after, before=before))
 
 
-def restore_args(it: grain.DatasetIterator) -> Any:
+def restore_args(it: grain.DatasetIterator) -> ocp.args.CheckpointArgs:
     """Has Orbax move the iterator to the saved state when it restores a checkpoint.
 
     Args:

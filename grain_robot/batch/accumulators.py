@@ -30,14 +30,14 @@ class Moments:
 
 
 class Histogram:
-    """A second pass. A quantile is off by at most one bin: `min(max - min, 20 std) / 8192`."""
+    """Finds quantiles in a second pass. Each is off by at most one bin: `min(max - min, 20 std) / 8192`."""
 
     def __init__(self, moments: Moments) -> None:
         self._moments = moments
         self._low = np.maximum(moments.min, moments.mean - _REACH * moments.std)
         span = np.minimum(moments.max, moments.mean + _REACH * moments.std) - self._low
         self._scale = BINS / np.where(span > 0, span, 1)
-        # A bin at either end takes the outliers. Each bin's mean stands for its values, so discrete ones are exact.
+        # An extra bin at each end takes the outliers. A bin's value is its mean, so discrete values come out exact.
         self._weights, self._sums = np.zeros((2, len(span), BINS + 2))
 
     def add(self, rows: np.ndarray, weight: float) -> None:

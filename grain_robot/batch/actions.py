@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.base import Keyed
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.dimensions import with_dimensions
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat
@@ -46,9 +47,9 @@ class _ShiftActions(SpecTransform):
     def _current_state(self, batch: Flat, spec: Spec, actions: np.ndarray) -> np.ndarray:
         """The state without a time axis, shaped to broadcast over the actions."""
         state = with_dimensions(batch, spec, self.state)
-        # Beside a chunk of vectors, a field that stores a table at each step is a history too.
-        if spec[self.state].steps is not None or state.ndim == 3 >= actions.ndim:
-            # On a robot, a window lacks its later steps. A slot still counts from its end in training.
+        # A state `[B, N, D]` without a time axis counts as a history too, unless the actions have more axes than that.
+        if spec[self.state].steps is not None or (state.ndim == 3 and actions.ndim <= 3):
+            # On a robot, a window lacks its later steps, so a negative slot counts from its end in training.
             slot = self.slot if self.slot >= 0 else self.slot + (spec[self.state].steps or state.shape[1])
             if not 0 <= slot < state.shape[1]:
                 raise ConfigError(f"{self} has a slot outside the {state.shape[1]} steps of the state.")

@@ -28,15 +28,14 @@ class RandomMapLike(Protocol):
 def as_batch_stage(transform: Any) -> BatchStage:
     if isinstance(transform, BatchStage):
         return transform
-    if not isinstance(transform, type):
-        if isinstance(transform, RandomMapLike):
-            return GrainRandomMap(transform)
-        if isinstance(transform, MapLike):
-            return GrainMap(transform)
-        if callable(transform):
-            return BatchFunction(transform)
-    else:
+    if isinstance(transform, type):
         raise ConfigError(f"{transform!r} in `transforms` is a class. List an instance: {transform.__name__}(...).")
+    if isinstance(transform, RandomMapLike):
+        return GrainRandomMap(transform)
+    if isinstance(transform, MapLike):
+        return GrainMap(transform)
+    if callable(transform):
+        return BatchFunction(transform)
     raise ConfigError(
         f"{transform!r} in `transforms` is not a transform or function. Filters go in `filters`, and derived fields in "
         "`derived`: nothing is dropped from a batch."
@@ -44,7 +43,7 @@ def as_batch_stage(transform: Any) -> BatchStage:
 
 
 def label_of(stage: object) -> str:
-    """A stage's name, which is the same in every process: it holds no address."""
+    """A stage's name, without any memory address, so that it is the same in every process."""
     stage = stage.wrapped if isinstance(stage, _Adapter) else stage
     key = getattr(stage, "key", None)
     name = getattr(stage, "__name__", type(stage).__name__)
@@ -52,7 +51,7 @@ def label_of(stage: object) -> str:
 
 
 def generators(random_keys: Keys) -> list[np.random.Generator]:
-    """One for each sample. A single one for the batch would tie a sample's draws to its neighbours."""
+    """A generator for each sample. With one for the whole batch, a sample's draws would depend on its neighbours."""
     return [np.random.Generator(np.random.Philox(value)) for value in random_keys._values.tolist()]
 
 

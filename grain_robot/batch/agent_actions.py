@@ -6,7 +6,8 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.base import Keyed
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
@@ -39,7 +40,7 @@ class _Conversion(SpecTransform):
         self._check_lists()
 
     def _undone(self, prediction: Flat, before: Flat, inverse: "_Conversion") -> Flat:
-        """Keys that the prediction has in both forms stay as they are."""
+        """Converts a prediction back. If it already has a key in the original form, that value is kept."""
         rest = {key: value for key, value in prediction.items() if not key.startswith(f"{self.into}/")}
         if len(rest) == len(prediction):
             return prediction

@@ -32,12 +32,12 @@ class _OfKeys(RandomTransform):
         return arguments.as_tuple(self.key)
 
     def draw_name(self) -> str:
-        """Keys that are added after the first one do not change its draws."""
+        """Names the draws after the first key alone, so that adding further keys does not change them."""
         return f"{type(self).__name__} {self._keys[0]}"
 
 
 class ImageTransform(_OfKeys):
-    """It changes no shape, and nothing but the pixels of its keys."""
+    """A random transform that changes only the pixels of its keys, and no shape."""
 
     def _frame_axes(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
         """How many of the last axes are one frame. It refuses what this transform cannot work on."""
@@ -46,7 +46,7 @@ class ImageTransform(_OfKeys):
         return 3
 
     def _clips(self, batch: Flat, key: str) -> np.ndarray:
-        """`[B, T, H, W, ...]`, whether or not the key has a time axis."""
+        """A key's images as `[B, T, H, W, ...]`, whether or not the key has a time axis."""
         images = get(batch, key)
         frame = images.shape[-self._frame_axes(key, images.shape[1:], images.dtype) :]
         return np.ascontiguousarray(images).reshape(len(images), -1, *frame)
@@ -111,7 +111,7 @@ def _cropped(clips: np.ndarray, corners: np.ndarray, sides: np.ndarray) -> np.nd
     is_rgb = _is_rgb(clips.shape[2:], clips.dtype)
 
     def work(i: int) -> None:
-        if not is_rgb:  # A blend of two depths is a surface that is not there.
+        if not is_rgb:  # The nearest pixel is taken, as a blend of two depths would be a surface that is not there.
             rows, columns = (
                 (corner * count + (np.arange(count) + 0.5) * side).astype(int)
                 for corner, side, count in zip(corners[i], sides[i], size, strict=True)
@@ -163,10 +163,11 @@ class ColorJitter(ImageTransform):
             arguments.name("ColorJitter's mask", self.mask)
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        for key in self._keys if self.mask is not None else ():
-            frames, mask = math.prod(spec_of(spec, key).shape[:-3]), spec_of(spec, str(self.mask))
-            if (math.prod(mask.shape), mask.dtype) != (frames, bool):
-                raise ConfigError(f"{self} needs a mask of one bool for each of {frames} frames, not {mask}.")
+        if self.mask is not None:
+            for key in self._keys:
+                frames, mask = math.prod(spec_of(spec, key).shape[:-3]), spec_of(spec, self.mask)
+                if (math.prod(mask.shape), mask.dtype) != (frames, bool):
+                    raise ConfigError(f"{self} needs a mask of one bool for each of {frames} frames, not {mask}.")
         return super().with_spec(spec)
 
     def apply(self, batch: Flat, keys: Keys) -> Flat:

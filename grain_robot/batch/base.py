@@ -1,10 +1,9 @@
 """The base classes of batch transforms."""
 
 import abc
-import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Self, TypeAlias
 
 import grain
 import numpy as np
@@ -13,11 +12,11 @@ from grain_robot import arguments
 from grain_robot.batch.guess import guess_spec
 from grain_robot.core.randomness import Keys, keys_at
 from grain_robot.core.sample import TrackedSample
-from grain_robot.core.spec import ArraySpec, KeySpec, Spec, blank_batch, fitted, without_lost_masks
+from grain_robot.core.spec import ArraySpec, Spec, blank_batch
 from grain_robot.core.tree import Flat, as_array, batch_of_one, batch_size_of, flatten, nest, sample_at
 from grain_robot.errors import ConfigError, without_stopping
 
-# A key, or a list of keys. Each part of a transform of several keys has one, so the code treats it as text.
+# A key, or a list of keys. A transform of several keys runs as one copy for each key, so its methods see only text.
 Keyed: TypeAlias = str | Any
 
 
@@ -99,18 +98,18 @@ def overrides_with_spec(stage: BatchStage) -> bool:
 
 
 def declares_its_output(stage: BatchStage) -> bool:
-    """False also for a subclass that changes `apply` and inherits `with_spec`, which then knows only part of it."""
-    nearest = next(each for each in type(stage).__mro__ if vars(each).keys() & {"apply", "with_spec"})
-    return overrides_with_spec(stage) and (
-        "with_spec" in vars(nearest) or nearest.__module__.startswith("grain_robot.")
-    )
+    return overrides_with_spec(stage) and _matches_apply(stage, "with_spec")
 
 
 def declares_its_inverse(stage: BatchStage) -> bool:
-    """False also for a subclass that changes `apply` and inherits `undo`, which then undoes only part of it."""
-    nearest = next(each for each in type(stage).__mro__ if vars(each).keys() & {"apply", "undo"})
     has_undo = getattr(type(stage), "undo", Transform.undo) is not Transform.undo
-    return has_undo and ("undo" in vars(nearest) or nearest.__module__.startswith("grain_robot."))
+    return has_undo and _matches_apply(stage, "undo")
+
+
+def _matches_apply(stage: BatchStage, method: str) -> bool:
+    """False if a user's subclass overrides `apply` but inherits this method, which then covers only part of it."""
+    nearest = next(each for each in type(stage).__mro__ if vars(each).keys() & {"apply", method})
+    return method in vars(nearest) or nearest.__module__.startswith("grain_robot.")
 
 
 def one_or_several(stage: object, setting: str) -> tuple[str, ...]:
@@ -260,82 +259,5 @@ class RandomTransform(BatchStage, grain.transforms.RandomMap):
 
 
 def default_draw_name(transform: object) -> str:
-    """Saved states depend on this."""
+    """Random draws are hashed from this name, so a change to it would change the stream of every saved run."""
     return f"{type(transform).__name__} {getattr(transform, 'key', '')}"
-
-
-class SpecTransform(Transform):
-    """A built-in transform. The shapes and types of its output are those that it gives a blank sample."""
-
-    _spec: Spec | None = None
-    _bound_parts: Sequence["SpecTransform"] = ()
-    # The settings that may be lists, one entry for each key. Such a transform runs as one transform for each.
-    _LISTED: ClassVar[tuple[str, ...]] = ()
-
-    def _check_lists(self) -> None:
-        given = [name for name in self._LISTED if getattr(self, name) is not None or name == self._LISTED[0]]
-        if len({len(one_or_several(self, name)) for name in given}) > 1:
-            raise ConfigError(f"{self} needs as many entries in `{given[1]}` as in `{given[0]}`.")
-
-    def _parts(self) -> Sequence["SpecTransform"]:
-        """One transform for each key of a list, in the order to run them in. A transform of one key has none."""
-        lists = {name: getattr(self, name) for name in self._LISTED if isinstance(getattr(self, name), tuple)}
-        if not lists or self._bound_parts:
-            return self._bound_parts
-        parts = [copy.copy(self) for _ in lists[self._LISTED[0]]]
-        for part, entries in zip(parts, zip(*lists.values(), strict=True), strict=True):
-            part.__dict__.update(zip(lists, entries, strict=True))
-        return sorted(parts, key=lambda part: part._changes_its_reference())
-
-    def _changes_its_reference(self) -> bool:
-        """Whether it overwrites a key that the other keys of its list are measured against, and so must run last."""
-        return False
-
-    def _input_spec(self, batch: Flat) -> Spec:
-        is_described = self._spec is not None and self._spec.keys() == batch.keys()
-        return self._spec if self._spec and is_described else guess_spec(batch, self._spec)
-
-    @abc.abstractmethod
-    def _apply(self, batch: Flat, spec: Spec) -> Flat: ...
-
-    def _meanings(self, spec: Spec) -> Mapping[str, KeySpec]:
-        """For each key that it adds or changes, a spec that has the right time axis, masks and kind."""
-        return {}
-
-    def _example(self, spec: Spec) -> Flat:
-        return blank_batch(spec)
-
-    def apply(self, batch: Flat) -> Flat:
-        parts = self._parts()
-        for part in parts:
-            batch = SpecTransform.apply(part, batch)
-        return batch if parts else self._apply(batch, self._input_spec(batch))
-
-    def _undo(self, prediction: Flat, before: Flat) -> Flat:
-        """This default is for a transform without an inverse, and lets the keys pass that it leaves alone."""
-        is_changed = prediction.keys() & self._meanings(self._input_spec(before))
-        return super().undo(prediction, before) if is_changed else prediction
-
-    def undo(self, prediction: Flat, before: Flat) -> Flat:
-        parts, inputs = self._parts() or [self], [before]
-        for part in parts[:-1]:
-            inputs.append(SpecTransform.apply(part, inputs[-1]))
-        for part in reversed(parts):
-            prediction = part._undo(prediction, inputs.pop())
-        return prediction
-
-    def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        bound, bound_parts = copy.copy(self), []
-        object.__setattr__(bound, "_spec", spec)
-        for part in self._parts():
-            bound_part, spec = SpecTransform.with_spec(part, spec)
-            bound_parts.append(bound_part)
-        if bound_parts:
-            object.__setattr__(bound, "_bound_parts", bound_parts)
-            return bound, spec
-        example = self._apply(self._example(spec), spec)
-        meanings = {**spec, **self._meanings(spec)}
-        timed = {mask.key for each in meanings.values() if each.steps for mask in each.masks if mask.over == "time"}
-        for key in (timed & example.keys()) - meanings.keys():
-            meanings[key] = KeySpec(fitted(None, example[key]).field, steps=1)
-        return bound, without_lost_masks({key: fitted(meanings.get(key), value) for key, value in example.items()})

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from grain_robot import arguments, limits
-from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.base import Keyed
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.core.spec import Mask, Spec, spec_of
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, unknown
@@ -54,9 +55,10 @@ class PadDimensions(SpecTransform):
         mask = np.zeros((len(value), self.size), bool)
         mask[:, : value.shape[-1]] = batch.get(mask_key, True)
         others = {}
-        for each in (each for each in spec[self.key].masks if each.over == "dimension"):
-            others[each.key] = np.full((*batch[each.key].shape[:-1], self.size), each.true_is_pad)
-            others[each.key][..., : batch[each.key].shape[-1]] = batch[each.key]
+        for each in spec[self.key].masks:
+            if each.over == "dimension":
+                others[each.key] = np.full((*batch[each.key].shape[:-1], self.size), each.true_is_pad)
+                others[each.key][..., : batch[each.key].shape[-1]] = batch[each.key]
         return {**batch, **others, self.key: padded, mask_key: mask}
 
     def _undo(self, prediction: Flat, before: Flat) -> Flat:
@@ -110,7 +112,7 @@ class TakeDimensions(SpecTransform):
             raise ConfigError(f"TakeDimensions' fill must be a number or None, not {self.fill!r}.")
 
     def _numbers(self, spec: Spec) -> list[int]:
-        """A dimension in a group is named `<group>/<dimension>`, and answers to either part too."""
+        """The numbers of the columns. A dimension that is named `<group>/<name>` is also found by either part."""
         given, found = spec_of(spec, self.key), []
         width, aliases = (given.field.shape or (1,))[-1], [{name, *name.split("/", 1)} - {""} for name in given.names]
         for column in self.columns:

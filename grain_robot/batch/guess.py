@@ -15,11 +15,14 @@ from grain_robot.core.tree import Flat
 
 
 class GuessedKeySpec(KeySpec):
-    """Its `steps` may be None though the key has a time axis."""
+    """A spec that was guessed, not declared. Its `steps` may be None even though the key has a time axis."""
 
 
 def guess_spec(batch: Flat, known: Spec | None = None, before: Flat | None = None) -> Spec:
-    """`known` describes the batch `before` a function changed it. A key that kept its name and shape keeps its spec."""
+    """The spec of a batch that a function made from the batch `before`, whose spec is `known`.
+
+    A key that kept its name and shape keeps its spec.
+    """
     known = known or {}
     earlier_keys = {id(value): key for key, value in (before or {}).items() if key in known}
     time_masks = {mask.key for each in known.values() for mask in each.masks if mask.over == "time"}
@@ -54,10 +57,10 @@ def _looks_like_images(value: np.ndarray) -> bool:
 
 
 def _masks(batch: Flat, key: str, known: Spec, time_masks: set[str]) -> tuple[Mask, ...]:
-    """The masks under our own names, LeRobot's and MineStudio's."""
+    """Finds a key's masks by our own names for them, and by LeRobot's and MineStudio's."""
     shape, group = np.shape(batch[key]), key.partition("/")[0]
     names = [f"masks/{key}", f"{key}_is_pad"]
-    # Beside a vector `state`, a `state_mask` or `mask` of its shape may as well be a field, or a mask of dimensions.
+    # For a plain vector `state`, a `state_mask` or `mask` could also be data or a mask of dimensions, so it is skipped.
     for name in (f"{'action' if group.endswith('_action') else group}_mask", "mask"):
         if name in time_masks or len(shape) > 2 or group != key:
             names.append(name)

@@ -8,9 +8,10 @@ import numpy.typing as npt
 
 from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.base import Keyed
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
-from grain_robot.core.spec import KeySpec, Mask, Spec, spec_of
+from grain_robot.core.spec import KeySpec, Mask, Spec, is_own_key, spec_of
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
 
@@ -90,9 +91,7 @@ class Select(_OfKeys):
         kept = {key for name in self.keys for key in masks.members(spec, name)}
         kept |= {mask.key for key in kept for mask in spec[key].masks}
         kept |= {mask for name in self.keys for mask in masks.masks_named_after(spec, name)}
-        return {
-            key: value for key, value in batch.items() if key in kept or key == "valid" or key.startswith("origin/")
-        }
+        return {key: value for key, value in batch.items() if key in kept or is_own_key(key)}
 
 
 class Drop(_OfKeys):
@@ -142,7 +141,7 @@ class Concatenate(_OfKeys):
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         parts = [get(batch, key) for key in self.keys]
         timed = [key for key in self.keys if spec[key].steps is not None]
-        rank = max(3 if timed else 2, *(part.ndim for part in parts))
+        rank = self._rank(batch, spec)
         for key in self.keys:
             is_timeless = key not in timed and not isinstance(spec[key], GuessedKeySpec)
             if is_timeless and batch[key].ndim < rank and any(type(spec[each]) is KeySpec for each in timed):
@@ -167,13 +166,15 @@ class Concatenate(_OfKeys):
         rest = dict(prediction)
         if (joined := rest.pop(self.into, None)) is None:
             return prediction
-        rank = max(
-            3 if any(self._input_spec(before)[key].steps for key in self.keys) else 2,
-            *(before[key].ndim for key in self.keys),
-        )
+        rank = self._rank(before, self._input_spec(before))
         widths = [before[key].shape[-1] if before[key].ndim == rank else 1 for key in self.keys]
         parts = zip(self.keys, np.split(joined, np.cumsum(widths[:-1], dtype=int), axis=-1), strict=True)
         return rest | {key: part if before[key].ndim == rank else part[..., 0] for key, part in parts}
+
+    def _rank(self, batch: Flat, spec: Spec) -> int:
+        """The number of axes of the joined key, which has at least those of the batch, any time axis and columns."""
+        has_time = any(spec[key].steps is not None for key in self.keys)
+        return max(3 if has_time else 2, *(batch[key].ndim for key in self.keys))
 
     def _masks(self, spec: Spec) -> tuple[Mask, ...]:
         kinds = {mask.over for key in self.keys for mask in spec[key].masks if mask.over != "time" or spec[key].steps}

@@ -20,7 +20,7 @@ def members(spec: Spec, name: str) -> list[str]:
     """The key of this name, or the keys in the group of this name."""
     found = [key for key in spec if _is_in(key, name)]
     if not found:
-        spec_of(spec, name)
+        spec_of(spec, name)  # This raises the error for an unknown key.
     return found
 
 

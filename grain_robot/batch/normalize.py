@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.batch.base import SpecTransform
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
 from grain_robot.batch.stats import Stats
 from grain_robot.core.spec import Spec
@@ -20,12 +20,12 @@ _NEARLY_CONSTANT = 1e-4
 _METHODS = {"z_score": ("mean", "std"), "quantile": ("q01", "q99"), "min_max": ("min", "max")}
 
 
-# The dimensions of each of these statistics that there has been a warning about.
+# For each set of statistics, the dimensions that have been warned about.
 _warned: weakref.WeakKeyDictionary[Stats, set[int]] = weakref.WeakKeyDictionary()
 
 
 def warn_if_constant(key: str, stats: Stats, spreads: np.ndarray, are_zeroed: bool = False) -> None:
-    """It warns once, however many transforms are made from the same statistics."""
+    """Warns of nearly constant dimensions, only once however many transforms are made from the same statistics."""
     dimensions = np.flatnonzero(spreads < _NEARLY_CONSTANT).tolist()
     known = _warned.setdefault(stats, set()) if isinstance(stats, Stats) else set()
     if not known.issuperset(dimensions):
@@ -40,6 +40,8 @@ def warn_if_constant(key: str, stats: Stats, spreads: np.ndarray, are_zeroed: bo
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Affine(SpecTransform):
+    """Scales and shifts keys by their statistics. A subclass normalises, unless it overrides `_undo`."""
+
     stats: Mapping[str, Stats]
     method: str = "z_score"
     masks: Mapping[str, Sequence[bool]] | None = None
@@ -81,7 +83,7 @@ class Affine(SpecTransform):
             if value.dtype.hasobject:
                 raise ConfigError(f"{key!r} is text, and cannot be normalised.")
             is_padded = f"dimension_masks/{key}" in batch
-            # A prediction comes without the mask that would show a window of scalars for what it is.
+            # A prediction has no masks, so its last axis may be the time axis of a key with one number a step.
             may_be_scalar = inverse and isinstance(spec[key], GuessedKeySpec) and not is_padded
             if value.ndim == 1 and scale.size > 1 and not isinstance(spec[key], GuessedKeySpec):
                 raise ConfigError(f"{key!r} has 1 dimension, and its statistics {scale.shape[-1]}.")
@@ -99,6 +101,9 @@ class Affine(SpecTransform):
                 result = np.where(scale < _NEARLY_CONSTANT, centre if inverse else 0, result)
             out[key] = result.astype(value.dtype if value.dtype.kind == "f" else np.float32)
         return out
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        return self._scaled(prediction, self._input_spec(before), prediction.keys() & self.stats, inverse=True)
 
 
 class Normalize(Affine):
@@ -126,9 +131,6 @@ class Normalize(Affine):
         super().__post_init__()
         for key in self.stats:
             warn_if_constant(key, self.stats[key], self._coefficients(key)[1], self.zero_constant)
-
-    def _undo(self, prediction: Flat, before: Flat) -> Flat:
-        return self._scaled(prediction, self._input_spec(before), prediction.keys() & self.stats, inverse=True)
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         return self._scaled(batch, spec, self.stats, inverse=False)

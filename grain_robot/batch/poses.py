@@ -7,7 +7,8 @@ import numpy as np
 
 from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.base import Keyed
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.core import rotations
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat, get
@@ -68,7 +69,8 @@ class _PoseTransform(SpecTransform):
             )
         arms = []
         for arm, base in zip(np.split(value.astype(np.float64), len(bases), axis=-1), bases, strict=True):
-            base = base.reshape(len(base), -1, base.shape[-1])[:, -1:].astype(np.float64)  # A history ends with now.
+            # The last step of a history is the current one.
+            base = base.reshape(len(base), -1, base.shape[-1])[:, -1:].astype(np.float64)
             arms.append(self._convert(arm, base[..., :3], rotations.matrix_of(base[..., 3:6]), self.representation))
         return np.concatenate(arms, axis=-1).astype(np.float32)
 

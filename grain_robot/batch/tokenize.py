@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from grain_robot import arguments, limits
-from grain_robot.batch.base import Keyed, SpecTransform
+from grain_robot.batch.base import Keyed
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.core.spec import Mask, Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
@@ -43,7 +44,7 @@ class Tokenize(SpecTransform):
         self._check_lists()
 
     def _example(self, spec: Spec) -> Flat:
-        """It has no samples, so that the tokeniser is not asked for the empty text, which it may not know."""
+        """A batch of no samples, so that the tokeniser is not asked for the empty text, which it may not know."""
         return {key: value[:0] for key, value in super()._example(spec).items()}
 
     def _meanings(self, spec: Spec) -> Spec:

@@ -13,7 +13,7 @@ from grain_robot.batch.stats import Stats
 from grain_robot.readers.window import Window
 
 _WIDTH = 100
-_MOST_ITEMS = 8  # In a list of numbers or names. Stages and configs are all shown.
+_MOST_ITEMS = 8  # This limits a list of numbers or names. Any other list, and a dict, has the next limit.
 _MOST_ENTRIES = 64
 _MOST_CHARACTERS = 200
 
@@ -50,7 +50,9 @@ def _text(value: Any) -> str:
         )
     if isinstance(value, dict):
         entries = [f"{key!r}: {_text(each)}" for key, each in list(value.items())[:_MOST_ENTRIES]]
-        return _enclosed("{", entries + [f"<{len(value) - len(entries)} more>"] * (len(value) > len(entries)), "}")
+        if len(value) > _MOST_ENTRIES:
+            entries.append(f"<{len(value) - _MOST_ENTRIES} more>")
+        return _enclosed("{", entries, "}")
     if isinstance(value, functools.partial):
         return f"partial({_text(value.func)})"
     if hasattr(value, "__name__"):

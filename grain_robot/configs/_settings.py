@@ -37,14 +37,14 @@ _DATASET_SETTINGS: dict[str, Any] = {
 
 
 class _UnknownSettingError(ConfigError, AttributeError, KeyError):
-    """Also what a plain locked ConfigDict raises."""
+    """It is also of the types that a plain locked ConfigDict raises for an unknown setting."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 class _Config(ConfigDict):
-    """A config that puts another in an order, such as a pooled one, hands that one's settings on to it."""
+    """If a config wraps another, as a pooled one does, the inner config's settings can be read and set through it."""
 
     def _inner_with(self, key: str) -> ConfigDict | None:
         inner = super().__getitem__("config") if self.is_locked and key not in self and "config" in self else None
@@ -122,7 +122,7 @@ def make_config(name: str, values: Mapping[str, Any]) -> ConfigDict:
 
 
 def preset_of(config: Any) -> Preset:
-    """Also refuses a setting that the preset would ignore."""
+    """The preset that made a config. It refuses a config that lacks a setting, or has one that would be ignored."""
     if not isinstance(config, ConfigDict) or "preset" not in config:
         raise ConfigError(
             f"Expected a config from gr.configs, such as droid(path), custom(path, recipe) or from_dataset(chain), "
@@ -134,7 +134,7 @@ def preset_of(config: Any) -> Preset:
     known = {*preset.defaults, *inspect.signature(preset.function).parameters}
     if strays := sorted(set(config) - known):
         raise ConfigError(unknown("setting", strays[0], known))
-    # An older saved config lacks these.
+    # A config that the first release pickled has no `recipe`, `edits` or cache settings.
     if missing := sorted(known - set(config) - {"recipe", "edits", *CACHE_SETTINGS}):
         raise ConfigError(f"This config has no {missing[0]!r}. Make it with gr.configs.{config.preset}().")
     return preset
@@ -148,7 +148,7 @@ def open_split(config: ConfigDict, split: str | None, modalities: list[str] | No
 
 
 def added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
-    """The setting `recipe`."""
+    """The recipe that the user added with the setting `recipe`, which is empty if there is none."""
     given = config.get("recipe")
     recipe = Recipe() if given is None else given(source) if callable(given) else given
     if not isinstance(recipe, Recipe):

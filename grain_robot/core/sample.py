@@ -21,7 +21,7 @@ class Provenance:
 
 
 class TrackedSample(dict[str, Any]):
-    """It becomes a plain dict when it is pickled, stacked or mapped over."""
+    """A sample with its provenance. It becomes a plain dict when it is pickled, stacked or mapped over."""
 
     def __init__(self, values: Mapping[str, Any], provenance: Provenance) -> None:
         super().__init__(values)

@@ -95,6 +95,11 @@ OWN_KEYS: Spec = {
 }
 
 
+def is_own_key(key: str) -> bool:
+    """Whether a key is `valid` or is under `origin`, which belong to the loader."""
+    return key == "valid" or key.startswith("origin/")
+
+
 @dataclasses.dataclass(frozen=True)
 class ArraySpec:
     """A shape and type as Grain's `get_element_spec` gives them. A size that varies is None."""

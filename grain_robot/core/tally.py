@@ -21,7 +21,7 @@ class Lookup(NamedTuple):
 
 
 class Tally:
-    """The threads that work on a batch share one, and only append to it."""
+    """The record of one batch. The threads that work on the batch share it, and only append to it."""
 
     def __init__(self) -> None:
         self.lookups: list[Lookup] = []

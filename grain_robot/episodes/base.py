@@ -13,7 +13,8 @@ from grain_robot.errors import ConfigError, without_stopping
 from grain_robot.order.anchors import Anchors
 from grain_robot.sources.base import EpisodeSource
 
-# What each filter kept of some anchors, for `Filter.filter`. The result is a copy, so it cannot keep its own key alive.
+# `Filter.filter` keeps here what each filter kept of some anchors. A filter may return the very anchors that it got,
+# so the result is stored as a copy, which does not keep the weak key alive.
 _results: weakref.WeakKeyDictionary[Anchors, dict[int, tuple["Filter", Anchors]]] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 

@@ -47,7 +47,7 @@ def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> 
         )
     count = len(source.episode_lengths)
     if isinstance(listed, range) and listed and max(listed[0], listed[-1]) >= count:
-        listed = [max(listed[0], listed[-1])]  # It is refused below, without being written out.
+        listed = [max(listed[0], listed[-1])]  # This number is refused below, so a huge range is never expanded.
     entries = arguments.as_tuple(listed)
     if any(isinstance(entry, str) for entry in entries):
         named = {each: number for number, each in enumerate(access.metadata_column(source, "name"))}
@@ -114,7 +114,8 @@ class Where(Filter):
         for episode in anchors.distinct_episodes().tolist():
             metadata = _Metadata(source.episode_metadata(episode))
             try:
-                kept += [episode] if self.predicate(metadata) else []
+                if self.predicate(metadata):
+                    kept.append(episode)
             except _MissingMetadataError as error:
                 problem = unknown("episode metadata", error.args[0], metadata)
                 raise ConfigError(f"{access.name_of(source)}, episode {episode}: {problem}") from error
@@ -148,7 +149,7 @@ class SkipUnlabelled(Filter):
                 raise ConfigError(
                     f"SkipUnlabelled needs a text field, and {name!r} is {access.declared_field(source, name)}."
                 )
-            # The first step settles nearly every episode.
+            # Nearly every labelled episode has an instruction at its first step, so only the others are read whole.
             first = access.read(source, name, access.episode_starts(source)[unlabelled]) != ""
             rest = unlabelled[~first.any(axis=tuple(range(1, first.ndim)))].tolist()
             unlabelled = np.array([e for e in rest if not any(source.episode(e, [name])[name].flat)], np.int64)

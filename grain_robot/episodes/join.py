@@ -68,7 +68,8 @@ class Join(Derivation):
         return f"the columns {list(self.table)}" if isinstance(self.table, Mapping) else os.fspath(self.table)
 
     def _applied(self, source: EpisodeSource, is_needed: np.ndarray, examples: Sequence[int]) -> EpisodeSource:
-        on = [key for key in arguments.as_tuple(self.on) if key not in joining.STEP_COLUMNS]  # Those join anyway.
+        # A column of steps is joined on whether or not it is listed.
+        on = [key for key in arguments.as_tuple(self.on) if key not in joining.STEP_COLUMNS]
         episodes = joining.Episodes(on, names.episode_keys(source, on), source.episode_lengths, is_needed)
         file = None if isinstance(self.table, Mapping) else _local(self.table)
         try:

@@ -63,7 +63,7 @@ class Split(Filter):
         return np.argsort(keyed(hash_of(self.seed, "split"), np.arange(count)))[: self._held_out(count)]
 
     def _stable_validation(self, source: EpisodeSource) -> np.ndarray:
-        """Episodes of one name, or of none, are told apart by their order. Saved states depend on this method."""
+        """Episodes that share a name, or have none, are told apart by their order. Saved states depend on this."""
         earlier: collections.Counter[str] = collections.Counter()
         hashes = []
         for values in zip(*(access.metadata_column(source, key) for key in _NAMING_KEYS), strict=True):

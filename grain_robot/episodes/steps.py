@@ -25,7 +25,7 @@ OPENPI_NAMES = ("recording_folderpath", "file_path")
 
 
 def _in_groups(anchors: Anchors, source: EpisodeSource, field: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A few of the episodes that have anchors, and a field's values at all their steps, until all have been given."""
+    """Yields the episodes that have anchors in groups, each with a field's values at all the steps of the group."""
     rows = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(step_bytes(access.readable_field(source, field)), 1))
     episodes = anchors.distinct_episodes()
     for _, where in groups(starts_of(source.episode_lengths[episodes])[:-1] // rows):

@@ -1,6 +1,5 @@
 """`serving`: what a config does to a sample, for one observation on a robot."""
 
-import contextlib
 import dataclasses
 import logging
 import pickle
@@ -15,7 +14,7 @@ from grain_robot import arguments
 from grain_robot.batch.normalize import Affine
 from grain_robot.batch.stats import Stats
 from grain_robot.configs._open_x.stages import AsDepth
-from grain_robot.core.spec import Spec, blank_batch, show
+from grain_robot.core.spec import Spec, blank_batch, is_own_key, show
 from grain_robot.core.tree import Flat, flatten, sample_at
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown, with_advice
 from grain_robot.inference.observed import Observed, named_array, names_an_action, observed_keys
@@ -99,16 +98,26 @@ def _examples(nodes: Sequence[Node], number: int) -> list[Flat]:
         key for node in readers for bound in node.readers for key, e in bound.spec.items() if e.field.kind == "image"
     }
     for sample in [None, *last.datasets[0].some_samples(_EXAMPLES)[:, None]]:
-        with contextlib.suppress(*([] if sample is None else [DatasetError])):
-            example = blank_batch(readers[0].spec)
-            for node in readers:
-                batch = node.example() if sample is None else node.take_in_order(0, sample).as_batch()
-                own = [key for bound in node.readers for key in bound.spec] if node is not readers[0] else batch
-                example |= {key: batch[key] for key in own}
-            # Blank images are all alike, and large.
-            example |= {key: examples[0][key] for key in images if examples}
-            examples.append(example | {"origin/dataset": np.array([number]), "valid": np.array([True])})
+        try:
+            example = _as_read(readers, sample)
+        except DatasetError:
+            if sample is None:  # One example is needed. The others may be damaged.
+                raise
+            continue
+        if examples:  # Blank images are large and all alike, so the examples share them.
+            example |= {key: examples[0][key] for key in images}
+        examples.append(example | {"origin/dataset": np.array([number]), "valid": np.array([True])})
     return examples
+
+
+def _as_read(readers: Sequence[ReadNode], sample: np.ndarray | None) -> Flat:
+    """The keys that all readers give for the sample of this number, or with None for any readable sample."""
+    example = blank_batch(readers[0].spec)
+    for node in readers:
+        batch = node.example() if sample is None else node.take_in_order(0, sample).as_batch()
+        own = [key for bound in node.readers for key in bound.spec] if node is not readers[0] else batch
+        example |= {key: batch[key] for key in own}
+    return example
 
 
 class ServingChain:
@@ -133,8 +142,8 @@ class ServingChain:
             observed[depth.key] = dataclasses.replace(observed[depth.key], has_any_size=depth.size is not None)
         self._steps, self._placeholders = steps, examples[0]
         self._spec = {key: spec[key] for key in probe.batches[-1] if key in spec}
-        # Keys that the loader gives, such as `origin/step`, count as observed too. `origin/dataset` and `valid` are
-        # known.
+        # Keys that the loader gives, such as `origin/step`, count as observed too. `origin/dataset` and `valid` do not,
+        # because their values are known.
         others = [key for key in examples[0] if key not in observed and key not in ("origin/dataset", "valid")]
         self._observed = observed | {key: Observed(key, spec[key]) for key in others if key in spec}
         data = [key for key, each in self._observed.items() if each.real is None]
@@ -208,7 +217,7 @@ class ServingChain:
         missing = {key for key, sources in self._sources.items() if sources - given.keys()}
         needed = {mask.key for key, each in self._spec.items() if key not in missing for mask in each.masks}
         missing |= self._masks - needed
-        return sample_at({key: batch[key] for key in self._spec if key not in missing and not _is_own(key)}, 0)
+        return sample_at({key: batch[key] for key in self._spec if key not in missing and not is_own_key(key)}, 0)
 
     def outputs(self, prediction: Mapping[str, Any], observation: Mapping[str, Any]) -> dict[str, Any]:
         """Turns one prediction into the robot's own units, by undoing every transform in reverse order.
@@ -230,7 +239,7 @@ class ServingChain:
         """
         values = {key: named_array(key, value).copy()[None] for key, value in _flat("prediction", prediction).items()}
         targets = {key for key in values.keys() - self._masks if self._sources.get(key, set()) & self._predicted}
-        targets = {key for key in targets if not _is_own(key)}
+        targets = {key for key in targets if not is_own_key(key)}
         if not targets:
             raise ConfigError(
                 f"The prediction has {abridged(map(repr, values)) or 'no keys'}, and none of them is a target in "
@@ -238,7 +247,7 @@ class ServingChain:
             )
         for key in targets:
             self._check_prediction(key, values[key][0, ...])
-            if values[key].dtype.name in ("float16", "bfloat16"):  # Too coarse to add a position to.
+            if values[key].dtype.name in ("float16", "bfloat16"):  # These are too coarse to add a position to.
                 values[key] = values[key].astype(np.float32)
         batches = run_forward(self._steps, self._completed(self._given(observation, self._references, False)))
         undone = run_backward(self._steps, {key: values.pop(key) for key in sorted(targets)}, batches)
@@ -261,7 +270,7 @@ class ServingChain:
             raise ConfigError(f"The observation lacks {shown}. It has {abridged(map(repr, flat), 12) or 'no keys'}.")
         for key in flat.keys() - self._observed.keys() - self._warned:
             self._warned.add(key)
-            if not _is_own(key):
+            if not is_own_key(key):
                 _log.warning("The observation has a key that is not used. %s", unknown("key", key, self._observed))
         return {
             key: each.prepared(flat[key])
@@ -270,7 +279,7 @@ class ServingChain:
         }
 
     def _completed(self, given: Flat) -> Flat:
-        """Stands in for the missing keys, so that every transform gets the keys that it got in training."""
+        """Adds placeholders for the missing keys, so that every transform gets the keys that it got in training."""
         masks = {
             key: np.full((1, *each.spec.shape), each.real)
             for key, each in self._observed.items()
@@ -278,8 +287,9 @@ class ServingChain:
         }
         for key, value in given.items():
             spec = self._observed[key].spec
-            for mask in spec.masks if spec.steps else ():  # A window may have been cut short.
-                masks[mask.key] = masks[mask.key][:, : value.shape[1]] if mask.over == "time" else masks[mask.key]
+            for mask in spec.masks:
+                if spec.steps and mask.over == "time":  # A window may have been cut short.
+                    masks[mask.key] = masks[mask.key][:, : value.shape[1]]
         return self._placeholders | masks | given
 
     def __getstate__(self) -> bytes:
@@ -297,7 +307,3 @@ def _flat(name: str, given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ConfigError(f"The {name} must be a dict of arrays by key, not a {type(given).__name__}.")
     return flatten(given)
-
-
-def _is_own(key: str) -> bool:
-    return key == "valid" or key.startswith("origin/")

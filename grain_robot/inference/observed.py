@@ -41,7 +41,7 @@ class Observed:
     has_any_size: bool = False
 
     def prepared(self, given: Any) -> np.ndarray:
-        """A new batch of one."""
+        """Checks and resizes a raw value, and returns it as a new batch of one sample."""
         value, spec = named_array(self.key, given), self.spec
         if spec.dtype.hasobject:
             value = np.vectorize(self._text, [object])(value)
@@ -99,7 +99,7 @@ def _resized(images: np.ndarray, resize: Resize) -> np.ndarray:
 
 
 def names_an_action(name: str) -> bool:
-    """A previous action is something that the robot knows."""
+    """Whether a name is that of an action to predict. A previous action is not, because the robot knows it."""
     return bool(re.search(r"(?<![a-z])action", name.lower())) and not re.search(
         r"(?<![a-z])(prev|last|past)", name.lower()
     )

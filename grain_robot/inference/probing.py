@@ -11,13 +11,14 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from grain_robot.core.randomness import keys_at
+from grain_robot.core.spec import is_own_key
 from grain_robot.core.tree import Flat, flatten
 from grain_robot.errors import ConfigError, abridged
 from grain_robot.inference.steps import Step, run_backward, run_forward
 
-_FLOAT_CHANGES, _INTEGER_CHANGES = (0.1, 1e4, -1e4), (1, -1, 1000)  # Large ones show clipping.
-_EVERY_NTH_EXAMPLE = 8  # lends its value when one key is varied
-_LARGEST_VARIED = 4096  # values
+_FLOAT_CHANGES, _INTEGER_CHANGES = (0.1, 1e4, -1e4), (1, -1, 1000)  # The large changes reveal clipping.
+_EVERY_NTH_EXAMPLE = 8  # When a key is varied, it also takes its value from every such example.
+_LARGEST_VARIED = 4096  # A key with more values than this is varied only if it is predicted.
 _DRAWS = 8
 _log = logging.getLogger("grain_robot")
 
@@ -92,13 +93,16 @@ class Probe:
         ]
         if found:
             return set().union(*found)
-        # No other value was accepted, so it is not known. All that is not plainly another key may come from this one.
+        # The transforms accepted no other value of this key, so its effect is unknown. Any output that is not a plain
+        # copy of another key is taken to depend on it.
         others = [value for name, value in self._examples[0].items() if name != key]
         return {name for name, value in self.batches[-1].items() if not any(_are_equal(value, each) for each in others)}
 
     def note_kept_keys(self, varied: Collection[str]) -> None:
         """Finds the keys that each transform without an inverse leaves as they are, perhaps under another name."""
         plain = [number for number, step in enumerate(self._steps) if not step.has_inverse]
+        if not plain:
+            return
         origins = {n: {key: list(self.batches[n]) for key in self.batches[n + 1]} for n in plain}
         others = (key for key, value in self._examples[0].items() if value.size <= _LARGEST_VARIED)
         runs = itertools.chain(
@@ -106,7 +110,7 @@ class Probe:
             self._runs(varied),
             (batches for key in dict.fromkeys([*varied, *others]) for batches in self._runs([key])),
         )
-        for batches in runs if plain else ():
+        for batches in runs:
             for number, found in origins.items():
                 before, after = batches[number : number + 2]
                 for key, names in found.items():
@@ -160,7 +164,7 @@ class Probe:
         steps, batches = self._steps[number + 1 :], self.batches[number + 1 :]
         try:
             found = run_backward(steps, {key: self.batches[-1][key]}, batches)
-        except ConfigError:  # It is undone only together with others, and so is judged by its name.
+        except ConfigError:  # It can be undone only together with other keys, so its name has to decide.
             return key in allowed or key not in batches[0]
         return all(each in allowed for each in found)
 
@@ -170,8 +174,7 @@ class Probe:
 
 
 def _may_be_a_flag(key: str, value: np.ndarray) -> bool:
-    is_own = key == "valid" or key.startswith("origin/")
-    return not is_own and value.size == 1 and value.dtype.kind in "biuf" and value.item() in (0, 1)
+    return not is_own_key(key) and value.size == 1 and value.dtype.kind in "biuf" and value.item() in (0, 1)
 
 
 def _is_kept(before: np.ndarray | None, after: np.ndarray | None) -> bool:

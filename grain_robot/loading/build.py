@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -33,7 +32,7 @@ def batch_size_of(config: ConfigDict) -> int:
 
 
 def build_chain(config: ConfigDict) -> Chain:
-    """It reads no image and needs no camera's files, so that statistics can use it too."""
+    """A config's chain. Building it reads no image and needs no camera's files, so statistics can use it too."""
     config = expanded(config)
     return with_frame_caches(_chain(config), config)
 
@@ -44,7 +43,6 @@ def _chain(config: ConfigDict) -> Chain:
     epochs = None if config.num_epochs is None else arguments.integer("num_epochs", config.num_epochs, 1)
     batch_size = batch_size_of(config)
     order = _Order(seed, shuffle, epochs)
-    chain: Any
     if is_one_dataset:
         return _of_dataset(config, batch_size, order)
     if config.preset == "from_dataset":
@@ -52,7 +50,7 @@ def _chain(config: ConfigDict) -> Chain:
     if config.preset == "pooled":
         return _pooled(config, batch_size, order)
     if config.preset == "contiguous":
-        chain = _contiguous(config, seed, shuffle, epochs, batch_size)
+        chain = _contiguous(config, batch_size, order)
     elif config.preset == "concat":
         members, names = _members(config, lambda member: _member(member, batch_size, None))
         chain = Chain(ConcatNode([member._node for member in members], names, seed, shuffle), members).repeat(epochs)
@@ -70,7 +68,7 @@ class _Order:
     epochs: int | None
     pool: tuple[int, int] | None = None  # The run and lanes of a pooled shuffle.
 
-    def __call__(self, chain: Chain) -> Any:
+    def __call__(self, chain: Chain) -> Chain:
         if self.pool and chain._node.datasets[0].draws is not None:
             raise ConfigError("A pooled order visits every anchor, so its config cannot have a sampler.")
         chain = chain.seed(self.seed)
@@ -80,7 +78,7 @@ class _Order:
 
 
 def _of_dataset(
-    config: ConfigDict, batch_size: int, order: Callable[[Chain], Any], last_filters: Sequence[Filter] = ()
+    config: ConfigDict, batch_size: int, order: Callable[[Chain], Chain], last_filters: Sequence[Filter] = ()
 ) -> Chain:
     preset = preset_of(config)
     if preset.recipe is None:
@@ -99,7 +97,7 @@ def _of_dataset(
 
 def _given(config: ConfigDict) -> Chain:
     """The chain of a `from_dataset` config."""
-    chain: Any = chain_in(config.dataset)
+    chain = chain_in(config.dataset)
     own = settings_of(chain)
     for setting in sorted(own.keys() - {"num_epochs"}):
         if config[setting] != own[setting]:
@@ -121,7 +119,7 @@ def _given(config: ConfigDict) -> Chain:
 
 
 def _member(config: ConfigDict, batch_size: int, order: _Order | None) -> Chain:
-    """A chain that was given keeps its own order. A member of a concatenation has none."""
+    """The chain of a config inside another. A `from_dataset` chain keeps its own order. A concatenation passes None."""
     if config.preset == "from_dataset" and not (order and order.pool):
         chain = _given(config)
         require_one_dataset(chain)
@@ -146,14 +144,15 @@ def _pooled(config: ConfigDict, batch_size: int, order: _Order) -> Chain:
     return with_transforms(with_transforms(_mixture(mixed, order), mixed.transforms), config.transforms)
 
 
-def _contiguous(config: ConfigDict, seed: int, shuffle: bool, epochs: int | None, batch_size: int) -> Chain:
-    def order(chain: Chain) -> Any:
+def _contiguous(config: ConfigDict, batch_size: int, order: _Order) -> Chain:
+    def in_lanes(chain: Chain) -> Chain:
         if chain._node.datasets[0].draws is not None:
             raise ConfigError("A contiguous order visits every anchor, so its config cannot have a sampler.")
-        seeded = chain.seed(seed)
-        return Chain(ContiguousNode(seeded._node, batch_size, shuffle, epochs is not None), [seeded]).repeat(epochs)
+        seeded = chain.seed(order.seed)
+        node = ContiguousNode(seeded._node, batch_size, order.shuffle, is_finite=order.epochs is not None)
+        return Chain(node, [seeded]).repeat(order.epochs)
 
-    chain = _of_dataset(config.config, batch_size, order, [EveryNth(config.stride)])
+    chain = _of_dataset(config.config, batch_size, in_lanes, [EveryNth(config.stride)])
     _check_run_settings(config, [config.config])
     return Chain(JoinNode(chain._node), [chain])
 

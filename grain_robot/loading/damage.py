@@ -9,7 +9,7 @@ from grain_robot.core.tree import Flat
 from grain_robot.errors import DatasetError, abridged
 from grain_robot.recipes.dataset import Dataset
 
-_FEWEST_SAMPLES = 1000  # A share of fewer would be mostly chance.
+_FEWEST_SAMPLES = 1000  # The limit is a share of at least this many, so that early bad luck does not end a run.
 
 
 class DamageCount:
@@ -28,9 +28,8 @@ class DamageCount:
         for case in damage:
             self._datasets[case.dataset].log_damage(case.error)
             self._episodes[case.dataset].add(case.error.episode or 0)
-        for case in {
-            case.position: case for case in damage
-        }.values():  # A sample counts once, however often it is drawn.
+        by_position = {case.position: case for case in damage}  # A sample counts once, however often it is drawn.
+        for case in by_position.values():
             damaged[case.dataset] += 1
             dataset, error = self._datasets[case.dataset], case.error
             if damaged[case.dataset] > dataset.max_damage * max(samples[case.dataset], _FEWEST_SAMPLES):

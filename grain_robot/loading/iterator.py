@@ -42,7 +42,7 @@ class Producer(Protocol):
 
 
 class _ClosedError(ConfigError, ValueError):
-    """Grain's own iterators raise ValueError."""
+    """It is a ValueError too, because Grain's own iterators raise that once they are closed."""
 
 
 class LoaderIterator(grain.DatasetIterator):
@@ -114,8 +114,8 @@ class LoaderIterator(grain.DatasetIterator):
         began = time.perf_counter()
         self._began = self._began or began
         try:
-            # This batch was begun some time ago, and a fault that it met then may have passed. Requests that are still
-            # under way make their own attempts, up to the user's bound.
+            # A prefetched batch was begun some time ago, and a fault that it met then may have passed, so it gets a
+            # second try. One that is still waiting for a bucket does not, as its requests retry by themselves.
             if self._prefetch is not None and (self._prefetch.is_done() or not self._stream.is_remote):
                 with contextlib.suppress(DatasetError):
                     return self._awaited()

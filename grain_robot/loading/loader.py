@@ -21,7 +21,9 @@ from grain_robot.loading.stream import Stream
 from grain_robot.recipes.chain import Chain
 
 
-def make_loader(config: ConfigDict, sharding: Any = None, host_index: int = 0, host_count: int = 1) -> "Loader":
+def make_loader(
+    config: ConfigDict, sharding: jax.sharding.Sharding | None = None, host_index: int = 0, host_count: int = 1
+) -> "Loader":
     """Opens a config's datasets, and makes a loader of its batches.
 
     A wrong setting, key or argument is an error here, not at the first batch.
@@ -106,7 +108,7 @@ class Loader(grain.IterDataset):
         return self.num_batches
 
     def __bool__(self) -> bool:
-        return True  # Or Python would ask an endless loader for its length.
+        return True  # Without this, Python would ask an endless loader for its length.
 
     @property
     def element_spec(self) -> dict[str, Any]:

@@ -23,9 +23,11 @@ def _usable_bytes() -> int:
 
 
 def check_pooled_memory(stream: Stream, batch_size: int, slots: int, workers: int) -> None:
-    """Logs it, and refuses more than the machine has. `slots` is this host's number of samples in a batch."""
+    """Logs the memory that is needed, and refuses more than the machine has. `slots` is this host's part of a batch."""
     needed = 0
-    for node in (node for node in stream.node.every_node() if isinstance(node, HoldNode)):
+    for node in stream.node.every_node():
+        if not isinstance(node, HoldNode):
+            continue
         run, lanes = node.pool.run, node.pool.lanes
         # A host or a worker reads only its own lanes if each lane stays in one slot of the batch.
         is_fixed = len(stream.datasets) == 1 and lanes % batch_size == 0

@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
 class Prefetch:
     """The results of `make(number)`, in order, with `depth` of them in the making.
 
-    The first has all the threads to itself, because training waits for it.
+    The first result has all the threads to itself, because training waits for it.
     """
 
     def __init__(self, make: Callable[[int], Any], numbers: Iterable[int], size: int, depth: int) -> None:

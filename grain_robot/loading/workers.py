@@ -22,7 +22,7 @@ from grain_robot.loading.stream import Stream
 from grain_robot.recipes.nodes.ahead import Ahead
 
 _SHARED_MEMORY = "/dev/shm"
-_BATCHES_A_WORKER = 4  # in shared memory at once, at most
+_BATCHES_A_WORKER = 4  # The most batches that one worker has in shared memory at once.
 
 
 def check_shared_memory(spec: Spec, samples: int, workers: int) -> None:
@@ -60,7 +60,7 @@ class _Batches(grain.MapDataset):
     def __init__(self, stream: Stream, starts: range, shares: list[np.ndarray], workers: int, size: int) -> None:
         super().__init__()
         try:
-            self._pickled = cloudpickle.dumps(stream)  # Opened only after _start_worker has run.
+            self._pickled = cloudpickle.dumps(stream)  # A worker unpickles it only after _start_worker has run.
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(f"num_workers needs sources and transforms that can be pickled: {error}.") from error
         self._starts, self._shares, self._workers, self._size = starts, shares, workers, size
@@ -95,7 +95,7 @@ class WorkerPrefetch(Prefetch):
     def __init__(
         self, stream: Stream, starts: range, slots: np.ndarray, workers: int, size: int, finish: Callable[[Any], Any]
     ) -> None:
-        # The workers of a pooled order share each batch as hosts do. Taking turns, every one would read every run.
+        # The workers of a pooled order share each batch as hosts do. If they took turns, each would read every run.
         workers = min(workers, len(slots) if stream.is_pooled else len(starts))
         shares = np.array_split(slots, workers if stream.is_pooled else 1)
         self._finish, self._share_count = finish, len(shares)
@@ -125,4 +125,7 @@ class WorkerPrefetch(Prefetch):
             self._batches = None  # Older Grain stops its workers when the iterator is dropped.
 
         self._pool.close(wait=False)
-        stop() if wait else threading.Thread(target=stop).start()
+        if wait:
+            stop()
+        else:
+            threading.Thread(target=stop).start()

@@ -14,7 +14,7 @@ from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.rows import expand, starts_of
 
-_SPAN = 4 * limits.EPISODE_STEPS  # episode * _SPAN + step puts all steps on one line, with room between episodes
+_SPAN = 4 * limits.EPISODE_STEPS  # `episode * _SPAN + step` sorts all steps, with gaps between episodes.
 _AT_ONCE = 1 << 18
 
 
@@ -62,10 +62,10 @@ class Anchors(Stage):
         # A filter by score can leave millions of runs, so nothing is copied or filled in without need.
         used = slice(None) if (counts > 0).all() else counts > 0
         self.episodes, self.firsts, self.counts, self.stride = episodes[used], firsts[used], counts[used], stride
-        has_labels = labels is not None and labels.any()
-        self.labels = (
-            labels[used] if labels is not None and has_labels else np.broadcast_to(np.int64(0), len(self.counts))
-        )
+        if labels is not None and labels.any():
+            self.labels = labels[used]
+        else:
+            self.labels = np.broadcast_to(np.int64(0), len(self.counts))
         self.starts = starts_of(self.counts)
         self._search = Search(self.starts)
         super().__init__(int(self.starts[-1]))
@@ -146,7 +146,8 @@ class Anchors(Stage):
             raise ConfigError(f"within() needs as many starts and stops as episodes, not {list(map(len, given))}.")
         episodes, starts, stops = np.broadcast_arrays(*given)
         lows, highs = (episodes * _SPAN + np.clip(steps, 0, _SPAN - 1) for steps in (starts, stops))
-        order = np.argsort(lows)[(lows < highs)[np.argsort(lows)]]
+        order = np.argsort(lows)
+        order = order[(lows < highs)[order]]  # Empty ranges are dropped.
         lows, highs = lows[order], np.maximum.accumulate(highs[order])
         gaps = lows[1:] > highs[:-1]  # Ranges that touch or overlap become one.
         lows, highs = np.append(lows[:1], lows[1:][gaps]), np.append(highs[:-1][gaps], highs[-1:])
@@ -162,7 +163,7 @@ class Anchors(Stage):
         return Anchors(self.episodes[runs], firsts, end - begin, self.labels[runs], self.stride)
 
     def _rows(self, source: EpisodeSource) -> Iterator[tuple[slice, np.ndarray]]:
-        """Some anchor numbers and their rows, until all have been given. One past an episode's end has its last."""
+        """Yields slices of the anchors with their rows. An anchor past its episode's end gets the last row."""
         for piece in threads.pieces(len(self), _AT_ONCE):
             episodes, steps, _ = self.take(np.arange(piece.start, piece.stop))
             yield (
@@ -172,8 +173,9 @@ class Anchors(Stage):
 
     def _only(self, is_kept: np.ndarray) -> "Anchors":
         """Keeps the anchors whose numbers are marked."""
-        goes_on = np.append(False, is_kept) & np.append(is_kept, False)  # The anchor before is kept too,
-        goes_on[self.starts] = False  # and in the same run.
+        # An anchor goes on with a run if the anchor before it is kept too, and was in the same run.
+        goes_on = np.append(False, is_kept) & np.append(is_kept, False)
+        goes_on[self.starts] = False
         firsts, counts = np.flatnonzero(is_kept & ~goes_on[:-1]), np.flatnonzero(is_kept & ~goes_on[1:])
         counts -= firsts - 1
         episodes, labels = np.empty_like(firsts), np.empty_like(firsts) if self.labels.any() else None

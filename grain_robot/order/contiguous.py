@@ -10,7 +10,7 @@ from grain_robot.sources.rows import block_of, groups, starts_of
 
 
 class Contiguous(Stage):
-    """A position to `(anchor number, is_first, is_new)`.
+    """Maps a position to `(anchor number, is_first, is_new)`.
 
     Each epoch lays the runs of anchors end to end in a keyed order, and cuts that sequence into one stretch for each
     lane. So an epoch needs nothing from those before it, at the price that a lane may join its first episode part-way.

@@ -39,7 +39,7 @@ def apportion(total: int, weights: Sequence[int]) -> np.ndarray:
 
 
 class Mix(Stage):
-    """A position to its dataset, and the number of draws from that dataset before it.
+    """Maps a position to its dataset, and to the number of draws from that dataset before it.
 
     Positions are cut into blocks, each of which holds every dataset's exact share in a keyed order, so that no row or
     host is tied to a dataset. After a change of weights the draws count on, so no dataset repeats a sample.
@@ -50,22 +50,22 @@ class Mix(Stage):
 
     def __init__(self, weights: Sequence[int], seed: int, changes: Mapping[int, Sequence[int]] | None = None) -> None:
         super().__init__(ENDLESS)
-        self.segments = [(0, weights), *sorted((changes or {}).items())]
+        self._segments = [(0, weights), *sorted((changes or {}).items())]
         self._seed = seed
-        self._starts = np.array([start for start, _ in self.segments])
+        self._starts = np.array([start for start, _ in self._segments])
         self._drawn_before = [np.zeros(len(weights), np.int64)]
         for number, stop in enumerate(self._starts[1:].tolist()):
             self._drawn_before.append(self._drawn(number, stop))
 
     def _block(self, segment: int, block: int) -> tuple[np.ndarray, np.ndarray]:
         """The dataset in each slot of a block, and each dataset's draws before the block."""
-        start, weights = self.segments[segment]
+        start, weights = self._segments[segment]
         before, after = apportion(block * _BLOCK, weights), apportion((block + 1) * _BLOCK, weights)
         order = np.argsort(keyed(hash_of(self._seed, "mix", start, block), np.arange(_BLOCK)), kind="stable")
         return np.repeat(np.arange(len(weights)), after - before)[order], self._drawn_before[segment] + before
 
     def _drawn(self, segment: int, position: int) -> np.ndarray:
-        block, slot = divmod(position - self.segments[segment][0], _BLOCK)
+        block, slot = divmod(position - self._segments[segment][0], _BLOCK)
         datasets, before = self._block(segment, block)
         return before + np.bincount(datasets[:slot], minlength=len(before))
 

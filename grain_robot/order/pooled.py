@@ -19,7 +19,7 @@ class Runs(NamedTuple):
 
 
 class Pooled:
-    """A dataset's draw number to its anchor number. Each epoch visits every anchor once.
+    """Maps a dataset's draw numbers to its anchor numbers. Each epoch visits every anchor once.
 
     Draw `d` belongs to lane `d % lanes`. A lane's draws in an epoch are cut into a head, whole runs and a tail. The
     heads differ in size, so that lanes change runs at different times. All these runs are laid end to end over the
@@ -34,7 +34,7 @@ class Pooled:
         self._count, self._run, self._lanes = count, run, lanes
         self._salt = hash_of(seed, "pooled", dataset)
         lane, phases = np.arange(min(lanes, count)), min(lanes, run)
-        draws = -((lane - count) // lanes)  # Each lane's, in an epoch.
+        draws = -((lane - count) // lanes)  # The number of each lane's draws in an epoch.
         staggered = run - lane % phases * run // phases
         # A lane that is too short to gain from staggering is cut no more often than it must be.
         self._heads = np.select(

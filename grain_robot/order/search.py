@@ -4,7 +4,7 @@ import numpy as np
 
 _BLOCK = 16
 _SMALLEST = 1 << 17  # A shorter array stays in the caches.
-_MOST_VALUES = 1 << 14  # More come in order, from a pass over all anchors.
+_MOST_VALUES = 1 << 14  # So many come only from a pass over all anchors, in order, where the plain search is fast.
 
 
 class Search:

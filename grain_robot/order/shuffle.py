@@ -16,7 +16,8 @@ _ROUNDS = np.arange(8)[:, None]
 def permute(indices: np.ndarray, count: int, salts: np.ndarray) -> np.ndarray:
     """Maps each index through the permutation of `range(count)` that its uint64 salt selects.
 
-    A Feistel network permutes the cells of a near-square grid. The few cells past `count` are walked on from.
+    A Feistel network permutes the cells of a near-square grid. An index that lands on one of the few cells past `count`
+    is permuted again, until it lands inside.
     """
     height = math.isqrt(count - 1) + 1
     sizes = np.uint64(height), np.uint64(-(-count // height))
@@ -34,7 +35,7 @@ def permute(indices: np.ndarray, count: int, salts: np.ndarray) -> np.ndarray:
 
 
 class Shuffle(Stage):
-    """A dataset's draw number to its anchor number. Each epoch visits every anchor once.
+    """Maps a dataset's draw numbers to its anchor numbers. Each epoch visits every anchor once.
 
     Example:
         Shuffle(count=5, seed=0).take(np.arange(10))  # two permutations of range(5)

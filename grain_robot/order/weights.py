@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 18
 
 
 class WeightedDraws:
-    """Draws with replacement, as many times an epoch as there are anchors. Saved states depend on this method."""
+    """Draws with replacement, as many times an epoch as there are anchors. Saved states depend on how it draws."""
 
     def __init__(self, weights: np.ndarray) -> None:
         """It takes over the memory of `weights`, which are float64 and not all 0."""
@@ -51,7 +51,7 @@ class _ByField(Sampler):
         arguments.name(f"{type(self).__name__}'s field", self.field)
 
     def _values(self, anchors: Anchors, source: EpisodeSource, kinds: str) -> Iterator[tuple[slice, np.ndarray]]:
-        """The field at some anchors, until all have been given."""
+        """Yields slices of the anchors, each with the field's values there."""
         field = access.readable_field(source, self.field)
         if field.shape not in ((), (1,)) or field.dtype.kind not in kinds:
             raise ConfigError(
@@ -114,7 +114,8 @@ class Balanced(_ByField):
 
     def bind(self, anchors: Anchors, source: EpisodeSource) -> Draws:
         weights = np.empty(len(anchors))
-        groups, numbers = weights.view(np.int64), dict[Any, int]()  # Each anchor's group, until its weight is known.
+        # To save memory, `weights` holds the number of each anchor's group until the weights are known.
+        groups, numbers = weights.view(np.int64), dict[Any, int]()
         for piece, values in self._values(anchors, source, "biufO"):
             if values.dtype.kind == "f" and len(wrong := np.flatnonzero(np.isnan(values))):
                 raise self._refusal(anchors, source, piece.start + wrong[0], "NaN", "That belongs to no group.")

@@ -103,7 +103,7 @@ class BoundReader:
 
 
 def bind_reader(reader: Reader, anchors: Anchors, source: EpisodeSource, before: Spec) -> BoundReader:
-    """`before` describes the keys that a sample has already."""
+    """Binds a reader, and checks what it declares. `before` describes the keys that a sample has already."""
     result = reader.bind(anchors, source)
     if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[0], Reader):
         raise ConfigError(f"{reader!r}: bind() must return a reader and the spec of its keys, not {result!r:.80}.")

@@ -153,7 +153,8 @@ class Chunk(Reader):
     def _gather(self, plan: Plan, gather: Gather, spec: Spec) -> Flat:
         if type(self).read is not Chunk.read:
             return super()._gather(plan, gather, spec)
-        check_size((len(plan.steps), *spec[self.key].shape), spec[self.key].dtype)  # Before the steps are worked out.
+        # This comes first, as the array of steps alone may be too large.
+        check_size((len(plan.steps), *spec[self.key].shape), spec[self.key].dtype)
         return self._planned(plan, gather)
 
     def _centres(self, plan: Plan) -> np.ndarray:

@@ -45,7 +45,7 @@ class _Frames(NamedTuple):
 
 
 class _ArraySink(FrameSink):
-    """For one whole array at the stored size, which frames that are decoded already can fill in a single copy."""
+    """A sink for one whole array at the stored size. Frames that are already decoded fill it in a single copy."""
 
     def __init__(self, field: Field, places: list[np.ndarray], out: np.ndarray, frame_of_slot: np.ndarray) -> None:
         super().__init__(field, places)

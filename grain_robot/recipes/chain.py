@@ -3,7 +3,7 @@
 import builtins
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import grain
 import jax
@@ -67,7 +67,7 @@ class Chain(Stage):
     def __init__(self, node: Node, parents: Sequence[grain.MapDataset] = (), description: str = "") -> None:
         super().__init__(node.length, parents)
         self._node, self._description = node, description or str(node)
-        if isinstance(node, SeedNode):  # Where Grain's own random operators look for their seed.
+        if isinstance(node, SeedNode):  # Grain's own random operators look for their seed in this attribute.
             self._seed_rng_seed = node.given % 2**64
 
     def _then(self, node: Node) -> "Chain":
@@ -119,6 +119,12 @@ class Chain(Stage):
         """Whether nothing but filters and seeds has been applied."""
         nodes = self._node.lineage()
         return all(isinstance(each, AnchorNode | SeedNode) for each in nodes) and self._node.datasets[0].draws is None
+
+    @overload
+    def filter(self, transform: Filter) -> "Chain": ...
+
+    @overload
+    def filter(self, transform: Any) -> grain.MapDataset: ...
 
     def filter(self, transform: Any) -> grain.MapDataset:
         """Keeps only some of the samples.
@@ -194,7 +200,7 @@ class Chain(Stage):
         """
         return self._then(ShuffleNode(self._node, _seed(seed)))
 
-    def repeat(self, num_epochs: int | None = None, *, reseed_each_epoch: bool = True) -> grain.MapDataset:
+    def repeat(self, num_epochs: int | None = None, *, reseed_each_epoch: bool = True) -> "Chain":
         """Runs through the samples several times.
 
         Args:
@@ -215,7 +221,7 @@ class Chain(Stage):
         epochs = None if num_epochs is None else arguments.integer("num_epochs", num_epochs, 1)
         return self._then(RepeatNode(self._node, epochs, arguments.flag("reseed_each_epoch", reseed_each_epoch)))
 
-    def slice(self, sl: Any, *args: Any, **kwargs: Any) -> grain.MapDataset:
+    def slice(self, sl: Any, *args: Any, **kwargs: Any) -> "Chain":
         """Keeps a slice of the samples, as `chain[start:stop:step]` does. It holds the same samples in every epoch.
 
         Args:
@@ -236,7 +242,7 @@ class Chain(Stage):
             return super().slice(sl, *args, **kwargs)
         return self._then(SliceNode(self._node, sl))
 
-    def map(self, transform: Any) -> grain.MapDataset:
+    def map(self, transform: Any) -> "Chain":
         """Reads more keys, or changes each sample.
 
         Args:
@@ -253,7 +259,7 @@ class Chain(Stage):
         """
         return self._mapped(transform, isinstance(transform, adapters.RandomMapLike), None)
 
-    def random_map(self, transform: Any, *, seed: int | None = None) -> grain.MapDataset:
+    def random_map(self, transform: Any, *, seed: int | None = None) -> "Chain":
         """Changes each sample at random.
 
         Args:
@@ -271,7 +277,7 @@ class Chain(Stage):
         """
         return self._mapped(transform, True, _seed(seed))
 
-    def _mapped(self, transform: Any, is_random: bool, seed: int | None) -> grain.MapDataset:
+    def _mapped(self, transform: Any, is_random: bool, seed: int | None) -> "Chain":
         if isinstance(transform, Reader):
             return self._read(transform) if seed is None else self.seed(seed)._read(transform)
         if isinstance(transform, BatchStage):
@@ -280,7 +286,7 @@ class Chain(Stage):
         function = _function_of(transform, is_random)
         return self._then(ElementNode(self._node, transform, function, is_random, seed))
 
-    def _read(self, reader: Reader) -> grain.MapDataset:
+    def _read(self, reader: Reader) -> "Chain":
         node = self._node
         if not isinstance(node.root, CombineNode):
             return self._then(ReadNode(node, [reader]))
@@ -312,7 +318,10 @@ class Chain(Stage):
 
 
 def _function_of(transform: Any, is_random: bool) -> Callable[..., Any]:
-    if not (isinstance(transform, type) and isinstance(transform, adapters.MapLike | adapters.RandomMapLike)):
+    is_transform_class = isinstance(transform, type) and isinstance(
+        transform, adapters.MapLike | adapters.RandomMapLike
+    )
+    if not is_transform_class:
         if is_random and isinstance(transform, adapters.RandomMapLike):
             return transform.random_map
         if not is_random and isinstance(transform, adapters.MapLike):

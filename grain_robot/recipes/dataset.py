@@ -45,13 +45,13 @@ class Dataset:
     anchors: Anchors
     stages: Sequence[Stage]  # From the opening on: derived fields, filters and the sampler.
     draws: Draws | None = None
-    batch_size: int = 32  # For trying a function that cannot take a batch of one.
+    batch_size: int = 32  # A function that fails on a batch of one is tried on a batch of this size.
     edits: Edits = dataclasses.field(default_factory=Edits)
     earlier: Sequence["Dataset"] = ()  # The dataset as it was before each `Grow`.
     on_damage: str | None = None  # `mask`, `redraw`, or None to raise.
     max_damage: float = 0.0
-    splits: Sequence[Split] = ()  # Those among the filters.
-    lost: Sequence[int] = ()  # Those of the chosen episodes that were known at opening to be unreadable.
+    splits: Sequence[Split] = ()  # The filters that are splits.
+    lost: Sequence[int] = ()  # The chosen episodes that were known to be unreadable when the source was opened.
 
     @classmethod
     def open(cls, stored: EpisodeSource, episodes: Any = None, edits: Any = None) -> "Dataset":
@@ -79,7 +79,7 @@ class Dataset:
         return "; ".join(f"{e.label}{verbs[e.kind]} {e.episodes} episodes and {e.anchors} steps" for e in shown)
 
     def __len__(self) -> int:
-        """Samples in an epoch."""
+        """The number of samples in an epoch."""
         return len(self.anchors if self.draws is None else self.draws)
 
     @property
@@ -96,7 +96,7 @@ class Dataset:
         return dataclasses.replace(self, on_damage=on_damage, max_damage=max_damage)
 
     def log_damage(self, error: DatasetError) -> None:
-        """Once for each damaged record, or lost episode."""
+        """Logs an error, but only once for each damaged record or lost episode."""
         case = (error.field, error.episode, error.step) if isinstance(error, DamagedRowError) else error.episode
         if case not in self._logged:
             self._logged.add(case)
@@ -130,7 +130,7 @@ class Dataset:
         return dataclasses.replace(self, source=SourceView(self.source, first), anchors=anchors, draws=None, earlier=())
 
     def growth_moves_episodes(self, had: int) -> bool:
-        """Whether a split chose otherwise among the first episodes when there were no more, so that its parts leak."""
+        """Whether growing from `had` episodes moves any of those to the other part of a split."""
         sources = SourceView(self.source, np.arange(had)), self.source
         first = at_every_step(self.source.episode_lengths[:had])
         return any(len({digest_of(split.keep(first, source)) for source in sources}) > 1 for split in self.splits)
@@ -142,7 +142,7 @@ class Dataset:
 
     @contextlib.contextmanager
     def before_the_run(self, stage: str) -> Iterator[None]:
-        """Around a stage that reads whole fields at start-up."""
+        """Wraps a stage that reads whole fields at start-up, to explain why damage cannot be passed over there."""
         try:
             yield
         except DatasetError as error:

@@ -60,7 +60,7 @@ def _start(dataset: Dataset) -> Chain:
     return Chain(AnchorNode(dataset, f"anchors({dataset.name!r})"))
 
 
-def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Chain:
+def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Chain]) -> Chain:
     """A recipe's chain over one dataset. `order` adds what comes between anchors and readers, such as the shuffle."""
     policy = None if recipe.on_damage == "raise" else recipe.on_damage
     if policy is None and recipe.max_damage is not None:
@@ -71,7 +71,7 @@ def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Cha
             f"The recipe has no readers, such as gr.recipes.Chunk(key, field). {dataset.name} has the fields "
             f"{list(dataset.source.fields)}."
         )
-    chain: Any = _start(dataset.derived(recipe.derived))
+    chain = _start(dataset.derived(recipe.derived))
     for each in recipe.filters:
         chain = chain.filter(each)
     dataset = chain._node.datasets[0]
@@ -88,7 +88,7 @@ def bind(recipe: Recipe, dataset: Dataset, order: Callable[[Chain], Any]) -> Cha
     return Chain(BlankNode(chain._node), [chain]) if policy == "mask" else chain
 
 
-def _sampled_and_read(recipe: Recipe, chain: Chain, order: Callable[[Chain], Any]) -> Chain:
+def _sampled_and_read(recipe: Recipe, chain: Chain, order: Callable[[Chain], Chain]) -> Chain:
     dataset = chain._node.datasets[0]
     chain = order(chain if recipe.sampler is None else chain.sample(recipe.sampler))
     if chain._node.find(ContiguousNode) and (dataset.edits.listed or dataset.on_damage == "redraw"):
@@ -102,7 +102,7 @@ def _sampled_and_read(recipe: Recipe, chain: Chain, order: Callable[[Chain], Any
     return Chain(GuardNode(chain._node), [chain]) if dataset.on_damage or dataset.edits.exclusions else chain
 
 
-def with_transforms(chain: Any, transforms: Any) -> Chain:
+def with_transforms(chain: Chain, transforms: Any) -> Chain:
     """Appends the `transforms` of a recipe or config, where even a plain function gets whole batches."""
     for each in Recipe(transforms=transforms).transforms:
         chain = chain.map(as_batch_stage(each))

@@ -12,7 +12,7 @@ from grain_robot.sources.base import EpisodeSource
 
 @dataclasses.dataclass(frozen=True)
 class DiffusionPolicySplit(Split):
-    """The same episodes as Diffusion Policy and UMI choose, which takes NumPy's generator."""
+    """Chooses the same episodes as Diffusion Policy and UMI do, and so has to use NumPy's generator."""
 
     max_train_episodes: int | None = None
 

@@ -18,7 +18,7 @@ def recording_names(source: EpisodeSource) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Contains(Filter):
-    """Keeps the episodes in whose metadata text a word stands."""
+    """Keeps the episodes whose metadata contains a word, under one key."""
 
     key: str
     word: str

@@ -10,7 +10,7 @@ import numpy as np
 from grain_robot.recipes import Anchors, Filter
 from grain_robot.sources.base import EpisodeSource
 
-_EARLIEST_FRAME = 128  # A constant upstream, unrelated to the window's length.
+_EARLIEST_FRAME = 128  # MineStudio skips earlier events, whatever the window's length.
 
 
 class Event(Protocol):

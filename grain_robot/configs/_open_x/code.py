@@ -50,7 +50,7 @@ def _contents(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping | ConfigDict):
         return list(value.items())
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
@@ -60,8 +60,6 @@ def _contents(value: Any) -> list[Any]:
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, types.FunctionType):
         return [] if _is_library(value) else _used_by(value)
-    if isinstance(value, ConfigDict):
-        return list(value.items())
     kind = value if isinstance(value, type) else type(value)
     own = [each for each in kind.__mro__ if _is_the_users(each)]
     if not isinstance(value, type | EpisodeSource) and hasattr(value, "__dict__"):

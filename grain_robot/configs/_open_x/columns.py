@@ -36,7 +36,8 @@ class Columns:
 def joined(name: str, *parts: str | Columns | Sequence[float]) -> Derive:
     """A float32 field of these parts side by side. Text names a whole field, and a list of numbers is a constant."""
     pieces = [Columns(part) if isinstance(part, str) else part for part in parts]
-    fields = [piece.field for piece in pieces if isinstance(piece, Columns)] or ["action"]  # It gives the length.
+    # If all parts are constants, the action is read only for the episode's length.
+    fields = [piece.field for piece in pieces if isinstance(piece, Columns)] or ["action"]
     return Derive(name, fields, functools.partial(_side_by_side, pieces))
 
 

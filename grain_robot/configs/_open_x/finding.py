@@ -65,7 +65,7 @@ def octo_split(whole: EpisodeSource, split: str | None) -> EpisodeSource:
     if split not in (None, "train", "val") or "val" in splits or "train" not in splits:
         return select_split(whole, split)
     episodes = np.concatenate(list(splits["train"]))
-    cut = round(len(episodes) * _TRAINING_PERCENT / 100)  # TFDS's rounding, without the second that importing it takes.
+    cut = round(len(episodes) * _TRAINING_PERCENT / 100)  # This is TFDS's rounding. Importing TFDS would take a second.
     if split == "val" and cut == len(episodes):
         raise ConfigError(
             f"{access.name_of(whole)} has no val split, and the last 5% of its {cut} training episodes are none. "

@@ -138,14 +138,15 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     def observe(name: str, field: str, **options: Any) -> None:
         masks = [HISTORY_MASK] if field == PROPRIO else []
         readers.append(Chunk(f"observation/{name}", field, history, masks=masks, **options))
-        readers.extend([Chunk(f"task/{name}", field, at=steps.goal, **options)] if steps.has_goal else [])
+        if steps.has_goal:
+            readers.append(Chunk(f"task/{name}", field, at=steps.goal, **options))
 
     observe("proprio", PROPRIO)
     proprio_keys, absent = [f"{group}/proprio" for group in groups], {}
     transforms: list[Any] = [Cast(proprio_keys, np.float32)]
     for view, size in views.items():
         if view in entry.cameras:
-            observe(f"image_{view}", entry.cameras[view], image_size=size, stretch=size is not None and "lanczos")
+            observe(f"image_{view}", entry.cameras[view], image_size=size, stretch="lanczos" if size else False)
         else:
             absent[f"image_{view}"] = Field((*(size or (1, 1)), 3), np.uint8, "image")
         if arguments.flag("depth", config.depth) and view in entry.depth:
@@ -163,7 +164,7 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
 
 
 def vector_widths(name: str, source: EpisodeSource) -> dict[str, int]:
-    """Those of the action and the proprioception, in a source that has the fields of its entry."""
+    """The widths of the action and the proprioception, in a source that has the fields of its entry."""
     for field in (ACTION, PROPRIO):
         found = source.fields.get(field)
         if found is None or found.kind != "array" or len(found.shape) != 1:

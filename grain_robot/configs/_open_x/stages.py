@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 
 from grain_robot import threads
-from grain_robot.batch.base import SpecTransform, Transform
+from grain_robot.batch.base import Transform
+from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.normalize import Affine
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, computed_field
@@ -109,12 +110,10 @@ class OctoNormalize(Affine):
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         scaled = self._scaled(batch, spec, self.stats, inverse=False)
-        for key in self.stats if self.method == "quantile" else ():
-            scaled[key] = np.where((self.masks or {}).get(key, True), np.clip(scaled[key], -1, 1), scaled[key])
+        if self.method == "quantile":
+            for key in self.stats:
+                scaled[key] = np.where((self.masks or {}).get(key, True), np.clip(scaled[key], -1, 1), scaled[key])
         return scaled
-
-    def _undo(self, prediction: Flat, before: Flat) -> Flat:
-        return self._scaled(prediction, self._input_spec(before), prediction.keys() & self.stats, inverse=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,7 +38,8 @@ def _needed(whole: EpisodeSource, derivations: Sequence[Derivation]) -> list[Der
     wanted, needed = set(FIELD_OF_KEY.values()), []
     for stage in reversed(derivations):
         if not isinstance(stage, ByFormula):
-            needed += [stage] if wanted - whole.fields.keys() else []
+            if wanted - whole.fields.keys():  # It may be the stage that adds a field that is not stored.
+                needed.append(stage)
         elif (formula := stage._formula()).output in wanted:
             wanted = (wanted - {formula.output}) | set(formula.inputs)
             needed.append(stage)
@@ -57,7 +58,8 @@ def statistics_of(whole: EpisodeSource, derivations: Sequence[Derivation], dropp
         raise ConfigError(f"{access.name_of(whole)} has no steps to compute statistics from.")
     if not isinstance(whole, DecodingSource):  # Nothing tells when a user's own source changes.
         return _computed(source, counts)
-    # The code's digest misses what a function reads from a file, and a few values miss a change to rare steps.
+    # The cache's key has a digest of the code and a few of its results. The digest alone would miss what a function
+    # reads from a file, and the results alone would miss a change that affects only rare steps.
     rows = access.episode_starts(source)[np.flatnonzero(counts)[evenly_spaced(int(np.count_nonzero(counts)), 4)]]
     probes = [numeric_digest(source, field, rows) for field in FIELD_OF_KEY.values()]
     code = code_digest(_needed(whole, derivations))
@@ -75,14 +77,15 @@ def statistics_of(whole: EpisodeSource, derivations: Sequence[Derivation], dropp
 
 
 def _computed(source: EpisodeSource, counts: np.ndarray) -> dict[str, Stats]:
-    """`counts` are the steps that count of each episode."""
+    """The statistics of the first `counts[e]` steps of each episode `e`."""
     with progress_bar("Statistics", 2 * len(counts)) as bar:
 
         def tables() -> Iterator[tuple[str, np.ndarray]]:
             for piece in threads.pieces(len(counts), _EPISODES_AT_ONCE):
                 rows = expand(access.episode_starts(source)[piece], counts[piece])
-                for key, field in FIELD_OF_KEY.items() if len(rows) else ():
-                    yield key, _finite(source, field, rows)
+                if len(rows):
+                    for key, field in FIELD_OF_KEY.items():
+                        yield key, _finite(source, field, rows)
                 bar.update(piece.stop - piece.start)
 
         moments = {key: Moments(source.fields[field].shape[0]) for key, field in FIELD_OF_KEY.items()}

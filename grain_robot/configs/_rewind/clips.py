@@ -67,7 +67,7 @@ class ProgressClip(Reader):
         rewinds = keys.uniform("rewind") < self.rewind_probability
         backward = np.where(rewinds, 1 + keys.integers("rewind length", forward - 1), 0)
         count, slots = (forward + backward)[:, None], np.arange(self.length)
-        # Evenly subsampled if too long; else the last frame repeats.
+        # A clip that is too long is evenly subsampled. In a shorter one, the last frame repeats.
         places = np.where(
             count > self.length, slots * (count - 1) // max(self.length - 1, 1), np.minimum(slots, count - 1)
         )
@@ -96,7 +96,8 @@ class ProgressClip(Reader):
             )
         choice = int(draw * (len(names) - len(own)))
         for taken in sorted(bisect.bisect_left(names, task) for task in own):
-            choice += choice >= taken
+            if choice >= taken:  # The episode's own tasks are stepped over.
+                choice += 1
         return self.tasks[names[choice]]
 
     @functools.cached_property

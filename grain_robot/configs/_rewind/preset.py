@@ -73,13 +73,10 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         if field.kind == "text" and not field.shape
     }
     prompt = config.prompt or next((texts[name] for name in _PROMPTS if name in texts), None)
-    if prompt is not None and (
-        access.declared_field(source, prompt).kind,
-        access.declared_field(source, prompt).shape,
-    ) != ("text", ()):
-        raise ConfigError(
-            f"prompt must name a field of one text a step, and {prompt!r} is {access.declared_field(source, prompt)}."
-        )
+    if prompt is not None:
+        field = access.declared_field(source, prompt)
+        if field.kind != "text" or field.shape:
+            raise ConfigError(f"prompt must name a field of one text a step, and {prompt!r} is {field}.")
     clip = ProgressClip(
         config.camera,
         arguments.integer("max_length", config.max_length, 1, limits.WINDOW_STEPS),

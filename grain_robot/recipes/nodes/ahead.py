@@ -91,5 +91,5 @@ def finish(jobs: Sequence[Job[Any]]) -> None:
     threads.for_each(Job.run, unfinished)
     for job in unfinished:
         job.run(wait=True)
-        if job.outage:  # A second read would wait for the bucket as long again.
+        if job.outage:  # The bucket is down, and reading again would only wait for it a second time.
             raise job.outage

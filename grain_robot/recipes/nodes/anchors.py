@@ -11,7 +11,7 @@ from grain_robot.recipes.nodes.base import Node, Request, Samples, random_keys
 
 
 class AnchorNode(Node):
-    """A dataset's anchors. A filter or sampler makes a new one of these, which takes only the seeds of the old."""
+    """A dataset's anchors. A filter or sampler replaces this node by a new one, which keeps only its seeds."""
 
     def __init__(self, dataset: Dataset, description: str, before: Node | None = None) -> None:
         self.datasets, self.length, self.epoch_length = (dataset,), len(dataset), len(dataset)

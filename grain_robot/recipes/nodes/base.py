@@ -22,7 +22,7 @@ from grain_robot.sources.frame_cache.cache import FrameCache
 
 T = TypeVar("T")
 NodeT = TypeVar("NodeT", bound="Node")
-_LAP_STRIDE = 0x1E3779B97F4A7C15  # Large and odd, so that the positions of different laps, which wrap, do not meet.
+_LAP_STRIDE = 0x1E3779B97F4A7C15  # It is large and odd, so that the positions of different laps differ as they wrap.
 _LARGE_BYTES = 16 << 10
 
 
@@ -37,7 +37,7 @@ class Request:
     laps: np.ndarray | None = None  # How often a slice has been gone through before. Each lap has other random draws.
     positions: np.ndarray | None = None  # Random keys come from these, or else from a node's own indices.
     blank_images: bool = False
-    # A node of the dataset `dataset` that gets the indices as they are: no node after it shuffles or mixes them.
+    # If set, the indices are meant for this node of the dataset `dataset`, so the nodes after it do not reorder or mix.
     target: "Node | None" = None
     frame_caches: Sequence[FrameCache | None] = ()  # by dataset
     tally: Tally = dataclasses.field(default_factory=Tally)
@@ -123,7 +123,7 @@ def own_key_error(stage: object, key: str) -> ConfigError:
 
 
 def first_readable(dataset: Dataset, use: Callable[[np.ndarray], T]) -> T:
-    """`use([number])` for one sample of a dataset. One damaged record does not keep a run from starting."""
+    """Calls `use([number])` on a few samples until one is readable, so that damage cannot keep a run from starting."""
     errors = []
     for number in dataset.some_samples(4)[:, None]:
         try:

@@ -22,7 +22,7 @@ class GrowNode(Node):
             self.length = self._finite_length(self.length // self._sizes[-1])
 
     def _finite_length(self, epochs: int) -> int:
-        """An epoch that growth cuts short does not count."""
+        """The samples in a run of this many whole epochs. An epoch that growth cuts short does not count."""
         start = 0
         for position, size in zip(self._positions, self._sizes, strict=False):
             if position >= start + epochs * size:
@@ -34,7 +34,7 @@ class GrowNode(Node):
         if request.target is not None:
             return self.parent.evaluate(indices, request)
         starts = np.array([0, *map(request.draws_before, self._positions)])
-        # So that no shuffle comes twice.
+        # The epochs are numbered on after each growth, so that no shuffle comes twice.
         first_epochs = np.append(0, np.cumsum(-(-np.diff(starts) // self._sizes[:-1])))
         request = dataclasses.replace(request, positions=indices if request.positions is None else request.positions)
         pieces = []

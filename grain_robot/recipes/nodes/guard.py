@@ -16,7 +16,7 @@ _MOST_DRAWS = 20_000  # for one sample, counting those from excluded episodes, w
 
 
 class GuardNode(Node):
-    """It comes after the readers. Its choices depend on the seed and the position alone, so hosts need not talk."""
+    """Masks or replaces samples, after the readers. Only the seed and the position decide, so all hosts agree."""
 
     parent: Node
 
@@ -48,7 +48,7 @@ class _GuardedBatch:
 
     def read(self) -> Samples:
         where = np.arange(len(self._indices))
-        # Statistics and the like have no positions, and pass over what is not valid.
+        # A request with a target, such as for statistics, has no positions to draw from, and skips masked samples.
         if self._request.target is not None:
             is_out = self._node.excluded_from[self._episodes] < np.iinfo(np.int64).max
             self._mask(np.append(where[is_out], self._damaged_of(where[~is_out])))
@@ -60,14 +60,14 @@ class _GuardedBatch:
             else:
                 self._replace(damaged)
         (_, samples, _), *others = self._pieces
-        is_whole = not others and samples.batch["valid"].all()  # Masked samples are views of one zero.
+        is_whole = not others and samples.batch["valid"].all()  # Masked samples are read-only, and must be copied.
         return samples if is_whole else assembled(self._pieces, len(self._indices))
 
     def _is_excluded(self, where: np.ndarray) -> np.ndarray:
         return self._node.excluded_from[self._episodes[where]] <= self._positions[where]
 
     def _redraw(self, where: np.ndarray) -> None:
-        """Gives each slot its next draw that is not excluded. A later exclusion then moves only those that it hits."""
+        """Gives each slot its next draw that is not excluded. A later exclusion thus moves only its own samples."""
         dataset = self._dataset
         while len(where):
             self._draws[where] += 1
@@ -101,13 +101,13 @@ class _GuardedBatch:
             )
 
     def _damaged_of(self, where: np.ndarray) -> np.ndarray:
-        """Reads these slots. Returns those that fail when they are read alone, which no other sample has a say in."""
+        """Reads these slots. Returns those that fail even when read alone, so the rest of the batch has no effect."""
         is_lost = self._node.is_lost[self._episodes[where]]
         damaged = where[is_lost].tolist()
         for slot in damaged:
             self._record(slot, self._lost(slot))
         waiting = [where[~is_lost]]
-        # A pooled order holds only the samples that it has drawn itself.
+        # A pooled order holds only first draws, so the samples that were drawn again are read apart from those.
         if self._node.parent is not self._node.readers:
             waiting = [waiting[0][self._draws[waiting[0]] > 0], waiting[0][self._draws[waiting[0]] == 0]]
         while waiting:

@@ -19,7 +19,7 @@ _LAPS_A_DATASET = 1 << 40
 
 
 class PoolNode(ReorderNode):
-    """It comes directly after the anchors and the seed, in place of the shuffle."""
+    """Puts the anchors in a pooled order. It comes directly after the seed, in place of the shuffle."""
 
     shuffles = True
 
@@ -62,7 +62,7 @@ class _Held:
         self._highest: dict[int, int] = {}  # The highest index in each batch that may still be in the making.
 
     def drop_finished(self, turn: Turn, indices: np.ndarray) -> None:
-        """Indices grow from batch to batch, so no batch will ask for those up to the highest of a finished one."""
+        """Drops the runs that end at or before a finished batch's highest index. Later batches have higher indices."""
         self._highest[turn.number] = int(indices.max())
         if finished := [number for number in self._highest if number < turn.ahead.oldest]:
             passed = max(map(self._highest.pop, finished))

@@ -16,7 +16,7 @@ from grain_robot.core.tally import Tally
 from grain_robot.recipes.nodes.ahead import Ahead, Job, finish
 from grain_robot.recipes.nodes.base import Request, Samples
 
-_SAMPLES_A_CALL, _BYTES_A_CALL = 256, 2 << 20  # Past either, a call's fixed cost no longer matters.
+_SAMPLES_A_CALL, _BYTES_A_CALL = 256, 2 << 20  # Above either size, a call's fixed cost no longer matters.
 _MOST_BYTES = 256 << 20
 _MOST_BYTES_AT_FIRST = 32 << 20  # The first batch waits for its whole span, so spans start small and double.
 
@@ -99,7 +99,8 @@ class Spans:
         request.tally.damage += [
             case for case in span.tally.damage if start <= case.position <= start + ahead.slots[-1]
         ]
-        request.tally.lookups += span.tally.lookups if place == 0 else []
+        if place == 0:  # The first batch reports the lookups of the whole span.
+            request.tally.lookups += span.tally.lookups
         part, samples = slice(place * len(ahead.slots), (place + 1) * len(ahead.slots)), span.join.result
         return Samples({key: _copy(value[part]) for key, value in samples.batch.items()}, samples.labels[part])
 

@@ -1,7 +1,6 @@
 """The nodes that run a transform on a batch, or a user's function on each sample."""
 
 import abc
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -50,7 +49,7 @@ def _is_ours(stage: object) -> bool:
 
 
 def _copied(_: int, generator: np.random.Generator) -> np.random.Generator:
-    return copy.deepcopy(generator)  # Grain uses its generators again.
+    return copy.deepcopy(generator)  # Grain reuses one generator for many elements.
 
 
 class JoinNode(Node):
@@ -76,7 +75,8 @@ class ChangeNode(Node, abc.ABC):
             if isinstance(node, JoinNode) or node.own_members:
                 self._is_joined = True
                 break
-            number += isinstance(node, ChangeNode) and node._draw_name == draw_name
+            if isinstance(node, ChangeNode) and node._draw_name == draw_name:
+                number += 1
         self._purpose = f"{draw_name} {number}"
         if number > 1 and isinstance(stage, adapters.RandomMapLike) and not _is_ours(stage):
             _log.warning(
@@ -137,11 +137,13 @@ class TransformNode(ChangeNode):
         self._is_declared = declares_its_output(stage)
         self.runs_user_code = not (self._is_declared and _is_ours(stage))
         if overrides_with_spec(stage):
-            # A subclass with another `apply` may accept what its base class refuses.
-            with contextlib.suppress(*([] if self._is_declared else [ConfigError])):
+            try:
                 self._stage, self._declared = self._bound(stage, parent.spec)
+            except ConfigError:
+                if self._is_declared:  # A subclass with another `apply` may accept what its base class refuses.
+                    raise
         images = [parent.spec.get(key) for key in stage._keys] if isinstance(stage, ImageTransform) else [None]
-        # Statistics skip such a transform.
+        # While images are blank, as for statistics, a transform that changes only images is skipped.
         self._changes_only_images = all(each is not None and each.field.kind == "image" for each in images)
 
     @staticmethod
@@ -202,8 +204,10 @@ class ElementNode(ChangeNode):
 
     def _generators(self, indices: np.ndarray, request: Request) -> list[np.random.Generator] | None:
         keys = self._random_keys(indices, request)
-        if keys is None or self._given_seed is None:
-            return None if keys is None else adapters.generators(keys)
+        if keys is None:
+            return None
+        if self._given_seed is None:
+            return adapters.generators(keys)
         # With a seed of its own, a function gets the very generators that Grain's `random_map` gives for that seed.
         grains = grain.MapDataset.source(range(LAST_POSITION)).random_map(_copied, seed=self._given_seed)
         return [grains[position % LAST_POSITION] for position in draw_positions(indices, request).tolist()]

@@ -1,0 +1,89 @@
+"""The base class of the built-in transforms, which know the spec of their input and may take lists of keys."""
+
+import abc
+import copy
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
+
+from grain_robot.batch.base import Transform, one_or_several
+from grain_robot.batch.guess import guess_spec
+from grain_robot.core.spec import KeySpec, Spec, blank_batch, fitted, without_lost_masks
+from grain_robot.core.tree import Flat
+from grain_robot.errors import ConfigError
+
+
+class SpecTransform(Transform):
+    """A built-in transform. The shapes and types of its output are those that it gives a blank sample."""
+
+    _spec: Spec | None = None
+    _bound_parts: Sequence["SpecTransform"] = ()
+    # The settings that may be lists, one entry for each key. Such a transform runs as one transform for each.
+    _LISTED: ClassVar[tuple[str, ...]] = ()
+
+    def _check_lists(self) -> None:
+        given = [name for name in self._LISTED if getattr(self, name) is not None or name == self._LISTED[0]]
+        if len({len(one_or_several(self, name)) for name in given}) > 1:
+            raise ConfigError(f"{self} needs as many entries in `{given[1]}` as in `{given[0]}`.")
+
+    def _parts(self) -> Sequence["SpecTransform"]:
+        """One transform for each key of a list, in the order to run them in. A transform of one key has none."""
+        lists = {name: getattr(self, name) for name in self._LISTED if isinstance(getattr(self, name), tuple)}
+        if not lists or self._bound_parts:
+            return self._bound_parts
+        parts = [copy.copy(self) for _ in lists[self._LISTED[0]]]
+        for part, entries in zip(parts, zip(*lists.values(), strict=True), strict=True):
+            part.__dict__.update(zip(lists, entries, strict=True))
+        return sorted(parts, key=lambda part: part._changes_its_reference())
+
+    def _changes_its_reference(self) -> bool:
+        """Whether it overwrites a key that the other keys of its list are measured against, and so must run last."""
+        return False
+
+    def _input_spec(self, batch: Flat) -> Spec:
+        is_described = self._spec is not None and self._spec.keys() == batch.keys()
+        return self._spec if self._spec and is_described else guess_spec(batch, self._spec)
+
+    @abc.abstractmethod
+    def _apply(self, batch: Flat, spec: Spec) -> Flat: ...
+
+    def _meanings(self, spec: Spec) -> Mapping[str, KeySpec]:
+        """For each key that it adds or changes, a spec that has the right time axis, masks and kind."""
+        return {}
+
+    def _example(self, spec: Spec) -> Flat:
+        return blank_batch(spec)
+
+    def apply(self, batch: Flat) -> Flat:
+        parts = self._parts()
+        for part in parts:
+            batch = SpecTransform.apply(part, batch)
+        return batch if parts else self._apply(batch, self._input_spec(batch))
+
+    def _undo(self, prediction: Flat, before: Flat) -> Flat:
+        """By default there is no inverse, so a prediction passes only if the transform leaves its keys alone."""
+        is_changed = prediction.keys() & self._meanings(self._input_spec(before))
+        return super().undo(prediction, before) if is_changed else prediction
+
+    def undo(self, prediction: Flat, before: Flat) -> Flat:
+        parts, inputs = self._parts() or [self], [before]
+        for part in parts[:-1]:
+            inputs.append(SpecTransform.apply(part, inputs[-1]))
+        for part in reversed(parts):
+            prediction = part._undo(prediction, inputs.pop())
+        return prediction
+
+    def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
+        bound, bound_parts = copy.copy(self), []
+        object.__setattr__(bound, "_spec", spec)
+        for part in self._parts():
+            bound_part, spec = SpecTransform.with_spec(part, spec)
+            bound_parts.append(bound_part)
+        if bound_parts:
+            object.__setattr__(bound, "_bound_parts", bound_parts)
+            return bound, spec
+        example = self._apply(self._example(spec), spec)
+        meanings = {**spec, **self._meanings(spec)}
+        timed = {mask.key for each in meanings.values() if each.steps for mask in each.masks if mask.over == "time"}
+        for key in (timed & example.keys()) - meanings.keys():
+            meanings[key] = KeySpec(fitted(None, example[key]).field, steps=1)
+        return bound, without_lost_masks({key: fitted(meanings.get(key), value) for key, value in example.items()})
