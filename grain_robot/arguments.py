@@ -1,10 +1,10 @@
-"""Checks of the values that users pass, each returning the value in its one normal form."""
+"""Checks the values that users pass. Each function returns the value in a normal form, or raises a ConfigError."""
 
 import itertools
 import math
 import numbers
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from grain_robot import limits
@@ -36,7 +36,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, options: Sequence[str]) -> str:
-    """Matches in any letter case."""
+    """Returns the option that the value names, in whichever letter case it was given."""
     if str(value).lower() not in options:
         raise ConfigError(unknown(name, value, options))
     return str(value).lower()
@@ -52,7 +52,7 @@ def image_size(value: Any) -> tuple[int, int]:
 
 
 def as_tuple(value: Any, most: int = limits.LIST_ITEMS, setting: str = "A list") -> tuple[Any, ...]:
-    """A tuple of the items, where a lone item stands for itself and None for none."""
+    """Returns the items as a tuple. A single item gives a tuple of one, and None gives an empty tuple."""
     if value is None:
         return ()
     if not isinstance(value, Iterable) or isinstance(value, str):
@@ -71,8 +71,13 @@ def name(setting: str, value: Any) -> str:
     return value
 
 
+def reusable(value: Any) -> Any:
+    """Returns a generator's items as a tuple, which can be read more than once, and any other value as it is."""
+    return as_tuple(value) if isinstance(value, Iterator) else value
+
+
 def names(setting: str, value: Any) -> tuple[str, ...]:
-    """The names of keys or fields, where a lone name stands for itself."""
+    """Returns a tuple of the names of keys or fields. A single name may be given without a list."""
     return tuple(name(f"Each of {setting}", each) for each in as_tuple(value))
 
 
@@ -91,7 +96,7 @@ def function(setting: str, value: Any) -> Any:
 
 
 def megabytes(variable: str, default: int) -> int:
-    """The bytes that an environment variable allows."""
+    """Reads a limit in megabytes from an environment variable, and returns it in bytes."""
     text = os.environ.get(variable, "").strip() or str(default)
     if not text.isdecimal():
         raise ConfigError(f"{variable} must be a whole number of megabytes, not {text!r}.")

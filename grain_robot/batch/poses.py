@@ -32,6 +32,7 @@ class _PoseTransform(SpecTransform):
     def __post_init__(self) -> None:
         name = type(self).__name__
         object.__setattr__(self, "into", self.into or None)
+        object.__setattr__(self, "base", arguments.reusable(self.base))
         self._check_lists()
         if not arguments.names(f"{name}' base", self.base):
             raise ConfigError(f"{self} needs at least one base.")

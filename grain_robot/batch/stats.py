@@ -66,7 +66,7 @@ def save_stats(stats: Mapping[str, Stats], path: PathLike) -> None:
         ```
     """
     entries = {
-        key: {"count": each.count}
+        key: {"count": None if each.count is None else int(each.count)}
         | {name: None if getattr(each, name) is None else np.asarray(getattr(each, name)).tolist() for name in _ARRAYS}
         for key, each in stats.items()
     }

@@ -140,6 +140,7 @@ class SkipUnlabelled(Filter):
     fields: str | Sequence[str]
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", arguments.reusable(self.fields))
         arguments.names("SkipUnlabelled's fields", self.fields)
 
     def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:

@@ -50,6 +50,7 @@ class Join(Derivation):
     fill: Any = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "on", arguments.reusable(self.on))
         if not set(arguments.names("Join's on", self.on)).difference(joining.STEP_COLUMNS):
             raise ConfigError("Join's on must name the column of the episode, such as 'file_path' or 'episode'.")
         if not isinstance(self.table, str | os.PathLike):

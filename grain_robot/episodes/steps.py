@@ -117,6 +117,7 @@ class KeepRanges(Filter):
     def __post_init__(self) -> None:
         if not isinstance(self.ranges, str | os.PathLike | Mapping):
             raise ConfigError(f"The ranges to keep must be a JSON file or a dict, not {self.ranges!r:.80}.")
+        object.__setattr__(self, "on", arguments.reusable(self.on))
         arguments.names("KeepRanges' on", self.on)
 
     @property

@@ -304,6 +304,15 @@ def test_the_digest_of_code_follows_settings_in_objects_classes_and_modules():
         assert code_digest(stage) != before
 
 
+def test_a_function_may_name_a_variable_that_was_never_set():
+    def scaled(is_doubled):
+        if is_doubled:
+            factor = 2
+        return T.Derive("a", ["a"], lambda a: a * factor if is_doubled else a)
+
+    assert code_digest(scaled(False)) != code_digest(scaled(True))
+
+
 def test_the_actions_width_may_be_changed_and_statistics_must_fit_it(open_x):
     padded = take(having(gr.configs.open_x(open_x, TACO), transforms=(T.PadDimensions("action", 9),)), 1)
     assert padded["action_pad_mask"].shape == padded["action"].shape and not padded["action_pad_mask"][..., 7:].any()

@@ -248,3 +248,19 @@ def test_a_reader_cannot_move_the_anchors_of_the_others():
 
     with pytest.raises(ValueError, match="read-only"):
         everything(custom(Numbers([3]), R.Chunk("row", at=shifted)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "stage", "name"),
+    [
+        ("filters", T.SkipUnlabelled, "task"),
+        ("filters", lambda on: T.KeepRanges({"A": [[0, 2]]}, on), "lab"),
+        ("derived", lambda on: T.Join({"lab": ["A", "B"], "score": [1, 2]}, on), "lab"),
+        ("transforms", lambda base: T.RelativePoses("poses", base), "pose"),
+    ],
+)
+def test_a_generator_of_names_does_what_a_list_does(setting, stage, name):
+    source = Numbers([3, 2], task=["", "", "", "go", "go"], pose=np.eye(5, 6))
+    readers = R.Chunk("pose"), R.Chunk("poses", "pose", [0, 1])
+    listed, generated = (custom(source, *readers, **{setting: [stage(names)]}) for names in ([name], iter([name])))
+    assert_same(everything(generated), everything(listed))

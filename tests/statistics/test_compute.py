@@ -97,3 +97,8 @@ def test_padded_steps_can_be_left_out(data):
     assert gr.compute_stats(config, ["action"], padding=False)["action"].count == 4 * 15 - 3 * 3
     with pytest.raises(gr.DatasetError, match="only padding in 'x'"):
         gr.compute_stats(gr.configs.chunks(Numbers([2], x=values), {"x": [5]}), ["x"], padding=False)
+
+
+def test_a_count_from_numpy_is_saved(tmp_path):
+    gr.save_stats({"a": gr.Stats(mean=np.zeros(1), std=np.ones(1), count=np.ones(5, bool).sum())}, tmp_path)
+    assert gr.load_stats(tmp_path)["a"].count == 5

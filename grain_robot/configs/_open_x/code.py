@@ -1,6 +1,7 @@
 """A digest of what some stages compute, which changes when their settings or their functions' code do."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -86,7 +87,10 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     """A function's code and defaults, and the values that it names in its closure, its module and other modules."""
     names = sorted(_names_in(function.__code__))
     named = [function.__globals__[name] for name in names if name in function.__globals__]
-    closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    closure = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The enclosing function never set this variable.
+            closure.append(cell.cell_contents)
     modules, members = [each for each in (*named, *closure) if isinstance(each, types.ModuleType)], []
     for module in modules:  # The list grows by the modules that are reached through others.
         members += [vars(module)[name] for name in names if name in vars(module)]
