@@ -22,8 +22,8 @@ class Buffers:
         if size < _SMALLEST or dtype.hasobject:
             return np.empty(shape, dtype)
         block = self._take(size + _ALIGNMENT)
-        # Through a memoryview, `root` is the base of every view of it. So it dies only after the last of them, and
-        # after any JAX array or tensor that aliases one.
+        # Because `root` is made from a memoryview, NumPy makes it the base of all its views. The finalizer therefore
+        # runs only after the last view has gone, along with any JAX array or tensor that shares its memory.
         root = np.frombuffer(block.data, np.uint8, size, -block.ctypes.data % _ALIGNMENT)
         weakref.finalize(root, _give_back, weakref.ref(self), block)
         return root.view(dtype).reshape(shape)

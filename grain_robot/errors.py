@@ -9,18 +9,43 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# What picking apart a malformed document or record raises.
+# The exceptions that parsing a malformed document or record can raise.
 MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError, RecursionError)
 
 
 class Error(Exception):
-    """Base of every error that grain_robot raises about its input."""
+    """The base class of every error that grain_robot raises about its input.
+
+    Its message gives the cause and, where there is one, the remedy.
+
+    Example:
+        ```python
+        try:
+            gr.open_source("data/droid", split="test")
+        except gr.Error as error:
+            print(error)
+        ```
+    """
 
 
 class DatasetError(Error):
-    """Stored data is missing, damaged or not understood.
+    """Raised when stored data is missing, damaged or not understood.
 
-    Its attributes `file`, `episode` and `step` say where. Each is None if it is not known, or does not apply.
+    The keyword arguments become attributes. Each is None if it is not known, or does not apply.
+
+    Args:
+        *args: The message, as for any exception.
+        file: The path or URL of the file at fault.
+        episode: The number of the episode at fault.
+        step: The step at fault, counted from the start of its episode.
+
+    Example:
+        ```python
+        try:
+            gr.open_source("data")  # This folder holds several datasets, and is not one itself.
+        except gr.DatasetError as error:
+            print(error)
+        ```
     """
 
     def __init__(
@@ -31,18 +56,57 @@ class DatasetError(Error):
 
 
 class ConfigError(Error):
-    """A setting or argument cannot be used."""
+    """Raised when a setting or an argument cannot be used.
+
+    Example:
+        ```python
+        try:
+            gr.open_source("data/lerobot").episode(0, ["actoin"])
+        except gr.ConfigError as error:
+            print(error)  # ... Did you mean 'action'? ...
+        ```
+    """
 
 
 class StateError(Error):
-    """A saved state does not belong to this stream."""
+    """Raised when a saved state does not belong to the stream that it is loaded into. The message says what differs.
+
+    Example:
+        ```python
+        config = gr.configs.chunks("data/pusht.zarr", {"action": 0})
+        state = iter(gr.make_loader(config)).get_state()
+        config.seed += 1
+        try:
+            iter(gr.make_loader(config)).set_state(state)
+        except gr.StateError as error:
+            print(error)
+        ```
+    """
 
 
 class DamagedRowError(DatasetError):
-    """One step of one field cannot be read.
+    """Raised when one step of one field cannot be read.
 
-    It has the attributes `file`, `reason`, `field`, `row`, `episode` and `step`. `permanent` is True if the stored
-    bytes are wrong, and False if the disk or the network failed, so that the same read may succeed later.
+    A source of your own can raise it too, so that `on_damage` can go on past the step. Each argument becomes an
+    attribute.
+
+    Args:
+        file: The path or URL of the file that holds the step.
+        reason: What is wrong, worded as the end of a sentence.
+        field: The name of the field.
+        row: The step's number among all steps of the source.
+        episode: The number of the step's episode.
+        step: The step's number within its episode.
+        permanent: True if the stored bytes are wrong. False if the disk or the network failed, so that the same read
+            may succeed later.
+
+    Example:
+        ```python
+        try:
+            raise gr.DamagedRowError("day1.bin", "checksum mismatch", "image", row=12, episode=1, step=2)
+        except gr.DamagedRowError as error:
+            print(error.episode, error.step, error.permanent)
+        ```
     """
 
     file: str
@@ -63,7 +127,7 @@ class DamagedRowError(DatasetError):
 
 
 def with_advice(error: DatasetError, advice: str) -> DatasetError:
-    """A damaged row's error keeps its class and attributes."""
+    """Returns a copy of the error with advice after its message. A DamagedRowError keeps its class."""
     if not isinstance(error, DamagedRowError):
         return DatasetError(f"{error} {advice}", file=error.file, episode=error.episode, step=error.step)
     advised = DamagedRowError(
@@ -74,15 +138,16 @@ def with_advice(error: DatasetError, advice: str) -> DatasetError:
 
 
 def may_pass(error: BaseException) -> bool:
+    """Whether a read failed because of the disk or the network, so that it may succeed if it is tried again."""
     return isinstance(error, DamagedRowError) and not error.permanent
 
 
 class _StoppedError(ConfigError, RuntimeError):
-    """Python turns a stray StopIteration in a generator into a RuntimeError too."""
+    """It is also a RuntimeError, because that is what Python makes of a stray StopIteration in a generator."""
 
 
 def without_stopping(function: Callable[..., T], *given: Any) -> T:
-    """Calls a function. A StopIteration from a user's code would look like the end of the data to whoever iterates."""
+    """Calls a function and turns its StopIteration into an error, which would otherwise look like the data's end."""
     try:
         return function(*given)
     except StopIteration as error:

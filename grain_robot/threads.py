@@ -8,7 +8,7 @@ import math
 import os
 import pathlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from grain_robot.buffers import Buffers
 
 T = TypeVar("T")
+R = TypeVar("R")
 _current = threading.local()
 _MOST_WAITING = 64
 
@@ -64,6 +65,7 @@ def raise_if_closed() -> None:
 
 @functools.cache
 def _waiting_threads(process: int) -> futures.ThreadPoolExecutor:
+    """The threads for tasks that wait on a network. Threads do not survive a fork, so each process has its own."""
     return futures.ThreadPoolExecutor(_MOST_WAITING, "grain_robot-waiting")
 
 
@@ -111,8 +113,15 @@ def for_each(work: Callable[[T], object], tasks: Iterable[T], waits: bool = Fals
         raise errors[min(errors)]
 
 
+def results_of(work: Callable[[T], R], tasks: Sequence[T], waits: bool = False) -> list[R]:
+    """Runs `work` as `for_each` does, and returns its results in the order of the tasks."""
+    results: dict[int, R] = {}
+    for_each(lambda number: results.__setitem__(number, work(tasks[number])), range(len(tasks)), waits)
+    return [results[number] for number in range(len(tasks))]
+
+
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A new array. On a pool's thread, it may take the memory of a batch that is gone."""
+    """A new array. On a pool's thread, it may reuse the memory of a batch that is no longer referred to."""
     pool: Pool | None = getattr(_current, "pool", None)
     return np.empty(shape, dtype) if pool is None else pool.buffers.empty(shape, dtype)
 

@@ -90,7 +90,7 @@ class Container:
             )
 
     def pixel_format(self) -> str:
-        """That of the first frame, as the header need not say."""
+        """The pixel format of the first frame. The header does not always give it."""
         with as_value_errors():
             frame = next(self._decode_from(self._stream.start_time or 0), None)
         if frame is None:

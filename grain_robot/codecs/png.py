@@ -21,7 +21,7 @@ _NEXT_CHUNK = (int.from_bytes(b"IDAT", "little") ^ _RESIDUE).to_bytes(4, "little
 
 
 def decode_plain(data: bytes, out: np.ndarray) -> bool:
-    """Fills `out` from a sound file of bytes that holds just its pixels. Any other is left for libpng to judge."""
+    """Fills `out` from an intact 8-bit PNG that has no extra chunks. For any other file, it returns False."""
     height, width, channels = out.shape
     if out.dtype != np.uint8 or channels not in _COLOUR_TYPES or len(data) * _MOST_COMPRESSION < out.nbytes:
         return False

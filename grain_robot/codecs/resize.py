@@ -18,14 +18,16 @@ cv2.setNumThreads(0)  # We run one image on each core; a pool underneath would o
 
 
 def fitted_size(size: tuple[int, ...], target: tuple[int, int]) -> tuple[int, int]:
-    """The size of an image fitted into `target`. openpi's order of operations, which can leave a side one short."""
+    """The size of an image fitted into `target`. It is computed as in openpi, which can leave a side one short."""
     ratio = max(size[1] / target[1], size[0] / target[0])
     return max(int(size[0] / ratio), 1), max(int(size[1] / ratio), 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Resize:
-    """`pad` keeps the aspect and centres the picture on black; `fit` leaves the black out. Both antialias.
+    """A target size, and the way in which images are brought to it.
+
+    `pad` keeps the aspect and centres the picture on black; `fit` leaves the black out. Both antialias.
 
     `stretch` is plain bilinear sampling to the full size, as MineStudio does it. `lanczos` stretches as Octo does:
     with antialiased Lanczos-3, or for one channel of floats with an antialiased bilinear filter.

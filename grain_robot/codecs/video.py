@@ -11,7 +11,7 @@ import numpy as np
 from grain_robot.codecs import decoders, mp4
 from grain_robot.codecs.container import Container, as_value_errors
 
-# Is told a frame's time, and gets a function that gives its pixels, or None if they cannot be had.
+# A callback. It gets a frame's time, and a function that returns its pixels, or None on damage.
 Offer: TypeAlias = Callable[[int, Callable[[], np.ndarray | None]], None]
 
 
@@ -42,7 +42,7 @@ class Video:
             self._container.close()
 
     def describe(self) -> tuple[tuple[int, int], str]:
-        """The height and width, and the codec's name. FFmpeg is asked unless it would read a stream's index again."""
+        """The size and the codec's name. For a stream they come from our index, which FFmpeg would fetch again."""
         if self._index is None or isinstance(self._file, str | bytes):
             return self.container().size, self.container().codec
         return self._index.format.size, av.Codec(self._index.format.decoder, "r").canonical_name
@@ -73,7 +73,7 @@ class Video:
                 return
 
     def _from_packets(self, times: Sequence[int]) -> Iterator[tuple[Any, tuple[int, int], Any]]:
-        """Ends early if anything is amiss."""
+        """Decodes through our own index. On any fault it stops early, and the caller goes on with FFmpeg."""
         if self._index is not None:
             with contextlib.suppress(ValueError, av.FFmpegError):
                 decoder = decoders.take(self._index.format)

@@ -42,22 +42,29 @@ def convert(
     beam_options: Sequence[str] = (),
     append: bool = False,
 ) -> None:
-    """Converts all splits of a dataset to an ArrayRecord store. Run again after a crash, it keeps the finished shards.
+    """Converts all splits of a dataset to an ArrayRecord store, which `gr.open_source` and every preset can read.
+
+    The store gives the same stream as the original. If the same call is made again after a crash, it keeps the shards
+    that were finished.
 
     Args:
         src: A dataset's path or URL, or a source. A list of those is merged into one store.
         dst: A new or empty folder, or a URL. Other data is never overwritten.
         image_size: Resizes images to fit (height, width), keeping their aspect. The loader adds the padding.
-        num_workers: Processes. None is one for each core.
+        num_workers: The number of processes. None starts one for each core.
         image_format: `jpeg` stores colour images as JPEG, which is lossy and the fastest to read.
-        fields: The fields, or groups such as `observation`, to keep. None is all.
-        runner: `local` or `beam`.
+            None keeps stored image files as they are, unless they are resized.
+        fields: The fields, or groups such as `observation`, to keep. None keeps all.
+        runner: `local` converts in processes on this machine, and `beam` in an Apache Beam pipeline.
         beam_options: Beam's own flags, such as `--runner=DataflowRunner`.
         append: If `dst` was converted from `src` when that had fewer episodes, adds the new ones. Give the same
             options.
 
     Example:
-        gr.convert("~/data/droid/1.0.1", "~/data/droid-224", image_size=(224, 224))
+        ```python
+        gr.convert("data/aloha", "aloha-small", image_size=(16, 24), num_workers=1)
+        print(gr.open_source("aloha-small").fields["observations/images/cam_high"])
+        ```
     """
     workers = threads.usable_cores() if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
     runner = arguments.choice("runner", runner, ("local", "beam"))
@@ -121,7 +128,7 @@ def _claim(job: Job) -> bool:
 
 
 def _claim_to_append(job: Job) -> bool:
-    """False if there is nothing to add. An unfinished append of another day's data is given up."""
+    """Returns False if there is nothing to add. The work of an unfinished append of other data is deleted."""
     if not job.shards:
         _log.warning("%s already holds every episode of %s.", job.destination, job.scan.name)
     elif (mark := f"job-{job.signature}") not in job.work.files():
@@ -138,10 +145,8 @@ def _finished(job: Job) -> dict[int, dict[str, Any]]:
         if summary_name(shard) in work:
             with contextlib.suppress(DatasetError, KeyError):
                 summary = documents.read_json(job.work / summary_name(shard))
-                if (files[job.shard_file(shard)].size, work[part_name(shard)].size) == (
-                    summary["size"],
-                    summary["part_size"],
-                ):
+                sizes = files[job.shard_file(shard)].size, work[part_name(shard)].size
+                if sizes == (summary["size"], summary["part_size"]):
                     summaries[shard] = summary
     return summaries
 

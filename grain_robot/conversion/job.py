@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
+import numpy as np
 
 from grain_robot import arguments
 from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, step_bytes
-from grain_robot.errors import ConfigError, DatasetError, may_pass, unknown
+from grain_robot.errors import ConfigError, DatasetError, describe, may_pass, unknown
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
@@ -34,7 +35,7 @@ class Job:
     columns: dict[str, Column]
     resize: Resize | None
     jpeg: bool
-    signature: str  # The same job, and no other, may keep the shards that a run of it has finished.
+    signature: str  # A digest of the input and options. Finished shards are kept only for a job with the same one.
     # Only when appending: the store's manifest, and how many of each shard's first episodes the store has already.
     base: dict[str, Any] | None = None
     stored: Sequence[int] = ()
@@ -100,14 +101,28 @@ def _column(scan: Scan, name: str, resize: Resize | None) -> Column:
     if field.kind == "image":
         resized = Field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
         encoding = "image" if images.can_encode(field.shape, field.dtype, "png") else "zlib"
-        codec = access.codec_of(scan.source, name) if isinstance(scan, SourceScan) else None
-        return Column(resized, encoding, field.dtype, resized == field and (codec or "").endswith(images.IN_BGR))
+        is_bgr = resized == field and isinstance(scan, SourceScan) and _starts_with_bgr_files(scan.source, name)
+        return Column(resized, encoding, field.dtype, is_bgr)
     if field.kind == "ragged" and scan.holds_image_files(name):
         return Column(field, "image", field.dtype)
     stored = scan.stored_dtype(name) if isinstance(scan, RldsScan) else field.dtype
     if field.kind == "array" and step_bytes(field) >= manifest.RECORD_STEP_BYTES:
         return Column(field, "zlib", stored)
     return manifest.table_column(field, stored)
+
+
+def _starts_with_bgr_files(source: EpisodeSource, name: str) -> bool:
+    """Whether the first episode's image files went through OpenCV. Appending episodes cannot change the answer."""
+    if not len(source):
+        return False
+    length = int(source.episode_lengths[np.flatnonzero(source.episode_lengths)[0]])
+    try:
+        files = access.read_encoded(source, name, evenly_spaced(length, 4))
+    except DatasetError as error:  # The conversion reports damage when it reaches that episode.
+        if may_pass(error):
+            raise
+        return False
+    return files is not None and isinstance(files[0], images.Bgr)
 
 
 def _input_signature(src: DatasetPath, scan: Any) -> Any:
@@ -123,16 +138,19 @@ def _input_signature(src: DatasetPath, scan: Any) -> Any:
             if may_pass(error):  # Without this digest, the same job would later look like another.
                 raise
     content = [google_crc32c.value(source.episode_lengths.tobytes()), digests]
-    if any(
-        isinstance(each, EpisodeSource) for each in listed(src)
-    ):  # It has no files to look at, so a few of its frames are compared too.
+    # A source object has no files to look at, so a few of its frames are compared too.
+    if any(isinstance(each, EpisodeSource) for each in listed(src)):
         cameras = [name for name, field in source.fields.items() if field.kind == "image"]
         return content, [google_crc32c.value(access.read(source, name, rows[::4]).tobytes()) for name in cameras]
     return content, [_stamp(root) for root in locate_all(src)]
 
 
 def _stamp(root: Location) -> Any:
-    if isinstance(root, Local):
-        return root.stamp()
-    assert isinstance(root, Bucket | Hub)
-    return sorted((root.tree() or root.parent.entries([root.name])).items())
+    """A value that changes when any of a dataset's files does. On the Hub, that is the URL with its commit."""
+    try:
+        root = root.pinned() if isinstance(root, Hub) else root
+        if isinstance(root, Bucket):
+            return sorted((root.tree() or root.parent.entries([root.name])).items())
+        return root.stamp() if isinstance(root, Local) else root.path
+    except OSError as error:
+        raise DatasetError(f"Cannot list the files of {root}: {describe(error)}.") from error

@@ -90,15 +90,11 @@ def _images(job: Job, episode: Episode, name: str) -> Iterator[bytes | np.ndarra
     can_jpeg = before.kind == "image" and images.can_encode(before.shape, before.dtype, "jpeg")
     for frame in episode.images(name):
         was_jpeg = isinstance(frame, bytes) and images.codec_of(frame) == "jpeg"
-        # Unasked, JPEG is only for resized pictures that were JPEG or video, and so had lost such detail already.
+        # By default, JPEG is used only for resized pictures that were JPEG or video, and so were lossy already.
         as_jpeg = can_jpeg and (job.jpeg or (resized and (was_jpeg or name in job.scan.videos)))
         if isinstance(frame, bytes):
-            if (
-                not resized
-                and (was_jpeg or not as_jpeg)
-                and column.encoding == "image"
-                and isinstance(frame, images.Bgr) == column.is_bgr
-            ):
+            fits_column = column.encoding == "image" and isinstance(frame, images.Bgr) == column.is_bgr
+            if fits_column and not resized and (was_jpeg or not as_jpeg):
                 yield frame
                 continue
             data, frame = frame, np.empty(before.shape, before.dtype)

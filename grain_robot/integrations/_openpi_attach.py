@@ -36,7 +36,7 @@ def resize_while_decoding(config: ConfigDict, transforms: list[Any]) -> None:
 
 
 def attach(config: ConfigDict, transforms: list[Any], data_config: Any) -> None:
-    """Changes the config in place.
+    """Adds openpi's transforms to the config, in place.
 
     openpi's transforms follow all of the user's. In a mixture that has none of its own they go into each dataset, so
     that the datasets need not agree in image size or in the keys that openpi drops.
@@ -71,7 +71,7 @@ def _datasets(config: ConfigDict) -> list[ConfigDict]:
 
 
 def _adds_readers_or_transforms(recipe: Any) -> bool:
-    """Those may use any key, and nothing shows which. A function that makes a recipe may add them."""
+    """Whether a recipe may add stages that use keys which we cannot see. A function that makes one always may."""
     return bool(recipe.readers or recipe.transforms) if isinstance(recipe, Recipe) else recipe is not None
 
 

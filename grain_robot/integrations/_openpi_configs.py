@@ -34,7 +34,7 @@ def openpi_module(name: str) -> Any:
 def chosen_config(
     config: Any, data_config: Any, data: ConfigDict | None, edit: Edit | None, settings: Mapping[str, Any]
 ) -> ConfigDict:
-    """What is read, without openpi's transforms. The result shares no config with the user's code."""
+    """Returns the config to read, without openpi's transforms. It is a copy, so the user's own is never changed."""
     if edit is not None:
         arguments.function("edit", edit)
     ours = _from_data_config(config, data_config) if data is None else copied(_checked(data, "data must be"))

@@ -10,13 +10,14 @@ from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.opening import open_whole
 from grain_robot.storage.hub import client, copies
 from grain_robot.storage.hub.repository import repository
+from grain_robot.storage.local import Local
 
 _log = logging.getLogger("grain_robot")
 _REVISIONS = ("v2.1", "v2.0", "v3.0", "main")  # openpi's own lerobot reads only the first two.
 
 
 def open_repo_id(repo_id: str) -> EpisodeSource:
-    """The Hub is asked only if a file is missing."""
+    """Opens the dataset in lerobot's home folder. The Hub is asked only if a file is missing there."""
     root = copies.lerobot_home() / os.path.expanduser(repo_id)
     if not copies.REPO_ID.fullmatch(repo_id):
         return open_whole(root, allow_lost=True)
@@ -45,10 +46,14 @@ def open_repo_id(repo_id: str) -> EpisodeSource:
 
 
 def _complete(repo_id: str, root: pathlib.Path) -> None:
-    """Adds files, and never replaces one."""
+    """Downloads the files that the folder lacks. It never replaces one that is there."""
     found = repository(repo_id, client.resolve(repo_id, _REVISIONS)[1])
+    found.forget_uncertain_listing()
     for file in root.glob("meta/**/*.*"):
         entry = found.files.get(file.relative_to(root).as_posix())
         if entry and entry.size != file.stat().st_size:
             raise OSError(f"{file} differs from the Hub's, so the two are not the same dataset")
-    found.gather([name for name in found.files if not name.startswith("scores/")], root)
+    # All ranks of a run get here at once. huggingface_hub 0.32, which openpi pins, deletes a file that another process
+    # has just finished, and fetches it again, even if that process has opened the dataset by then.
+    with Local(str(root.parent)).locked():
+        found.gather([name for name in found.files if not name.startswith("scores/")], root)

@@ -41,7 +41,9 @@ def resume_point(config: Any, framework: str) -> tuple[int, Any]:
 
 
 class DataLoader:
-    """openpi's `DataLoader` protocol. Each `iter()` starts again at the first step.
+    """The loader that `create_data_loader` returns. It follows openpi's `DataLoader` protocol.
+
+    Iterating over it gives `(Observation, actions)` for each step. Each `iter()` starts again at the first step.
 
     Attributes:
         iterator: The iterator that the latest `iter()` reads or, before that, the one that the first will read.
@@ -64,6 +66,16 @@ class DataLoader:
         self._batches, self._is_started = self._batches_of(self.iterator), False
 
     def data_config(self) -> Any:
+        """Returns the data config, from which openpi saves the statistics with each checkpoint.
+
+        Returns:
+            The `DataConfig` that openpi made from `config.data`.
+
+        Example:
+            ```python
+            norm_stats = loader.data_config().norm_stats
+            ```
+        """
         return self._data_config
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
@@ -80,13 +92,21 @@ class DataLoader:
     def write_state(self, checkpoint: str | os.PathLike[str], next_step: int) -> None:
         """Writes, into a checkpoint's folder, the state from which a resumed run gets the batch of `next_step`.
 
+        A trainer that does not use `save_state`, such as openpi's for PyTorch, calls this.
+
+        Args:
+            checkpoint: The checkpoint's folder. The state is written to a file in its `assets` folder.
+            next_step: The training step at which a resumed run will start. The loop may have fetched batches beyond it.
+
         Example:
+            ```python
             loader.write_state(tmp_ckpt_dir, global_step)
+            ```
         """
         self._state_writer(next_step)(pathlib.Path(checkpoint) / "assets")
 
     def _state_writer(self, next_step: int) -> Callable[[Any], None]:
-        """A function of an `assets` folder. It holds the state, so it may run later and on any thread."""
+        """Returns a function that writes the state into an `assets` folder. It may run later, and on any thread."""
         count, ends = self._batches.count, self._batches.ends
         later = count - (arguments.integer("The step", next_step) - self._start)  # The batches fetched ahead.
         if not 0 <= later < len(ends):
@@ -125,7 +145,7 @@ def _go_to_start(iterator: LoaderIterator, step: int, checkpoint: Any) -> None:
 
 
 class _Batches:
-    """`(Observation, actions)` for each batch. Unlike a generator, it can go on after a failed read.
+    """Gives `(Observation, actions)` for each batch. Unlike a generator, it can go on after a failed read.
 
     Attributes:
         count: The batches given so far.

@@ -47,7 +47,7 @@ class Pipeline:
 def without_needless_work(
     pipeline: Pipeline, samples: Sequence[dict[str, Any]], may_leave_out: bool = True
 ) -> Pipeline:
-    """Finds, by trying them on pictures of noise, the cameras that the transforms ignore and whether bytes will do."""
+    """Runs the transforms on noise, to find the cameras that they ignore and whether uint8 images give the same."""
     rng, sample = np.random.default_rng(0), samples[0]
     noise = {key: rng.integers(256, size=sample[key].shape, dtype=np.uint8) for key in pipeline.cameras}
 

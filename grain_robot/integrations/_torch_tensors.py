@@ -23,7 +23,7 @@ class TensorPlacement(HostPlacement):
         }
 
     def _tensor(self, key: str, array: np.ndarray) -> Any:
-        if not array.flags.writeable or any(stride < 0 for stride in array.strides):  # A tensor can be neither.
+        if not array.flags.writeable or any(stride < 0 for stride in array.strides):  # A tensor allows neither.
             array = array.copy()
         try:
             if array.dtype.name == "bfloat16":  # NumPy and PyTorch each have their own.

@@ -39,29 +39,42 @@ def create_data_loader(
     data: ConfigDict | None = None,
     edit: Edit | None = None,
 ) -> Any:
-    """openpi's data loader for a `TrainConfig`, on any number of processes, resuming exactly.
+    """Takes the place of openpi's `create_data_loader`. It runs on any number of processes, and resumes exactly.
 
-    The first six arguments are openpi's own. The result also has `iterator`, for `metrics()` and the like, and
-    `write_state(checkpoint, next_step)`, for a trainer that does not use `save_state`.
+    The first six arguments are openpi's own. If the files of a LeRobot `repo_id` are not in lerobot's home folder, they
+    are fetched from the Hugging Face Hub.
 
     Args:
+        config: openpi's `TrainConfig`.
+        sharding: The JAX sharding of a batch. None splits each batch over all devices. PyTorch does not use it.
+        shuffle: Whether to shuffle the samples.
+        num_batches: The number of batches after which a loop ends. None sets no limit.
+        skip_norm_stats: Whether to leave the data unnormalised, so that no statistics are needed.
+        framework: `jax` gives global JAX arrays. `pytorch` gives tensors, with this rank's share of each batch.
         start_step: The training step whose batch comes first, unchecked. None is 0, or with `config.resume`, where the
             latest checkpoint in `config.checkpoint_dir` left off. If that has a loader state, it is checked and used.
         fast_resize: Resizes while decoding, before any transform. Pixels then differ slightly from Pillow's.
-        num_workers: Processes for the transforms, where threads are not enough.
+        num_workers: The number of processes for the transforms, where threads are not enough.
         frame_cache: A folder in which decoded frames are kept for later epochs and runs. It changes no batch. With
             `fast_resize`, they are kept resized, and so take much less room.
-        frame_cache_gb: The cap on that folder. None is half of the free disk.
+        frame_cache_gb: The most gigabytes that the frame cache may take. None allows half of the free disk.
         data: Any config from `gr.configs`, to read in place of the dataset that `config.data` names. It must give the
             keys that openpi's transforms take. It is copied, and the copy gets the run's batch size, seed and shuffle.
         edit: Gets the config that is about to be read, and changes it or returns another, such as a mixture. openpi's
             transforms are added afterwards, after any that the config has.
 
+    Returns:
+        An iterable of `(Observation, actions)` with openpi's `data_config()`. It also has `iterator`, for `metrics()`
+        and the like, and `write_state(checkpoint, next_step)`, for a trainer that does not use `save_state`.
+
     Example:
+        ```python
         def edit(ours):
             ours.filters = [gr.transforms.Trim(end=10)]
 
-        loader = create_data_loader(train_config, sharding=data_sharding, shuffle=True, edit=edit)
+        loader = gr.integrations.openpi.create_data_loader(train_config, shuffle=True, edit=edit)
+        observation, actions = next(iter(loader))
+        ```
     """
     framework = arguments.choice("framework", framework, ("jax", "pytorch"))
     num_batches = None if num_batches is None else arguments.integer("num_batches", num_batches)
@@ -124,17 +137,25 @@ def _transforms(data_config: Any, skip_norm_stats: bool) -> list[Any]:
 
 
 class _MissingStatsError(ConfigError, ValueError):
-    """openpi's own loader raises ValueError."""
+    """It is also a ValueError, because that is what openpi's own loader raises."""
 
 
 def save_state(checkpoint_manager: Any, state: Any, data_loader: Any, step: int) -> None:
-    """openpi's `checkpoints.save_state`, which also saves where the loader stood after the batch of `step`.
+    """Takes the place of openpi's `checkpoints.save_state`, and also saves where the loader stands.
 
     The loader's state is one more file among the checkpoint's assets, so it is committed with the rest, and openpi
     restores and serves the checkpoint as before. The loop may have fetched batches ahead.
 
+    Args:
+        checkpoint_manager: The Orbax manager from openpi's `initialize_checkpoint_dir`.
+        state: openpi's `TrainState`.
+        data_loader: The loader from `create_data_loader`.
+        step: The training step that has just been taken. A resumed run starts with the batch after this step's.
+
     Example:
-        save_state(checkpoint_manager, train_state, data_loader, step)
+        ```python
+        gr.integrations.openpi.save_state(checkpoint_manager, train_state, data_loader, step)
+        ```
     """
     save = openpi_module("training.checkpoints").save_state
     if not isinstance(data_loader, DataLoader):  # openpi's own, as for its debug configs.
@@ -154,13 +175,21 @@ def save_state(checkpoint_manager: Any, state: Any, data_loader: Any, step: int)
 
 
 def compute_norm_stats(config: Any, *, data: ConfigDict | None = None, edit: Edit | None = None) -> dict[str, Stats]:
-    """The statistics of `state` and `actions` that openpi's script computes, with no image read and exact quantiles.
+    """Computes the statistics that openpi's `compute_norm_stats.py` does, with no image read and exact quantiles.
 
     Args:
-        data, edit: Those that `create_data_loader` will get.
+        config: openpi's `TrainConfig`.
+        data: The same `data` as `create_data_loader` will get.
+        edit: The same `edit` as `create_data_loader` will get.
+
+    Returns:
+        A `gr.Stats` for each of `state` and `actions`, which `gr.save_stats` writes in openpi's format.
 
     Example:
-        gr.save_stats(compute_norm_stats(train_config), train_config.assets_dirs / train_config.data.repo_id)
+        ```python
+        stats = gr.integrations.openpi.compute_norm_stats(train_config)
+        gr.save_stats(stats, train_config.assets_dirs / train_config.data.repo_id)
+        ```
     """
     data_config = config.data.create(config.assets_dirs, config.model)
     transforms = [*data_config.repack_transforms.inputs, *data_config.data_transforms.inputs, _state_and_actions]

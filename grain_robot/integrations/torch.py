@@ -24,19 +24,22 @@ def make_loader(
     """Makes a loader that takes the place of a `torch.utils.data.DataLoader`.
 
     Args:
-        config: From a preset in `gr.configs`. Its `batch_size` is that of all ranks together.
+        config: A config from a preset in `gr.configs`. Its `batch_size` is that of all ranks together.
         pin_memory: Copies each batch into pinned memory in the background, for faster transfers to a GPU. Without it,
             the tensors share the memory that the batch was decoded into.
-        rank: This process's share of each batch. None takes it from `torch.distributed`, or is 0 outside it.
-        world_size: The number of shares. Give it with `rank` if several processes must get the same samples.
+        rank: Which share of each batch this process gets. None takes it from `torch.distributed`, or is 0 outside it.
+        world_size: The number of shares, which must be given together with `rank`. Give both if several processes must
+            get the same samples, as in tensor parallelism.
 
     Returns:
         An iterable of nested dicts of tensors, with lists for text. It has `len`, `state_dict` and `load_state_dict`.
 
     Example:
-        loader = gr.integrations.torch.make_loader(config)
+        ```python
+        loader = gr.integrations.torch.make_loader(gr.configs.lerobot("data/lerobot"))
         for batch in loader:
             loss = model(batch["action"].cuda())
+        ```
     """
     try:
         import torch
@@ -65,7 +68,11 @@ def _place_in_the_group(distributed: Any) -> tuple[int, int]:
 
 
 class TorchLoader:
-    """Each `for` loop starts at the first batch, or at the state that was loaded just before it."""
+    """The loader that `make_loader` returns. Iterating over it gives nested dicts of tensors.
+
+    Each `for` loop starts at the first batch, or at the state that was loaded just before it. A second loop therefore
+    repeats the first one's order. To train for several epochs, set the config's `num_epochs` and loop once.
+    """
 
     def __init__(self, config: "ConfigDict", rank: int, world_size: int, pinned_for: int | None) -> None:
         from grain_robot.integrations._torch_tensors import TensorPlacement
@@ -81,23 +88,48 @@ class TorchLoader:
         return _Batches(self, self._iterator)
 
     def __len__(self) -> int:
-        """The batches in a finite run, which are the same for every rank."""
+        """The number of batches in a finite run, which is the same for every rank."""
         return len(self._loader)
 
     def __bool__(self) -> bool:
         return True  # Or Python would ask an endless loader for its length.
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, equal on all ranks, from which the first batch not yet delivered comes next."""
+        """Returns the state from which a run continues with the first batch that has not been delivered.
+
+        Returns:
+            A small dict of plain JSON values, which is equal on all ranks.
+
+        Example:
+            ```python
+            torch.save({"model": model.state_dict(), "data": loader.state_dict()}, "checkpoint.pt")
+            ```
+        """
         return self._iterator.get_state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues from a state, with any batch size or number of ranks. A state from `gr.make_loader` will do too."""
+        """Makes the next loop continue from a state, with any batch size or number of ranks.
+
+        Args:
+            state_dict: A state from `state_dict`, or from an iterator of `gr.make_loader`. The state of another stream
+                raises `gr.StateError`.
+
+        Example:
+            ```python
+            loader.load_state_dict(torch.load("checkpoint.pt")["data"])
+            ```
+        """
         self._iterator.set_state(state_dict)
         self._start = self._iterator.get_state()["position"]
 
     def close(self) -> None:
-        """Ends its threads and workers. The state can still be read."""
+        """Ends the loader's threads and worker processes. Its state can still be read afterwards.
+
+        Example:
+            ```python
+            loader.close()
+            ```
+        """
         self._iterator.close()
 
     def __repr__(self) -> str:
@@ -105,7 +137,7 @@ class TorchLoader:
 
 
 class _Batches:
-    """Unlike a generator, it can go on after a read has failed."""
+    """The iterator of one loop. Unlike a generator, it can go on after a read has failed."""
 
     def __init__(self, loader: TorchLoader, iterator: "LoaderIterator") -> None:
         self._loader, self._iterator = loader, iterator
@@ -114,5 +146,6 @@ class _Batches:
         return self
 
     def __next__(self) -> dict[str, Any]:
-        self._loader._start = 0  # Only now, because frameworks may call iter() more than once before they take a batch.
+        # A loaded state is used up here and not in `__iter__`, which frameworks may call twice before the first batch.
+        self._loader._start = 0
         return next(self._iterator)

@@ -1,4 +1,4 @@
-"""Storage to fields. Knows nothing of training."""
+"""Reads datasets of any format as episodes of named fields. Nothing here depends on how they are trained on."""
 
 from grain_robot.core.field import Field
 from grain_robot.errors import DamagedRowError

@@ -1,7 +1,8 @@
 """How the rest of the package reads any source, with its answers checked.
 
-A user's source may be older than `source_info`, `episode_starts`, `metadata_column`, `read_frames` and `read_encoded`,
-and use one of those names for something else. So the package reaches them only through these functions.
+A user's source may have been written before `EpisodeSource` had `source_info`, `episode_starts`, `metadata_column`,
+`read_frames` and `read_encoded`, and may use one of those names for something else. So the package reaches them only
+through these functions.
 """
 
 import functools
@@ -14,6 +15,7 @@ import numpy as np
 
 from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, describe, unknown
+from grain_robot.sources import own_files
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.info import SourceInfo
 from grain_robot.sources.rows import block_of
@@ -66,7 +68,7 @@ def _side_field(source: "EpisodeSource", name: str) -> SideField | None:
 
 
 def read_unchecked(source: "EpisodeSource", name: str, rows: np.ndarray) -> np.ndarray:
-    """`source.read`, which is never asked for a side field."""
+    """Reads a field with `source.read`. A side field has its own reader, as a user's `read` would not know it."""
     side = None if name in source._fields else _side_field(source, name)
     return source.read(name, rows) if side is None else side.read(rows)
 
@@ -80,7 +82,7 @@ def readable_field(source: "EpisodeSource", name: str) -> Field:
 
 
 def read(source: "EpisodeSource", name: str, rows: np.ndarray) -> np.ndarray:
-    """`source.read`, checked against what the field declares."""
+    """Reads a field, and checks the result against the shape and type that the field declares."""
     field = readable_field(source, name)
     if not len(rows):
         return empty_rows(field, 0)
@@ -104,11 +106,19 @@ def read_frames(source: "EpisodeSource", name: str, rows: np.ndarray, sink: Fram
 
 
 def read_encoded(source: "EpisodeSource", name: str, rows: np.ndarray) -> list[bytes] | None:
-    """A source may give each file in any buffer, such as the array that OpenCV encodes to."""
-    files = _method(type(source), "read_encoded")(source, name, rows)
-    if files is not None and len(files) != len(rows):
+    """Reads image files as bytes, or returns None. A source may give any buffer, such as an array from OpenCV."""
+    method = _method(type(source), "read_encoded")
+    files = method(source, name, rows)
+    if files is None:
+        return None
+    if len(files) != len(rows):
         raise DatasetError(f"{name_of(source)}: read_encoded gave {len(files)} files for {len(rows)} rows of {name!r}.")
-    return None if files is None else [each if isinstance(each, bytes) else bytes(memoryview(each)) for each in files]
+    files = [each if isinstance(each, bytes) else bytes(memoryview(each)) for each in files]
+    field, is_built_in = declared_field(source, name), method.__module__.startswith("grain_robot.")
+    if is_built_in or not files or field.kind != "image" or field.dtype != np.uint8:
+        return files
+    frames = read(source, name, rows[own_files.places_to_compare(len(rows))])
+    return own_files.matched(files, frames, f"{name!r} of {name_of(source)}")
 
 
 def metadata_column(source: "EpisodeSource", name: str) -> list[Any]:
@@ -131,7 +141,7 @@ def file_of(source: "EpisodeSource", name: str, row: int) -> str:
 
 @functools.cache
 def _method(kind: type, name: str) -> Callable[..., Any]:
-    """The nearest method of this name that takes as many arguments as `EpisodeSource`'s, and names the last alike."""
+    """Finds the override of an `EpisodeSource` method, skipping those whose arguments show another purpose."""
     methods = [vars(each)[name] for each in kind.__mro__ if inspect.isfunction(vars(each).get(name))]
     ours = next(each for each in methods if each.__qualname__ == f"EpisodeSource.{name}")
 

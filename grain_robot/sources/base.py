@@ -21,17 +21,30 @@ from grain_robot.storage.location import Location
 
 
 class EpisodeSource(abc.ABC):
-    """Episodes of steps, and a Grain `RandomAccessDataSource` of those steps in storage order.
+    """A dataset as episodes of steps. `gr.open_source` returns one, and a format of your own subclasses it.
 
-    A format supplies its fields, its episode lengths and `read`. A *row* is a step's number among all steps.
+    It is also a Grain `RandomAccessDataSource`: `len(source)` counts the steps of all episodes, and `source[row]` is
+    one step as a flat dict. A *row* is a step's number among all steps, in storage order.
+
+    A subclass passes its fields and episode lengths to this constructor, and implements `read`.
+
+    Args:
+        fields: The shape, type and kind of one step's value, for each field by name.
+        episode_lengths: The number of steps in each episode.
+        fps: The steps in a second, or None if that is not known. It becomes the attribute `fps`.
+        name: The dataset's name in messages. None uses the name of the class.
 
     Example:
-        class Counting(EpisodeSource):
+        ```python
+        class Counting(gr.sources.EpisodeSource):
             def __init__(self):
-                super().__init__({"row": Field((), np.int64)}, episode_lengths=[3, 5])
+                super().__init__({"row": gr.sources.Field((), np.int64)}, episode_lengths=[3, 5])
 
             def read(self, field, rows):
                 return rows.copy()
+
+        print(Counting().episode(1)["row"])  # [3 4 5 6 7]
+        ```
     """
 
     def __init__(
@@ -66,28 +79,81 @@ class EpisodeSource(abc.ABC):
 
     @property
     def fields(self) -> Mapping[str, Field]:
+        """The shape, type and kind of each field, by name. The mapping is read-only."""
         return types.MappingProxyType(self._fields)
 
     @property
     def episode_lengths(self) -> np.ndarray:
+        """The number of steps in each episode, as a read-only int64 array."""
         return self._lengths
 
     @abc.abstractmethod
     def read(self, field: str, rows: np.ndarray) -> np.ndarray:
-        """Returns a new array `[len(rows), ...]` of one field. Rows may repeat; threads call this at once."""
+        """Reads one field at many rows. Every subclass implements this, and several threads may call it at once.
+
+        Args:
+            field: The name of the field.
+            rows: An integer array of rows. They may repeat, and may come in any order.
+
+        Returns:
+            A new array `[len(rows), ...]`, in which images are decoded.
+
+        Example:
+            ```python
+            actions = gr.open_source("data/lerobot").read("action", np.array([0, 7, 7]))
+            ```
+        """
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:
-        """What is stored once for the episode, as a flat dict."""
+        """Reads the values that are stored once for a whole episode. A subclass that has any overrides this.
+
+        Args:
+            episode: The number of the episode.
+
+        Returns:
+            A flat dict, which is empty if the format stores no metadata.
+
+        Example:
+            ```python
+            print(gr.open_source("data/aloha").episode_metadata(0)["file"])
+            ```
+        """
         self._episode_number(episode)
         return {}
 
     def by_episode(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields `(episode, where, steps)`, such that `rows[where]` are those steps of that episode."""
+        """Groups rows by their episode, for a `read` that opens one file for each episode.
+
+        Args:
+            rows: An integer array of rows.
+
+        Returns:
+            An iterator of `(episode, where, steps)`, in which `rows[where]` are the `steps` of that episode.
+
+        Example:
+            ```python
+            for episode, where, steps in gr.open_source("data/lerobot").by_episode(np.array([14, 2, 13])):
+                print(episode, where, steps)
+            ```
+        """
         for episode, where in groups(block_of(self._starts, rows)):
             yield episode, where, rows[where] - self._starts[episode]
 
     def episode(self, episode: int, fields: Iterable[str] | None = None) -> dict[str, np.ndarray]:
-        """Whole fields of one episode, each `[T, ...]`."""
+        """Reads all steps of one episode.
+
+        Args:
+            episode: The number of the episode. A negative number counts from the end.
+            fields: The names of the fields to read. None reads all but those in `source_info.named_only`.
+
+        Returns:
+            An array `[steps, ...]` for each field, by name.
+
+        Example:
+            ```python
+            actions = gr.open_source("data/lerobot").episode(0, ["action"])["action"]
+            ```
+        """
         names = access.usual_fields(self) if fields is None else arguments.as_tuple(fields)
         rows = access.episode_rows(self, self._episode_number(episode))
         return {name: access.read(self, name, rows) for name in names}
@@ -105,13 +171,41 @@ class EpisodeSource(abc.ABC):
         return f"<EpisodeSource {access.name_of(self)} ({access.info_of(self).format}): {counts}>"
 
     def metadata_column(self, key: str) -> list[Any]:
-        """One metadata value for each episode, or None for an episode that lacks it."""
+        """Reads one key of every episode's metadata. A subclass may override this with a faster way.
+
+        Args:
+            key: A key of `episode_metadata`.
+
+        Returns:
+            A list with one value for each episode, which is None where the episode lacks the key.
+
+        Example:
+            ```python
+            print(gr.open_source("data/aloha").metadata_column("file"))
+            ```
+        """
         return [self._all_metadata(episode).get(key) for episode in range(len(self._lengths))]
 
     def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
-        """An optional fast path, which hands the images of these rows straight to their places in a batch.
+        """Puts the images of some rows straight into their places in a batch. Loaders call this for image fields.
 
-        For each `i`, call `sink.put(i, pixels)` or `sink.decode(i, image_file_bytes)`, in any order and on any thread.
+        By default it calls `read`. A subclass may override it to save a copy of each image.
+
+        Args:
+            field: The name of an image field.
+            rows: An integer array of rows.
+            sink: Takes the image of `rows[i]` through `sink.put(i, pixels)` or `sink.decode(i, image_file_bytes)`.
+                Call one of them for each `i`, in any order and on any thread.
+
+        Example:
+            ```python
+            class Photos(gr.sources.EpisodeSource):
+                ...
+
+                def read_frames(self, field, rows, sink):
+                    for i, row in enumerate(rows):
+                        sink.decode(i, self.jpegs[row])
+            ```
         """
 
         def work(piece: slice) -> None:
@@ -121,14 +215,31 @@ class EpisodeSource(abc.ABC):
         threads.for_each(work, threads.pieces(len(rows), 32))
 
     def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
-        """An optional fast path: the image files of these rows as they are stored, or None if frames are not files."""
+        """Reads the image files of some rows without decoding them, so that `gr.convert` can store them as they are.
+
+        A subclass may override it. Its files must show what `read` gives, though they may have red and blue exchanged,
+        as OpenCV writes them. Conversion compares a few files of each episode, and stores the frames from `read` if
+        they differ.
+
+        Args:
+            field: The name of an image field.
+            rows: An integer array of rows.
+
+        Returns:
+            The bytes of one file, such as a JPEG or PNG, for each row. None means that the frames are not files.
+
+        Example:
+            ```python
+            (jpeg,) = gr.open_source("data/droid").read_encoded("observation/wrist_image_left", np.array([0]))
+            ```
+        """
         return None
 
     # The rest is for the formats in this folder. Other folders use the functions in `access`.
 
     @functools.cached_property
     def _side_fields(self) -> dict[str, side_fields.SideField]:
-        """Those that have been asked for."""
+        """The side fields that have been asked for so far, by name."""
         return {}
 
     def _side_field(self, name: str) -> side_fields.SideField | None:
@@ -137,7 +248,7 @@ class EpisodeSource(abc.ABC):
         return side_fields.from_metadata(access.name_of(self), name, access.metadata_column(self, name), self._starts)
 
     def _side_names(self) -> list[str]:
-        """For the message about an unknown field."""
+        """The names of the side fields, which the message about an unknown field lists."""
         return list(self.episode_metadata(0)) if len(self._lengths) else []
 
     def _is_derived(self, name: str) -> bool:
@@ -151,7 +262,7 @@ class EpisodeSource(abc.ABC):
         return None
 
     def _all_metadata(self, episode: int) -> dict[str, Any]:
-        """What conversion keeps: the metadata, and keys starting with `_` that only recipes need."""
+        """The metadata that conversion keeps. It includes the keys that start with `_`, which only recipes need."""
         return self.episode_metadata(episode)
 
     def _check(self, episode: int) -> list[str]:
@@ -172,9 +283,9 @@ class EpisodeSource(abc.ABC):
 
 
 class DecodingSource(EpisodeSource):
-    """A built-in format: images go through `read_frames`, all else through `_values`."""
+    """The base of the built-in formats. They read images with `read_frames`, and all other fields with `_values`."""
 
-    _identity: str  # What a copy of this source in another process must find at the same path.
+    _identity: str  # A digest of the files. A copy of this source in another process must find the same one.
     _root: Location
 
     def _locations(self) -> Sequence[Location]:
@@ -189,7 +300,7 @@ class DecodingSource(EpisodeSource):
 
     def _file_of(self, field: str, row: int) -> str:
         """The file that holds one step of a field, or else the dataset's own path."""
-        return str(self._root)
+        return access.name_of(self)
 
     def _set_info(self, **changes: Any) -> None:
         self.source_info = dataclasses.replace(self.source_info, **changes)

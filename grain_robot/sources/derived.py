@@ -10,18 +10,18 @@ from grain_robot.core.field import Field, computed_field
 from grain_robot.errors import ConfigError
 from grain_robot.sources import access
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.cache import BlockColumn
+from grain_robot.sources.blocks import BlockColumn
 from grain_robot.sources.views import SourceView
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """The field `output` is `function(*inputs)` of each episode's arrays, which are the function's own to change."""
+    """Computes the field `output` as `function(*inputs)` for each episode. The function may change its arrays."""
 
     output: str
     inputs: Sequence[str]
     function: Callable[..., np.ndarray]
-    is_image: bool | None = None  # None leaves it to `DerivedSource`.
+    is_image: bool | None = None  # With None, `DerivedSource` decides from the shape and type.
 
 
 class DerivedSource(SourceView):

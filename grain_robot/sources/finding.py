@@ -3,14 +3,16 @@
 import contextlib
 import os
 import pathlib
+from typing import NoReturn
 
 from grain_robot.errors import DatasetError, abridged
 from grain_robot.sources.hdf5 import names as hdf5
 from grain_robot.sources.minestudio.modalities import find_parts
-from grain_robot.sources.store.manifest import MANIFEST, UNFINISHED
+from grain_robot.sources.store.manifest import MANIFEST, UNFINISHED, is_foreign
 from grain_robot.storage.bucket import Bucket
 from grain_robot.storage.hub import copies
 from grain_robot.storage.hub.location import Hub
+from grain_robot.storage.hub.repository import kept_listing
 from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
@@ -20,19 +22,33 @@ _ONLY_LOCAL = {"hdf5": "HDF5", "minestudio": "MineStudio's LMDB"}
 
 
 def locate_dataset(path: PathLike | Location) -> Location:
-    """An `owner/name` that is no folder is looked for among what was fetched from the Hub."""
+    """Locates a dataset. An `owner/name` that is not a folder is looked for among those fetched from the Hub."""
     root = locate(path)
     repo_id = str(path).rstrip("/")
     if not copies.REPO_ID.fullmatch(repo_id) or os.path.lexists(root.path):
         return root
-    commit = copies.cached_commit(repo_id, None)
-    fetched = [each for each in copies.snapshots(repo_id, commit) if each.is_dir()] if commit else []
-    for folder in [copies.lerobot_home() / repo_id, *sorted(fetched, key=_file_count, reverse=True)]:
-        if is_dataset(Local(str(folder))):
-            return Local(str(folder))
+    if is_dataset(recorded := Local(str(copies.lerobot_home() / repo_id))):
+        return recorded
+    if commit := copies.cached_commit(repo_id, None):
+        for folder in sorted(copies.snapshots(repo_id, commit), key=_file_count, reverse=True):
+            if is_dataset(Local(str(folder))):
+                _require_all_hdf5_files(folder, repo_id, commit)
+                return Local(str(folder))
     raise DatasetError(
         f"{root} does not exist. If it is a dataset on the Hub, open hf://datasets/{repo_id}, which fetches it."
     )
+
+
+def _require_all_hdf5_files(folder: pathlib.Path, repo_id: str, commit: str) -> None:
+    """A folder of HDF5 files has no list of its episodes, so an unfinished download would pass for a small dataset."""
+    if _format_of(Local(str(folder))) != "hdf5":
+        return
+    listed = [name for name in kept_listing(repo_id, commit) or () if "/" not in name and hdf5.is_hdf5(name)]
+    if missing := [name for name in listed if not (folder / name).is_file()]:
+        raise DatasetError(
+            f"The copy of {repo_id} in {folder} lacks {abridged(missing)}. Open hf://datasets/{repo_id}, which "
+            "fetches the rest."
+        )
 
 
 def _file_count(folder: pathlib.Path) -> int:
@@ -40,7 +56,11 @@ def _file_count(folder: pathlib.Path) -> int:
 
 
 def readable(root: Location) -> tuple[Location, str]:
-    """The place to open, and its format. From the Hub, that is one commit, or a copy of a format that is read whole."""
+    """Returns the location to open, and its format.
+
+    A dataset on the Hub is pinned to one commit. Unless its format can fetch files as it needs them, it is downloaded
+    here, and the location is that of the copy.
+    """
     root = root.pinned() if isinstance(root, Hub) else root
     format_ = _format_of(root) or _refuse(root)
     if isinstance(root, Bucket) and format_ in _ONLY_LOCAL:
@@ -62,26 +82,26 @@ def _format_of(root: Location) -> str | None:
         return "rlds"
     if ".zgroup" in files or "zarr.json" in files:
         return "zarr" if root.name not in ("data", "meta") or "meta" in root.folders() else None
-    if MANIFEST in files and root.remote:  # Opening it needs no right to list the bucket.
+    if MANIFEST in files and not is_foreign(root):  # This comes first, as a store needs no right to list its bucket.
         return "store"
     folders = root.folders()
     if "meta" in folders and (root / "meta/info.json").size() is not None:
         return "lerobot"
     if "meta" in folders and "episode_ends" in (root / "meta").folders():
         return "zarr"
-    if MANIFEST in files:
-        return "store"
-    if isinstance(root, Local):
-        if find_parts(root):
-            return "minestudio"
-    elif {"image", "video", "action"}.intersection(folders):
+    if not isinstance(root, Bucket) and find_parts(root):
         return "minestudio"
     if root.name.lower().endswith(".zip") and not folders and root.size() is not None:
         return "zarr"
-    return "hdf5" if hdf5.files_in(root) else None
+    if hdf5.files_in(root):
+        return "hdf5"
+    if MANIFEST in files:  # It may be ours and damaged, which opening it will say.
+        return "store"
+    # In a bucket this only chooses a message, which is not worth a request for each part.
+    return "minestudio" if isinstance(root, Bucket) and {"image", "video", "action"}.intersection(folders) else None
 
 
-def _refuse(root: Location) -> str:
+def _refuse(root: Location) -> NoReturn:
     if UNFINISHED in root.folders():
         raise DatasetError(f"{root} is an unfinished conversion. Run the same convert again to finish it.")
     if isinstance(root, Local) and not os.path.exists(root):

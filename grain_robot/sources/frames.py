@@ -12,7 +12,7 @@ from grain_robot.core.field import Field
 
 
 class Keeper(Protocol):
-    """Takes frames that were not asked for, but that a source had to decode on its way. Threads may share it."""
+    """Keeps frames that a source had to decode to reach the ones asked for. Threads may share it."""
 
     def wants(self, row: int) -> bool: ...
 
@@ -20,7 +20,7 @@ class Keeper(Protocol):
 
 
 class FrameSink:
-    """Takes the `i`-th frame asked for to the image `places[i]`, resizing it on the way. Threads may share it."""
+    """Writes the `i`-th frame asked for into the image `places[i]`, resizing it if needed. Threads may share it."""
 
     keeper: Keeper | None = None
 
@@ -41,10 +41,14 @@ class FrameSink:
     def put(self, i: int, frame: np.ndarray) -> None:
         if frame.shape != self._field.shape:
             raise ValueError(f"the frame is {frame.shape}, not the declared {self._field.shape}")
+        self.fill(self.content(i), frame)
+
+    def fill(self, out: np.ndarray, frame: np.ndarray) -> None:
+        """Copies or resizes a frame into an array that has the shape of `content`."""
         if self.resize:
-            self.resize.scale(frame, self.content(i))
+            self.resize.scale(frame, out)
         else:
-            self._places[i][...] = frame
+            out[...] = frame
 
     def put_all(self, values: np.ndarray, rows: np.ndarray) -> None:
         """Puts `values[rows[i]]` as frame `i`, for every frame."""

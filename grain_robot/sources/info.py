@@ -10,12 +10,15 @@ from grain_robot.core.field import Field
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SourceInfo:
-    """Where a source's data is, and what is missing from it.
+    """Describes where a source's data is, how it is split, and what is missing from it.
+
+    Every source has one as its `source_info`. It is frozen, so a source of your own changes it with
+    `dataclasses.replace`.
 
     Attributes:
         name: The dataset's name in messages; for a stored dataset, its path.
         format: The format's name, such as `RLDS`.
-        remote: Reads wait on a network, so a loader keeps more of them in flight.
+        remote: Whether reads wait on a network. If so, a loader keeps more of them in flight.
         splits: For each split, the episodes of each of its shards. If one is called `all` and holds every episode
             in order, the others may overlap.
         videos: The image fields that were recorded as video.
@@ -28,7 +31,10 @@ class SourceInfo:
         dimension_names: For some fields, a name for each dimension of the last axis: `<group>/<name>` in a group.
 
     Example:
-        self.source_info = dataclasses.replace(self.source_info, format="HDF5", remote=True)
+        ```python
+        info = gr.open_source("data/lerobot").source_info
+        print(info.format, list(info.splits), sorted(info.videos))
+        ```
     """
 
     name: str
@@ -43,3 +49,8 @@ class SourceInfo:
     named_only: frozenset[str] = frozenset()
     missing: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)
     dimension_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict, repr=False)
+
+
+def absent_fields(reasons: Mapping[str, str]) -> dict[str, tuple[Field, str]]:
+    """Makes the entries of `SourceInfo.absent` for fields whose shape and type are not known."""
+    return {name: (Field((), np.int64), reason) for name, reason in reasons.items()}

@@ -13,6 +13,7 @@ from grain_robot.sources.many.source import ManySource
 from grain_robot.sources.minestudio import union
 from grain_robot.sources.scan import Scan, SourceScan
 from grain_robot.sources.splits import select_split
+from grain_robot.sources.views import SourceView
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
 
@@ -25,15 +26,25 @@ def open_source(
 ) -> EpisodeSource:
     """Opens an RLDS, LeRobot, Zarr, HDF5, MineStudio or converted dataset in place.
 
+    The format is recognised from the files. The first opening of an RLDS dataset reads all of it, to build an index.
+
     Args:
         path: A folder, a Zarr zip, an HDF5 file, a `gs://`, `s3://` or `hf://datasets/` URL, or a source. A list of
-            those whose fields agree is opened as one dataset.
-        split: A name or a TFDS slice such as `train[:95%]`. None is `train` where there are splits, else everything.
-        modalities: For MineStudio, the modalities to join. None is all that are there.
+            those whose fields agree is opened as one dataset. An `owner/name` that is not a folder is looked for
+            among the datasets that have already been fetched from the Hugging Face Hub.
+        split: The name of a split, or a TFDS slice such as `train[:95%]`. None opens `train` if the dataset has
+            splits, and otherwise everything.
+        modalities: The modalities of a MineStudio dataset to join. None joins all that are there.
+
+    Returns:
+        A `gr.sources.EpisodeSource` of the split's episodes, which are numbered from 0.
 
     Example:
-        source = gr.open_source("~/data/bridge/1.0.0", split="val")
-        actions = source.episode(0, ["action"])["action"]
+        ```python
+        source = gr.open_source("data/droid", split="val")
+        print(source.episode_lengths, list(source.fields))
+        joints = source.episode(0)["observation/joint_position"]
+        ```
     """
     source = open_whole(path, split, modalities)
     if modalities is not None and access.info_of(source).format not in ("MineStudio", "ArrayRecord store"):
@@ -67,7 +78,7 @@ def listed(path: DatasetPath) -> Sequence[PathLike | EpisodeSource]:
 
 
 def locate_all(path: DatasetPath) -> list[Location]:
-    """The places that are given by their paths."""
+    """The locations of the datasets that are given as paths. Those given as sources are left out."""
     return [locate_dataset(each) for each in listed(path) if not isinstance(each, EpisodeSource)]
 
 
@@ -75,6 +86,8 @@ def roots_of(path: DatasetPath) -> list[Location]:
     """The places that hold a dataset's files, into which nothing may be written."""
     roots = locate_all(path)
     for each in listed(path):
+        while isinstance(each, SourceView):
+            each = each._inner
         if isinstance(each, EpisodeSource):
             roots += each._locations() if isinstance(each, DecodingSource) else [locate(access.name_of(each))]
     return roots
@@ -82,17 +95,14 @@ def roots_of(path: DatasetPath) -> list[Location]:
 
 def _find(path: DatasetPath) -> list[_Found]:
     given = [each if isinstance(each, EpisodeSource) else locate_dataset(each) for each in listed(path)]
-    found: dict[int, _Found] = {}
 
-    def find(number: int) -> None:
-        if isinstance(each := given[number], EpisodeSource):
-            found[number] = each
-        else:
-            with _naming(each):
-                found[number] = readable(each)
+    def find(each: EpisodeSource | Location) -> _Found:
+        if isinstance(each, EpisodeSource):
+            return each
+        with _naming(each):
+            return readable(each)
 
-    threads.for_each(find, range(len(given)), waits=any(isinstance(each, Location) and each.remote for each in given))
-    return [found[number] for number in range(len(given))]
+    return threads.results_of(find, given, waits=any(isinstance(each, Location) and each.remote for each in given))
 
 
 def _minestudio_roots(found: list[_Found]) -> list[Location]:
@@ -110,17 +120,15 @@ def _open(
     share: float = 1,
 ) -> EpisodeSource:
     if len(found) > 1 and not _minestudio_roots(found):
-        members: dict[int, EpisodeSource] = {}
 
-        def open_member(number: int) -> None:
+        def open_member(member: _Found) -> EpisodeSource:
             try:
-                members[number] = _open([found[number]], split, modalities, allow_lost, share=1 / len(found))
-            except ConfigError:  # Only some of the datasets may have this split.
-                members[number] = _open([found[number]], "all", modalities, allow_lost, share=1 / len(found))
+                return _open([member], split, modalities, allow_lost, share=1 / len(found))
+            except ConfigError:  # This dataset may lack a split that others have.
+                return _open([member], "all", modalities, allow_lost, share=1 / len(found))
 
         waits = any(isinstance(each, tuple) and each[0].remote for each in found)
-        threads.for_each(open_member, range(len(found)), waits)
-        return ManySource([members[number] for number in range(len(found))], waits)
+        return ManySource(threads.results_of(open_member, found, waits), waits)
     if isinstance(found[0], EpisodeSource):
         return found[0]
     root, format_ = found[0]
@@ -179,19 +187,19 @@ def open_scan(path: DatasetPath, fields: Sequence[str] | None = None, keep_all: 
 
 
 def is_damage(reason: str) -> bool:
-    """Whether an episode was lost to wrong bytes. Indexes store only the reason's text."""
+    """Whether an episode was lost because its bytes are wrong, and not because its file is missing or was replaced.
+
+    This has to go by the wording, because stored RLDS indexes and `SourceInfo.lost` hold only the text of a reason.
+    """
     return " is missing" not in reason and " was replaced" not in reason
 
 
 def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
-    lost = (
-        [episode for episode in episodes if episode in access.info_of(source).lost]
-        if access.info_of(source).lost
-        else []
-    )
-    if lost:
+    """Raises a DatasetError if any of these episodes was found to be unreadable at opening."""
+    reasons = access.info_of(source).lost
+    if reasons and (lost := [episode for episode in episodes if episode in reasons]):
         raise DatasetError(
-            f"{access.info_of(source).lost[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or "
+            f"{reasons[lost[0]]} Unreadable episodes: {abridged(lost)}. Fetch the file again, or "
             "train without them: `grain-robot validate PATH --good-episodes good.json` writes the list for "
             "`config.episodes`. A run that has begun takes R.Exclude in `config.edits` instead, or on_damage if the "
             "file is damaged.",
@@ -202,6 +210,7 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
 
 @contextlib.contextmanager
 def _naming(root: Location) -> Iterator[None]:
+    """Turns an OSError into a DatasetError that names the dataset."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""How a source travels to another process: as what opens it again, and as what must be found there."""
+"""Unpickles a source by opening its files again, and checks that they are still the same files."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from grain_robot.storage.snapshot import CHANGED
 
 
 def reopen(name: str, identity: str, open_source: Callable[..., Any], *given: Any) -> Any:
-    """What a source unpickles with. The source that is opened must have this `_identity`."""
+    """Returns `open_source(*given)`, which must have this `_identity`. Pickles name this function."""
     try:
         source = open_source(*given)
     except (DatasetError, OSError) as error:

@@ -26,7 +26,7 @@ class Shard:
 
 
 class Episode(Protocol):
-    """Its methods raise DatasetError on damage."""
+    """One episode of a scan. Its methods raise DatasetError on damage."""
 
     length: int
 
@@ -57,29 +57,24 @@ class Scan(Protocol):
         """Whether each step of a field is one image file, which `Episode.images` gives even if its size varies."""
 
     def episodes(self, shard: int, numbers: Sequence[int] | None = None) -> Iterator[Episode | DatasetError]:
-        """The shard's episodes, or those with these ascending numbers in it. An error stands for one that is lost."""
+        """The shard's episodes, or those with these ascending numbers in it. A lost episode comes as an error."""
 
 
 class SourceScan:
     """A scan of any source."""
 
     def __init__(self, source: EpisodeSource) -> None:
-        self.source, self.name, self.fps, self.videos = (
-            source,
-            access.name_of(source),
-            source.fps,
-            set(access.info_of(source).videos),
-        )
-        self.named_only = access.info_of(source).named_only
-        self.dimension_names = access.info_of(source).dimension_names
+        info = access.info_of(source)
+        self.source, self.name, self.fps, self.videos = source, info.name, source.fps, set(info.videos)
+        self.named_only, self.dimension_names = info.named_only, info.dimension_names
         self.shards: list[Shard] = []
         self._members: list[np.ndarray] = []
         row_bytes = max(1, sum(map(step_bytes, source.fields.values())))
         # Small datasets are cut finer, so that several workers have something to do.
         rows = max(1, min(_SHARD_BYTES // row_bytes, max(len(source) // 16, (8 << 20) // row_bytes)))
-        splits, every = stored_splits(source), access.info_of(source).splits
+        splits = stored_splits(source)
         self.subsets: Mapping[str, np.ndarray] = {
-            name: np.concatenate(shards) for name, shards in every.items() if name not in splits
+            name: np.concatenate(shards) for name, shards in info.splits.items() if name not in splits
         }
         for split, stored in splits.items():
             parts = stored
@@ -118,9 +113,8 @@ class _SourceEpisode:
     def images(self, name: str) -> Iterator[bytes | np.ndarray]:
         size = max(1, _PIECE_BYTES // step_bytes(self._source.fields[name]))
         for piece in threads.pieces(self.length, size):
-            yield from access.read_encoded(self._source, name, self._rows[piece]) or access.read(
-                self._source, name, self._rows[piece]
-            )
+            rows = self._rows[piece]
+            yield from access.read_encoded(self._source, name, rows) or access.read(self._source, name, rows)
 
     def warnings(self) -> list[str]:
         return self._source._check(self._episode)

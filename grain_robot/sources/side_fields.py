@@ -17,7 +17,7 @@ class SideField(NamedTuple):
 
 
 def from_metadata(dataset: str, key: str, values: list[Any], starts: np.ndarray) -> SideField | None:
-    """Each step has its episode's value. None if no episode has one."""
+    """Makes a field that gives each step its episode's value. Returns None if no episode has a value."""
     is_known = np.array([value is not None for value in values], bool)
     if not is_known.any():
         return None

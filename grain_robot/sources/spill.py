@@ -18,7 +18,7 @@ _files: "weakref.WeakSet[_File]" = weakref.WeakSet()
 
 
 class _File:
-    """A file without a name in the cache folder, which therefore goes when its process does. All sources share it."""
+    """An unlinked file in the cache folder, which disappears when its process ends. All sources share it."""
 
     def __init__(self, folder: str) -> None:
         self.process, self.size = os.getpid(), 0
@@ -28,7 +28,7 @@ class _File:
 
 
 def spill(cells: Sequence[bytes | None]) -> Callable[[int], bytes | None] | None:
-    """A function that reads a cell back by its number, or None if there is no room."""
+    """Writes the cells to disk. Returns a function that reads one back by its number, or None if there is no room."""
     with contextlib.suppress(OSError, ConfigError):
         return _spill(cells)
     return None

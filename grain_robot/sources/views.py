@@ -18,7 +18,9 @@ from grain_robot.sources.side_fields import SideField
 
 
 class SourceView(EpisodeSource):
-    """Some episodes and fields of another source. Its episodes, rows and errors are numbered from 0.
+    """A source that shows only some episodes and fields of another source, without copying any data.
+
+    Its episodes and rows are numbered from 0, also in its errors. Its methods are those of `EpisodeSource`.
 
     A subclass that overrides `read` changes what every reader gets, images included. Shapes and types stay as
     the fields declare them; `gr.transforms.Derive` makes a field of another shape or type.
@@ -29,7 +31,10 @@ class SourceView(EpisodeSource):
         fields: The names of its fields to show. None is all of them.
 
     Example:
-        first_ten = gr.sources.SourceView(source, episodes=range(10), fields=["action"])
+        ```python
+        source = gr.open_source("data/lerobot")
+        first_three = gr.sources.SourceView(source, episodes=range(3), fields=["action"])
+        ```
     """
 
     def __init__(
@@ -138,12 +143,11 @@ class SourceView(EpisodeSource):
 
 
 def _numbers_in(source: EpisodeSource, episodes: Sequence[int] | np.ndarray) -> np.ndarray:
-    numbers, count = (
-        episodes
-        if isinstance(episodes, np.ndarray)
-        else np.array(arguments.as_tuple(episodes) if isinstance(episodes, Iterable) else episodes),
-        len(source.episode_lengths),
-    )
+    count = len(source.episode_lengths)
+    if isinstance(episodes, np.ndarray):
+        numbers = episodes
+    else:
+        numbers = np.array(arguments.as_tuple(episodes) if isinstance(episodes, Iterable) else episodes)
     are_integers = numbers.ndim == 1 and (numbers.dtype.kind in "iu" or not numbers.size)
     if not are_integers or ((numbers < 0) | (numbers >= count)).any():
         raise ConfigError(

@@ -1,1 +1,1 @@
-"""Bytes in folders and buckets. Knows no dataset format."""
+"""Reads and writes bytes in folders, in buckets and on the Hub. Nothing here knows a dataset format."""

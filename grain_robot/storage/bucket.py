@@ -23,9 +23,9 @@ def _entry(found: dict[str, Any]) -> Entry:
 
 
 async def _range(connection: Connection, key: str, offset: int, size: int, seen: set[Entry] | None = None) -> bytes:
-    """Fewer bytes only if the object ends there. After a reply that is cut short, it asks for the rest.
+    """Reads a range, and returns fewer bytes only if the object ends. After a short reply, it asks for the rest.
 
-    `seen` gets what each reply says of the object.
+    The size and version of the object in each reply are added to `seen`.
     """
     data = b""
     while len(data) < size:
@@ -79,7 +79,7 @@ class Bucket(Location):
         }
 
     def entries(self, names: Sequence[str]) -> dict[str, Entry]:
-        """It asks for each file if the folder cannot be listed: without that right, or for a key with `//` in it."""
+        """Asks for each file by name if listing fails, as it does without that right or if a key has `//` in it."""
         try:
             return super().entries(names)
         except OutageError:
@@ -147,7 +147,7 @@ class Bucket(Location):
 
         async def read() -> None:
             for number, name, offset, size in waiting:
-                if outages:  # Waiting for every further range to use up its time too would be a hang.
+                if outages:  # Otherwise each further range would also be retried for the full time.
                     results[number] = outages[0]
                     continue
                 try:

@@ -54,7 +54,8 @@ class BucketFiles(ListedFiles):
             elif isinstance(data, bytes):
                 expected = min(size, self._listing[ranges[number][0]].size - offset)
                 results[number] = FileChangedError() if name in changed or len(data) < expected else data
-        for failure in results:  # By its number, a parser's caller tells it from the OSErrors that mean wrong bytes.
+        # Parsers raise OSErrors without an errno for wrong bytes. A failed read gets one, to be told from those.
+        for failure in results:
             if isinstance(failure, OSError):
                 failure.errno = failure.errno or errno.EIO
         return results
@@ -95,7 +96,7 @@ class _RemoteFile(OpenFile):
     def holding(self, pieces: Iterable[Piece]) -> Iterator[None]:
         before, self._held, end = self._held, [], 0
         for offset, data in sorted([*before, *pieces], key=_offset_of):
-            if offset + len(data) > end:  # One that lies within another would hide the rest of that one.
+            if offset + len(data) > end:  # A piece inside another is dropped, as it would hide the rest of that one.
                 self._held.append((offset, data))
                 end = offset + len(data)
         try:

@@ -1,4 +1,4 @@
-"""JSON files, however they were saved."""
+"""Reads JSON files in any encoding, and words the errors of files that cannot be parsed."""
 
 import collections
 import contextlib

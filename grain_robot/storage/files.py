@@ -11,17 +11,17 @@ Piece: TypeAlias = tuple[int, bytes]  # An offset in a file, and the bytes from 
 
 
 class OpenFile(abc.ABC):
-    """One thread uses it at a time."""
+    """One open file of a dataset. Only one thread may use it at a time."""
 
     size: int
 
     @abc.abstractmethod
     def read(self, offset: int, size: int) -> bytes:
-        """Fewer bytes only where the file ends."""
+        """Reads a range, and returns fewer bytes only where the file ends."""
 
     @abc.abstractmethod
     def for_library(self) -> str | BinaryIO:
-        """A path to this very file, or else a stream that can seek."""
+        """Returns what a library can open: a path that leads to this open file, or else a seekable stream."""
 
     def check(self) -> object:
         """Raises FileChangedError unless this is the file that was recorded. The result changes when the file does."""
@@ -32,7 +32,7 @@ class OpenFile(abc.ABC):
         return contextlib.nullcontext()
 
     def holding(self, pieces: Iterable[Piece]) -> contextlib.AbstractContextManager[object]:
-        """During the block, reads take these bytes, which were fetched earlier."""
+        """During the block, reads use these pieces, which were fetched earlier, and request only what they lack."""
         return contextlib.nullcontext()
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Files(abc.ABC):
 
     @abc.abstractmethod
     def size(self, path: str) -> int | None:
-        """None for a file that was not there."""
+        """The size of a file at opening, or None if it was not there."""
 
     @abc.abstractmethod
     def glob(self, root: Location, pattern: str) -> list[str]:
@@ -66,14 +66,14 @@ class Files(abc.ABC):
 
     @abc.abstractmethod
     def digest(self, prefix: str = "") -> str:
-        """Identifies the added files whose paths start like this."""
+        """A digest of the versions of the added files whose paths start with the prefix."""
 
     @abc.abstractmethod
     def digest_of(self, paths: Iterable[str]) -> str: ...
 
     @abc.abstractmethod
     def open(self, path: str) -> OpenFile:
-        """For the caller to close. Read from it only inside its `unchanged`."""
+        """Opens a file, which the caller must close. Read from it only inside its `unchanged` block."""
 
     @abc.abstractmethod
     def on_disk(self, path: str) -> contextlib.AbstractContextManager[str]:
@@ -88,7 +88,7 @@ class Files(abc.ABC):
         raise NotImplementedError
 
     def check_all(self) -> None:
-        """For files that were read by their paths: raises an OSError that names the first one that has changed."""
+        """Raises an OSError if any added file has changed. This guards files that were read without `open`."""
         return
 
     @contextlib.contextmanager

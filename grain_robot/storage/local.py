@@ -101,7 +101,7 @@ class Local(Location):
             except OSError:
                 pass  # Some mounts have no locks. Writes are atomic, so the lock only saves work.
             else:
-                # These can only be a killed process's. Other hosts' may be live: on NFS the lock does not reach them.
+                # This host's scratch folders were left by killed processes. On NFS, another host's may still be in use.
                 for name in self.folders():
                     if name.startswith(_OWN_SCRATCH):
                         (self / name).delete()

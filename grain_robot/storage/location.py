@@ -42,7 +42,7 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def size(self) -> int | None:
-        """None where there is no such file."""
+        """The size of this file, or None if there is no such file."""
 
     @abc.abstractmethod
     def files(self) -> dict[str, Entry]:
@@ -63,7 +63,7 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
-        """Reads parts of this folder's files. A failure stands in its range's place; a short file gives short bytes."""
+        """Reads parts of this folder's files. A range that fails gives its error; one past the end is cut short."""
 
     @abc.abstractmethod
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
@@ -71,7 +71,7 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def publish(self, finished: pathlib.Path) -> None:
-        """Makes a finished local file this file. Readers see all of it or none."""
+        """Moves or uploads a finished local file to this location. Readers see all of it or none."""
 
     @abc.abstractmethod
     def delete(self) -> None:

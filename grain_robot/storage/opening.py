@@ -1,4 +1,4 @@
-"""The files of a dataset, by where it is."""
+"""Chooses the way to read a dataset's files from where the dataset is."""
 
 from grain_robot.storage.bucket import Bucket
 from grain_robot.storage.bucket_files import BucketFiles
@@ -9,7 +9,7 @@ from grain_robot.storage.snapshot import Snapshot
 
 
 def files_at(root: Location, share: float = 1) -> Files:
-    """`share` is that of a `Snapshot`."""
+    """The files below a root. For a local folder, `share` is passed to `Snapshot`."""
     if isinstance(root, Bucket):
         return BucketFiles(root)
     return HubFiles(root) if isinstance(root, Hub) else Snapshot(share)

@@ -47,7 +47,7 @@ _ADVICE = {
     "external_account, mount the bucket, or set GOOGLE_BEARER_TOKEN=$(gcloud auth print-access-token), "
     "which lasts an hour",
 }
-_process: int | None = None  # The one in which requests were first made.
+_process: int | None = None  # The id of the process in which requests were first made.
 
 
 class OutageError(OSError):
@@ -55,7 +55,7 @@ class OutageError(OSError):
 
 
 def is_outage(error: BaseException | None) -> bool:
-    """Whether an error was raised for an `OutageError`, at any remove."""
+    """Whether an error is an `OutageError`, or has one in its chain of causes."""
     return error is not None and (isinstance(error, OutageError) or is_outage(getattr(error, "cause", error.__cause__)))
 
 
@@ -83,7 +83,7 @@ def wait_for(requests: Coroutine[Any, Any, T]) -> T:
             threads.raise_if_closed()
         return future.result()
     finally:
-        future.cancel()  # After that, or Ctrl-C, nothing goes on trying.
+        future.cancel()  # This stops the retries after the pool has closed, or after Ctrl-C.
 
 
 def connection_to(scheme: str, bucket: str) -> "Connection":
@@ -155,7 +155,7 @@ class Connection:
         return options | {name: value for name, value in own.items() if value is not None}
 
     async def request(self, send: Callable[[Any], Awaitable[T]], is_write: bool = False) -> T:
-        """`send(store)`, tried again while its failure may pass. Raises an OSError."""
+        """Awaits `send(store)`, and tries again after failures that may be temporary. It raises an OSError."""
         first_failure, wait = None, _FIRST_WAIT
         while True:
             try:

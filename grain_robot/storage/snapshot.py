@@ -73,7 +73,7 @@ class LocalFile(OpenFile):
 
 class Snapshot(Files):
     def __init__(self, share: float = 1) -> None:
-        """Datasets that are opened together each take a `share` of the time that checksums may cost."""
+        """`share` scales the limits on what is checksummed, so that datasets opened together share one budget."""
         self._stamps: dict[str, Stamp] = {}
         self._checksums: dict[str, int] = {}
         self._bytes_left, self._most_files = share * _MOST_CHECKSUMMED_BYTES, int(share * _MOST_CHECKSUMMED_FILES)
@@ -92,7 +92,7 @@ class Snapshot(Files):
                 with self.opened(path) as file:
                     self._checksums[path] = google_crc32c.value(file.read(0, size))
             except (PermissionError, IsADirectoryError):
-                pass  # These last, so every process skips the same files, and their readers report them.
+                pass  # These errors persist, so every process skips the same files. Reading one reports it.
             except OSError as error:
                 raise DatasetError(f"Cannot read {path}: {describe(error)}.") from error
 

@@ -1,5 +1,6 @@
 """The parts of the drop-in that only read a training config, and so run where openpi is not installed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import grain_robot as gr
+from grain_robot.integrations._openpi_fetching import open_repo_id
 from grain_robot.integrations._openpi_loader import resume_point
 from grain_robot.integrations.openpi import compute_norm_stats, create_data_loader
 from tests.integrations.stand_ins import training_config
@@ -85,3 +87,12 @@ def test_a_missing_repo_id_is_fetched_into_lerobots_home(hub, data, tmp_path):
     (home / video).unlink()
     compute_norm_stats(config)
     assert hub.downloads() == [str(video)]
+
+
+def test_ranks_that_start_together_fetch_each_file_once(hub, data):
+    commit = hub.push("lab/cups", data.lerobot, "v3.0")
+    hub.tamper = lambda request, reply: reply._replace(pause=0.005) if "/resolve/" in request.path else None
+    with ThreadPoolExecutor(3) as pool:
+        sources = list(pool.map(open_repo_id, ["lab/cups"] * 3))
+    assert hub.downloads() == sorted(hub.commits[commit])
+    assert [len(source.episode(4)["action"]) for source in sources] == [16] * 3

@@ -231,3 +231,19 @@ def test_a_public_robomimic_file(shared):
     with h5py.File(path) as file:
         assert len(source.fields) > 10
         assert_same(source.episode(0), {name: file["data/demo_1"][name][()] for name in source.fields})
+
+
+def test_a_demo_whose_name_ends_with_a_word_is_an_episode(tmp_path):
+    with h5py.File(write_demos(tmp_path / "lift.hdf5", [3, 4, 5]), "a") as file:
+        file.move("data/demo_1", "data/demo_0_mirrored")
+        file["data/calibration/matrix"] = np.eye(3)
+    assert gr.open_source(tmp_path).metadata_column("name") == ["demo_0", "demo_0_mirrored", "demo_2"]
+
+
+def test_the_numbered_arms_of_one_episode_are_not_episodes(tmp_path):
+    names = ["data/action", "data/arm_1/qpos", "data/arm_2/qpos"]
+    with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
+        for name in names:
+            file[name] = np.zeros((6, 7))
+    source = gr.open_source(tmp_path)
+    assert (list(source.fields), source.episode_lengths.tolist()) == (names, [6])

@@ -96,3 +96,9 @@ def test_the_frame_cache_keeps_each_datasets_frames_apart(days, tmp_path):
         assert it.metrics()["frame_cache_hit_rate"] == 1
     with pytest.raises(gr.ConfigError, match="inside the dataset"):
         gr.make_loader(having(config, frame_cache=days[3] / "frames"))
+
+
+def test_a_split_of_many_is_not_converted_into_one_of_them(data, copy):
+    second = copy(data.store)
+    with pytest.raises(gr.ConfigError, match="lies in the dataset"):
+        gr.convert(gr.open_source([data.store, second], "val"), second / "converted", num_workers=1)

@@ -110,3 +110,17 @@ def test_a_cut_off_object_is_damage_with_its_url(fake, data, cli, file):
     fake.objects[key] = fake.objects[key][: len(fake.objects[key]) // 2]
     result = cli("validate", url)
     assert result.code == 1 and f"DAMAGE: s3://{key}" in result.out
+
+
+def test_a_zip_that_may_not_be_read_is_not_called_damaged(fake, data):
+    url = fake.upload(data.umi, "robots/umi.zarr.zip")
+    fake.tamper = lambda request, reply: Reply(403) if "range" in request.headers else None
+    with pytest.raises(gr.DatasetError, match="access is refused"):
+        gr.open_source(url)
+
+
+def test_another_programs_manifest_does_not_make_a_dataset_a_store(fake, data, copy):
+    cups, aloha = copy(data.lerobot), copy(data.aloha)
+    for root in (cups, aloha):
+        (root / "manifest.json").write_text('{"operator": "night shift"}')
+    assert (len(gr.open_source(fake.upload(cups, "robots/cups"))), len(gr.open_source(aloha))) == (63, 29)

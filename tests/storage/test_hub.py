@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 
 import grain_robot as gr
+from grain_robot.storage.hub import client
 from tests.hub import refusal
 from tests.servers import Reply
 from tests.support import assert_same, assert_same_source, edit_json, everything, having, take, wait_until
@@ -143,3 +144,49 @@ def test_refusals_name_the_cause_and_the_way_out(hub, data, url, part, reply, me
     hub.tamper = lambda request, _: reply if part in request.path else None
     with pytest.raises(gr.Error, match=message):
         gr.open_source(url)
+
+
+def test_a_silent_hub_is_given_up_for_the_copy_here(hub, data, monkeypatch):
+    hub.push("lab/cups", data.aloha, "v3.0")
+    gr.open_source(URL)
+    monkeypatch.setattr(client, "_SECONDS", 0.1)
+    released, was_waited_for = threading.Event(), []
+    hub.tamper = lambda request, reply: was_waited_for.append(not released.wait(10))
+    try:
+        assert len(gr.open_source(URL)) == 29 and not was_waited_for
+    finally:
+        released.set()
+
+
+def test_a_bare_name_does_not_open_a_part_of_a_download(hub, data, tmp_path):
+    commit = hub.push("lab/cups", data.aloha)
+    gr.open_source(URL)
+    (tmp_path / f"hf/hub/datasets--lab--cups/snapshots/{commit}/episode_2.hdf5").unlink()
+    with pytest.raises(gr.DatasetError, match=f"lacks episode_2.hdf5. Open {URL}"):
+        gr.open_source("lab/cups")
+
+
+def test_a_listing_that_failed_is_told_of_and_asked_for_again(hub, data, tmp_path, caplog):
+    hub.push("lab/cups", data.aloha)
+    where = {"cache_dir": tmp_path / "hf/hub", "endpoint": hub.endpoint}
+    huggingface_hub.hf_hub_download("lab/cups", "episode_0.hdf5", repo_type="dataset", **where)
+    hub.tamper = lambda request, reply: Reply(507, b"") if "/tree/" in request.path else None
+    assert len(gr.open_source(URL)) == 9
+    hub.tamper = lambda request, reply: None
+    assert len(gr.open_source(URL)) == 29
+    assert "episodes may be missing" in caplog.text
+
+
+def test_hdf5_files_beside_a_folder_of_videos(hub, data, copy):
+    root = copy(data.aloha)
+    (root / "video").mkdir()
+    (root / "video/episode_0.mp4").write_bytes(b"a preview")
+    hub.push("lab/cups", root)
+    assert len(gr.open_source(URL)) == 29 and "video/episode_0.mp4" not in hub.downloads()
+
+
+def test_lerobots_own_copy_converts_offline(hub, data, tmp_path, monkeypatch):
+    shutil.copytree(data.lerobot, tmp_path / "hf/lerobot/lab/cups")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    gr.convert(URL, tmp_path / "store", num_workers=1, fields=["action"])
+    assert len(gr.open_source(tmp_path / "store")) == 63

@@ -50,7 +50,7 @@ class FrameCache:
         return self._tables[key]
 
     def read_frames(self, tally: Tally, source: EpisodeSource, field: str, rows: np.ndarray, sink: FrameSink) -> None:
-        """`access.read_frames`, for distinct rows."""
+        """Does what `access.read_frames` does, through the cache. The rows must be distinct."""
         stored = source._as_stored(field, rows)
         if stored is None:
             message = "frame_cache does not hold %r of %s: it cannot tell when frames that your own code makes change."
@@ -64,15 +64,15 @@ class FrameCache:
             missing = _load(slots, stored_rows, sink)
             tally.lookups.append(Lookup(len(rows), len(rows) - len(missing)))
             if missing:
-                keeper = _Keeper(table, slots, sink.resize, stored_rows)
+                keeper = _Keeper(table, slots, sink, stored_rows)
                 access.read_frames(source, field, rows[missing], sink.part(missing, keeper))
-                # Only a source that has returned has checked that its files are unchanged, so nothing counts before.
+                # A source checks that its files are unchanged at the end of a read, so no frame is valid before now.
                 threads.for_each(lambda i: slots.keep(stored_rows[i], sink.content(i)), missing)
                 keeper.confirm()
 
 
 def _load(slots: Slots, rows: list[int], sink: FrameSink) -> list[int]:
-    """Returns the places of the rows that are not there."""
+    """Loads the cached frames into the sink, and returns the indices in `rows` of those that are not cached."""
     missing: list[int] = []
 
     def load(piece: slice) -> None:
@@ -85,8 +85,8 @@ def _load(slots: Slots, rows: list[int], sink: FrameSink) -> list[int]:
 class _Keeper:
     """Takes the frames that a source decodes on its way to those that were asked for."""
 
-    def __init__(self, table: Table, slots: Slots, resize: Resize | None, asked: list[int]) -> None:
-        self._table, self._slots, self._resize = table, slots, resize
+    def __init__(self, table: Table, slots: Slots, sink: FrameSink, asked: list[int]) -> None:
+        self._table, self._slots, self._sink = table, slots, sink
         self._headers: dict[int, bytes | None] = dict.fromkeys(asked)
 
     def wants(self, row: int) -> bool:
@@ -94,10 +94,7 @@ class _Keeper:
 
     def keep(self, row: int, frame: np.ndarray) -> None:
         pixels = np.empty(self._table.shape, self._table.dtype)
-        if self._resize:
-            self._resize.scale(frame, pixels)
-        else:
-            pixels[...] = frame
+        self._sink.fill(pixels, frame)
         self._headers[row] = self._slots.keep_unconfirmed(row, pixels)
 
     def confirm(self) -> None:

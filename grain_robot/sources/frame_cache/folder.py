@@ -22,7 +22,7 @@ _log = logging.getLogger("grain_robot")
 # Raise this when the files' layout changes, or when our own code gives other pixels for the same data.
 _VERSION = "frames-v1"
 _MOST_GRANTS = 1024
-# A table that has not been used for long may be this very run's, until the run has read from all of its datasets.
+# Eviction waits until the run has probably read from all its datasets, as an idle table may be one of its own.
 _LOOKUPS_BEFORE_EVICTING = 4096
 _LOCK_SECONDS = 2
 _PAUSE_SECONDS = 30
@@ -74,7 +74,7 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """For making room. A process that was stopped while it had the lock must not hang the others."""
+        """Locks the folder to make room. It times out, so that a stopped process cannot hang the others."""
         descriptor, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + _LOCK_SECONDS
         try:
             while not _try_lock(descriptor):

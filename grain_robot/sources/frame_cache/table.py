@@ -22,7 +22,7 @@ _HEADER_BYTES = len(_MARK) + 4
 _ENTRY_BYTES = 16  # A segment's offset, and the same with every bit flipped, which shows damage.
 _SEGMENT_BYTES = 64 << 20
 _FEWEST_SEGMENTS = 256  # So that a cap far below the size of a small dataset is used too.
-_MOST_SEGMENTS = 1 << 14  # Every read fetches their list.
+_MOST_SEGMENTS = 1 << 14  # Every read fetches the list of segments, so it must stay short.
 _SECONDS_BETWEEN_MARKS = 60
 
 
@@ -51,7 +51,7 @@ class Table:
                 os.close(descriptor)
 
     def _open(self) -> int:
-        """-1 if it cannot be opened at all, with which every read and write fails."""
+        """Returns a descriptor. If the file cannot be opened it is -1, so that every read and write fails."""
         try:
             try:
                 return os.open(self._path, os.O_RDWR)
@@ -66,7 +66,7 @@ class Table:
 
 
 class Slots:
-    """An open table, which threads may share. If the disk fails, frames are only not found, or not kept."""
+    """An open table, which threads may share. A failing disk raises nothing: frames are not found, or not kept."""
 
     def __init__(self, table: Table, descriptor: int) -> None:
         self._table, self._folder, self._descriptor = table, table.folder, descriptor
@@ -160,7 +160,7 @@ class Slots:
             if not (count := int((ends <= size + room).sum())):
                 return
             offsets[waiting[:count]] = (ends - sizes[waiting])[:count]
-            # The list goes first: after a kill between the two, the new offsets are past the end, and so do not count.
+            # The list is written before the file grows. After a kill in between, offsets past the end are ignored.
             os.pwrite(self._descriptor, np.stack([offsets, ~offsets], axis=1).astype("<i8").tobytes(), 0)
             os.ftruncate(self._descriptor, int(ends[count - 1]))
         self._offsets = np.where(self._offsets > 0, self._offsets, offsets)  # A write under way keeps its place.

@@ -28,7 +28,7 @@ class Column:
 
 
 class Catalog:
-    """Plain data, so that a worker need not look through the files again."""
+    """Describes all episodes. It holds only plain data, so a worker can be sent it and need not read every file."""
 
     def __init__(self, files: Sequence[Location], snapshot: Files) -> None:
         self.files = files
@@ -58,7 +58,7 @@ class Catalog:
             _log.warning("%s It is left out.", reason)
 
     def _read(self, snapshot: Files) -> list[Contents]:
-        """Where each file is one episode, one that is damaged keeps its number, so that it can be left out."""
+        """Reads every file. If each is one episode, a damaged file keeps its number, so that it can be left out."""
         contents, errors = [], {}
         for number, file in enumerate(self.files):
             try:

@@ -18,6 +18,7 @@ from grain_robot.sources.hdf5.names import in_numeric_order
 from grain_robot.storage.files import OpenFile
 
 _ROBOT_DATA = re.compile(r"action|obs|qpos|joint|gripper|eef|^states?$", re.IGNORECASE)
+_ACTIONS = ("actions", "action")
 _SMALLEST_IMAGE, _SMALLEST_IMAGE_FILE = 8, 64
 _LARGEST_CONSTANT = 1024  # values
 _LAYOUTS = (
@@ -56,14 +57,8 @@ class ForeignError(ValueError):
 def contents_of(file: OpenFile) -> Contents:
     with objects.opened(file) as root:
         data = objects.find(root, "data")
-        names = [name for name in objects.names_in(data) if re.search(r"\d$", name)] if objects.is_group(data) else []
-        groups = {}
-        for name in in_numeric_order(names):
-            try:
-                groups[f"data/{name}"] = objects.find(data, name)
-            except objects.ElsewhereError as error:
-                raise ForeignError(f"data/{name}: {error}") from error
-        groups = {name: node for name, node in groups.items() if objects.is_group(node)}
+        # If actions lie outside them, numbered groups such as `data/arm_1` are parts of one episode.
+        groups = _demos(data) if objects.is_group(data) and not _has_actions(root) and not _has_actions(data) else {}
         episodes = [_episode(file, name, group) for name, group in (groups or {"": root}).items()]
         found = {name for episode in episodes for name in (*episode.arrays, *episode.unsupported)}
         if not groups and (not any(map(_ROBOT_DATA.search, found)) or _has_numbered_groups(found)):
@@ -74,6 +69,26 @@ def contents_of(file: OpenFile) -> Contents:
         fps = attributes.get("fps", objects.in_json(attributes.get("env_args"), "env_kwargs", "control_freq"))
         is_rate = isinstance(fps, int | float) and 0 < fps < math.inf
         return Contents(episodes, _masks(root) if groups else {}, float(fps) if is_rate else None)
+
+
+def _has_actions(group: Any) -> bool:
+    return any(group.links.exists(name.encode()) for name in _ACTIONS)
+
+
+def _demos(data: Any) -> dict[str, Any]:
+    """The groups in `data` that are episodes, by their paths: those that are numbered, or that have actions."""
+    groups = {}
+    for name in in_numeric_order(objects.names_in(data)):
+        is_numbered = bool(re.search(r"\d$", name))
+        try:
+            node = objects.find(data, name)
+        except objects.ElsewhereError as error:
+            if is_numbered:
+                raise ForeignError(f"data/{name}: {error}") from error
+            continue
+        if objects.is_group(node) and (is_numbered or _has_actions(node)):
+            groups[f"data/{name}"] = node
+    return groups
 
 
 def _has_numbered_groups(names: set[str]) -> bool:
@@ -97,11 +112,11 @@ def _episode(file: OpenFile, name: str, group: Any) -> Episode:
         try:
             if isinstance(array, objects.ElsewhereError):
                 raise array
-            if path != "compress_len":  # ALOHA's sizes of its JPEGs, which their own ends tell too.
+            if path != "compress_len":  # ALOHA stores its JPEGs' sizes here. Stripping their padding gives the same.
                 episode.arrays[path] = _described(file, array)
         except (objects.ElsewhereError, TypeError, DatasetError) as error:
             episode.unsupported[path] = str(error).rstrip(".")
-    actions = [episode.arrays[each].rows for each in ("actions", "action") if each in episode.arrays]
+    actions = [episode.arrays[each].rows for each in _ACTIONS if each in episode.arrays]
     counts = collections.Counter(each.rows for each in episode.arrays.values() if each.rows is not None)
     episode.length = next(iter(actions), None) or max(counts, key=lambda rows: (counts[rows], rows), default=0)
     if episode.length > limits.EPISODE_STEPS:
@@ -145,7 +160,7 @@ def image_file(row: np.ndarray) -> bytes:
 
 
 def is_constant(array: Array, length: int) -> bool:
-    """Whether an array with another number of rows than its episode is something else than steps, such as a matrix."""
+    """Whether an array whose rows do not match its episode's length is a constant, such as a camera's matrix."""
     rows = 1 if array.rows is None else array.rows
     is_nearly_steps = rows > 4 and 2 * rows >= length
     return array.picture is None and not is_nearly_steps and rows * math.prod(array.field.shape) <= _LARGEST_CONSTANT

@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     filters: tuple[int, ...] = ()
 
     def rows(self, file: OpenFile, start: int, stop: int) -> np.ndarray:
-        """The result may be read-only."""
+        """Reads the rows from `start` to `stop`. The result may be read-only."""
         shape = (stop - start, *self.shape[1:])
         if self.chunks is None:
             row = math.prod(shape[1:]) * self.dtype.itemsize
@@ -82,10 +82,10 @@ def _read(file: OpenFile, offset: int, size: int) -> bytes:
 
 
 def layout_of(array: Any) -> Layout | None:
-    """None for an array that only HDF5 itself can read."""
+    """Finds where an array's bytes are. Returns None for an array that only HDF5 itself can read."""
     dtype, filters, chunk = array.dtype, filters_of(array), chunk_shape(array)
     is_plain = dtype.kind in "SV" or (not dtype.hasobject and array.get_type() == h5py.h5t.py_create(dtype))
-    # Versions of HDF5 disagree on whether a chunk's offset counts a block of the user's own at the file's start.
+    # Versions of HDF5 disagree on whether a chunk's offset includes the "user block" at the start of a file.
     has_user_block = h5py.h5i.get_file_id(array).get_create_plist().get_userblock()
     if not is_plain or has_user_block or not {_DEFLATE, _SHUFFLE, _LZF}.issuperset(filters):
         return None

@@ -7,7 +7,7 @@ from grain_robot.storage.location import Location
 
 FORMAT = "HDF5"
 _ENDINGS = (".hdf5", ".h5", ".hdf")
-# What a simulator keeps of its scene, whose size follows the number of objects. No robot could observe it.
+# A simulator's record of its scene. Its size depends on the number of objects, so it may differ between files.
 _SIMULATOR_STATE = re.compile(r"states|(next_)?obs/object(-state)?|datagen_info/.*")
 
 
@@ -20,7 +20,7 @@ def is_simulator_state(field: str) -> bool:
 
 
 def in_numeric_order(names: list[str]) -> list[str]:
-    """`episode_2` comes before `episode_10`."""
+    """Sorts names so that `episode_2` comes before `episode_10`."""
 
     def key(name: str) -> tuple[list[int | str], str]:
         parts = re.split(r"([0-9]{1,30})", name.casefold())

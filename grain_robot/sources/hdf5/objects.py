@@ -24,7 +24,7 @@ class ElsewhereError(ValueError):
 
 @contextlib.contextmanager
 def opened(file: OpenFile) -> Iterator[Any]:
-    """The root group. Given a stream, HDF5 takes no lock, and shares nothing with a user's own handle on the file."""
+    """Gives the root group. HDF5 gets a stream, so it locks no file and shares nothing with a user's own handle."""
     try:
         with open(str(file.for_library()), "rb") as stream, h5py.File(stream, "r") as root:
             yield root["/"].id
@@ -73,7 +73,7 @@ def find(group: Any, path: str, depth: int = 0) -> Any:
 
 
 def arrays_in(top: Any) -> Iterator[tuple[str, Any]]:
-    """Every array below a group, by its path. An ElsewhereError stands for what is in another file."""
+    """Every array below a group, by its path. A link to another file comes as an ElsewhereError."""
     waiting, count = [("", top, [top])], 0
     while waiting:
         prefix, group, above = waiting.pop()
@@ -92,11 +92,11 @@ def arrays_in(top: Any) -> Iterator[tuple[str, Any]]:
                 waiting.append((f"{prefix}{name}/", node, [*above, node]))
 
 
-def values_of(array: Any, where: Any = ()) -> Any:
-    """Text comes as `str`."""
-    if array.shape and where == () and np.prod(array.shape, dtype=float) * array.dtype.itemsize > limits.RECORD_BYTES:
+def values_of(array: Any) -> Any:
+    """Reads a whole array. Text comes as `str`."""
+    if array.shape and np.prod(array.shape, dtype=float) * array.dtype.itemsize > limits.RECORD_BYTES:
         raise ValueError(f"an array of {array.shape} is over the limit of {limits.RECORD_BYTES} bytes")
-    return _as_text(h5py.Dataset(array, readonly=True)[where])
+    return _as_text(h5py.Dataset(array, readonly=True)[()])
 
 
 def _as_text(value: Any) -> Any:
@@ -108,7 +108,7 @@ def _as_text(value: Any) -> Any:
 
 
 def attributes_of(group: Any) -> dict[str, Any]:
-    """Those that are numbers or text."""
+    """Reads the attributes of a group that are numbers or text."""
     found, attributes = {}, h5py.Group(group).attrs
     for name in attributes:
         with contextlib.suppress(TypeError):  # NumPy has no type for it.

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,15 +10,18 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.codecs import images
-from grain_robot.core.field import Field, empty_rows, step_bytes
+from grain_robot.core.field import empty_rows, step_bytes
 from grain_robot.errors import MALFORMED
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
-from grain_robot.sources.cache import BlockColumn, memory
+from grain_robot.sources.blocks import BlockColumn
+from grain_robot.sources.cache import memory
 from grain_robot.sources.frames import FrameSink
 from grain_robot.sources.hdf5 import layout, names, objects
 from grain_robot.sources.hdf5.catalog import Catalog
 from grain_robot.sources.hdf5.episodes import image_file
+from grain_robot.sources.hdf5.metadata import read_metadata
+from grain_robot.sources.info import absent_fields
 from grain_robot.sources.reopening import reopen
 from grain_robot.sources.rows import block_of, groups
 from grain_robot.storage import documents
@@ -33,7 +35,7 @@ _BYTES_AT_ONCE = 1 << 20
 
 class Hdf5Source(DecodingSource):
     def __init__(self, root: Location, share: float = 1, catalog: Catalog | None = None) -> None:
-        """`share` is that of a `Snapshot`. A copy in another process gets the `catalog`."""
+        """`share` is passed to `Snapshot`. A copy in another process gets the `catalog`, to save reading it again."""
         files = catalog.files if catalog else names.files_in(root)
         self._root, self._share, self._snapshot, self._token = root, share, Snapshot(share), object()
         self._snapshot.add(file.path for file in files)
@@ -45,7 +47,7 @@ class Hdf5Source(DecodingSource):
             format=names.FORMAT,
             splits={name: [episodes] for name, episodes in catalog.splits.items()},
             lost=catalog.lost,
-            absent={name: (Field((), np.int64), reason) for name, reason in catalog.absent.items()},
+            absent=absent_fields(catalog.absent),
             unsupported=frozenset(catalog.absent),
         )
         self._columns: dict[str, BlockColumn] = {}
@@ -74,7 +76,7 @@ class Hdf5Source(DecodingSource):
 
     @contextlib.contextmanager
     def _reading(self, episode: int, name: str, row: Callable[[], int]) -> Iterator[OpenFile]:
-        """`row` tells which one is being read when something fails."""
+        """Opens an episode's file. If the block fails, `row()` gives the row that the error will name."""
         file = self._file(episode)
         try:
             with self._snapshot.opened(file.path) as opened:
@@ -136,14 +138,14 @@ class Hdf5Source(DecodingSource):
                     for episode, first, step, count in own:
                         try:
                             read_run(file, episode, first, step, count)
-                        except (OSError, ValueError):  # Row by row, the one at fault shows.
+                        except (OSError, ValueError):  # Reading row by row finds the one at fault.
                             for place in range(first, first + count):
                                 read_run(file, episode, place, step + place - first, 1)
 
         threads.for_each(work, threads.pieces(len(runs), max(1, 4 * most * len(runs) // len(rows))))
 
     def _is_bgr(self, episode: int, name: str) -> bool:
-        """ALOHA's recorder hands its frames to OpenCV, and ACT's loader takes them back from OpenCV as they were."""
+        """Whether to decode as OpenCV does. ALOHA's recorder encodes with OpenCV, and ACT's loader decodes with it."""
         return not self._catalog.groups[episode] and self._fields[name].shape[-1:] == (3,)
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -155,10 +157,16 @@ class Hdf5Source(DecodingSource):
 
     def read_frames(self, field: str, rows: np.ndarray, sink: FrameSink) -> None:
         def use(i: int, value: Any) -> None:
-            sink.decode(i, value) if isinstance(value, bytes) else sink.put(i, value.astype(dtype, copy=False))
+            if isinstance(value, bytes):
+                sink.decode(i, value)
+            else:
+                sink.put(i, value.astype(dtype, copy=False))
 
         dtype = self._fields[field].dtype
-        self._columns[field].frames(rows, sink) if field in self._columns else self._each_row(field, rows, use)
+        if field in self._columns:
+            self._columns[field].frames(rows, sink)
+        else:
+            self._each_row(field, rows, use)
 
     def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
         if not self._catalog.columns[field].is_encoded[block_of(self._starts, rows)].all():
@@ -181,40 +189,8 @@ class Hdf5Source(DecodingSource):
         return self._catalog.notes if episode == 0 else []
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:
-        return next(self._metadata(np.array([self._episode_number(episode)])))
+        return read_metadata(self._catalog, self._snapshot, [self._episode_number(episode)])[0]
 
     def metadata_column(self, key: str) -> list[Any]:
-        return [each.get(key) for each in self._metadata(np.arange(len(self._lengths)))]
-
-    def _metadata(self, episodes: np.ndarray) -> Iterator[dict[str, Any]]:
-        """An episode's own attributes come before those of `data`, and those before the file's."""
-        for number, where in groups(self._catalog.file_of[episodes]):
-            file, chosen = self._catalog.files[number], episodes[where].tolist()
-            own = [self._catalog.groups[episode] for episode in chosen]
-            found = [
-                {"file": file.name, "name": group.removeprefix("data/") or pathlib.Path(file.name).stem}
-                for group in own
-            ]
-            if chosen[0] not in self._catalog.lost:
-                with (
-                    documents.parsing(file),
-                    self._snapshot.opened(file.path) as opened,
-                    objects.opened(opened) as root,
-                ):
-                    shared = objects.attributes_of(root) | (
-                        objects.attributes_of(objects.find(root, "data")) if own[0] else {}
-                    )
-                    for each, group in zip(found, own, strict=True):
-                        each.update(self._stored_metadata(objects.find(root, group), shared))
-            yield from found
-
-    def _stored_metadata(self, group: Any, shared: dict[str, Any]) -> dict[str, Any]:
-        found = shared | objects.attributes_of(group)
-        for name in self._catalog.constants:
-            if (array := objects.find(group, name)) is not None:
-                found[name] = objects.values_of(array)
-        # LIBERO and RoboCasa keep the instruction inside JSON.
-        for attribute, key in (("problem_info", "language_instruction"), ("ep_meta", "lang")):
-            if isinstance(text := objects.in_json(found.get(attribute), key), str):
-                found.setdefault("language_instruction", text)
-        return found
+        by_file = (episodes.tolist() for _, episodes in groups(self._catalog.file_of))
+        return [each.get(key) for chosen in by_file for each in read_metadata(self._catalog, self._snapshot, chosen)]

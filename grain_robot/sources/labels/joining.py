@@ -81,7 +81,7 @@ class _Column:
             self.is_empty[places] = cells.is_empty[used]
 
     def fill(self, name: str, lacking: np.ndarray, value: Any, is_own: bool) -> None:
-        """One fill for all columns may be a number, which leaves text empty."""
+        """Fills the cells that are lacking. A number that is not this column's own fill leaves text empty."""
         if self.texts is not None:
             if is_own and not isinstance(value, str):
                 raise ValueError(f"{name!r} is text, so its fill cannot be {value!r}")
@@ -89,7 +89,7 @@ class _Column:
             return
         if isinstance(value, str):
             raise ValueError(f"{name!r} holds numbers, so its fill cannot be {value!r}; give fill as a dict by column")
-        with np.errstate(invalid="ignore"):  # Even if nothing is lacking, so that the type does not depend on that.
+        with np.errstate(invalid="ignore"):  # The type is widened even if no cell is lacking, so it is predictable.
             if self.values.dtype.kind != "f" and np.array(value).astype(self.values.dtype) != value:
                 self.values = self.values.astype(np.float64 if isinstance(value, float | np.floating) else np.int64)
         self.values[lacking] = value

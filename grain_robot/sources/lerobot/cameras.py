@@ -18,7 +18,7 @@ from grain_robot.sources.rows import groups
 from grain_robot.storage.files import OpenFile, Piece
 from grain_robot.storage.location import Range
 
-# Is told the steps that show a frame, and gets a function that gives its pixels, or None if they cannot be had.
+# A callback. It gets the steps that show a frame, and a function that returns its pixels, or None on damage.
 StepsOffer: TypeAlias = Callable[[list[int], Callable[[], np.ndarray | None]], None]
 
 _NO_TIME = np.iinfo(np.int64).min
@@ -32,12 +32,12 @@ class _Timeline(NamedTuple):
 
 
 class Camera:
-    """Its methods raise ValueError or OSError on damage."""
+    """Reads one camera's frames by episode and step. Its methods raise ValueError or OSError on damage."""
 
     def __init__(
         self, meta: Meta, name: str, timestamps: Callable[[np.ndarray], list[np.ndarray | None]], pixel_format: str
     ) -> None:
-        """`timestamps` gives those of some episodes, with None for an episode whose rows are damaged."""
+        """`timestamps(episodes)` returns each episode's timestamps, or None for one whose rows are damaged."""
         self._meta, self._name, self._timestamps, self._pixel_format = meta, name, timestamps, pixel_format
         paths, self.file_of_episode = np.unique(meta.paths(name), return_inverse=True)
         self.files = [meta.root / path for path in paths.tolist()]

@@ -58,7 +58,7 @@ def opened(files: Files, path: str) -> Iterator[Any]:
         )
 
         def read_ahead(names: list[str]) -> contextlib.AbstractContextManager[object]:
-            """Arrow would ask for each column of each row group in turn."""
+            """Fetches these columns all at once, where Arrow would ask for each of each row group in turn."""
             spans = _column_spans(table, names) if footer and footer[0][0] else []
             return file.holding(_pieces(files, path, spans) if spans else [])
 

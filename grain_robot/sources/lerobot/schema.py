@@ -42,7 +42,7 @@ def _is_size_credible(feature: dict[str, Any], size: tuple[int, ...]) -> bool:
 
 @dataclasses.dataclass
 class Schema:
-    """A field that the first release did not read is `named_only`, so that its batches stay as they were."""
+    """Collects the fields. Those that the first release did not read are `named_only`, so old batches stay equal."""
 
     meta: Meta
     fields: dict[str, Field] = dataclasses.field(default_factory=dict)
@@ -71,7 +71,7 @@ class Schema:
                     self._add_table(table, str(tables.files[file]))
                 return
             except DatasetError as error:
-                if isinstance(error.__cause__, OSError):  # It may pass, and another file may give other types.
+                if isinstance(error.__cause__, OSError):  # It may be temporary, and the next file's types may differ.
                     raise
                 errors.append(error)
         raise errors[0]

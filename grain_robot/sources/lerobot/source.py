@@ -14,7 +14,7 @@ from grain_robot.core.field import empty_rows, objects
 from grain_robot.errors import MALFORMED, DamagedRowError
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
-from grain_robot.sources.cache import BlockColumn
+from grain_robot.sources.blocks import BlockColumn
 from grain_robot.sources.frames import FrameSink, Keeper
 from grain_robot.sources.lerobot import depth, language, parquet
 from grain_robot.sources.lerobot.cameras import NoFrameError
@@ -36,7 +36,7 @@ _log = logging.getLogger("grain_robot")
 
 class LeRobotSource(DecodingSource):
     def __init__(self, root: Location, is_quiet: bool = False, share: float = 1, wanted_episode: int = 0) -> None:
-        """`share` is that of a `Snapshot`. `wanted_episode` is one whose files will be needed anyway."""
+        """`share` is passed to `Snapshot`. On the Hub, the fields' types are read from `wanted_episode`'s file."""
         self._root, self._meta, self._share = root, Meta(root, share), share
         self._files = self._meta.snapshot
         self._tables, self._schema = Tables(self._meta), Schema(self._meta)
@@ -76,10 +76,8 @@ class LeRobotSource(DecodingSource):
             missing={name: camera.missing_files() for name, camera in schema.cameras.items()},
         )
         if not is_quiet:
-            for line in [
-                *self._meta.disagreements(),
-                *(f"{absent[name][1]} It is left out." for name in sorted(self.source_info.unsupported)),
-            ]:
+            left_out = [f"{absent[name][1]} It is left out." for name in sorted(self.source_info.unsupported)]
+            for line in [*self._meta.disagreements(), *left_out]:
                 _log.warning("%s", line)
 
     @functools.cached_property
@@ -97,13 +95,15 @@ class LeRobotSource(DecodingSource):
             raise access.damaged_row(self, file, error, name, row, documents.explain(file, error)) from error
 
     def _located(self, block: int, rows: np.ndarray, name: str, row: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
-        """`Tables.locate`. An error names this field and row."""
+        """Calls `Tables.locate`, and names this field and row in any error."""
         with self._reading(self._tables.files[self._tables.named_files[block]], name, row):
             return list(self._tables.locate(block, rows))
 
     def _refuse_miscounted(self, name: str, rows: np.ndarray) -> None:
-        """Called once the rows' files have been looked at. The other episodes in those files stay readable."""
-        for episode, where, _ in self.by_episode(rows) if self._tables.miscounted else ():
+        """Raises if a row's episode has another length in its file than in `meta/`. Read that file first."""
+        if not self._tables.miscounted:
+            return
+        for episode, where, _ in self.by_episode(rows):
             if episode in self._tables.miscounted:
                 file = self._tables.files[self._tables.named_files[block_of(self._block_rows, rows[where[0]])]]
                 raise access.damaged_row(self, file, ValueError(self._tables.miscounted[episode]), name, rows[where[0]])
@@ -156,7 +156,7 @@ class LeRobotSource(DecodingSource):
         return np.split(seconds, starts_of(lengths)[1:-1])
 
     def _timestamps(self, episodes: np.ndarray) -> list[np.ndarray | None]:
-        """None for an episode whose rows are damaged, which must not spoil the others in its video."""
+        """Each episode's timestamps. Damaged rows give None, so that the video's other episodes stay readable."""
         try:
             return list(self._episode_timestamps(episodes))
         except DamagedRowError as error:
@@ -260,7 +260,7 @@ class LeRobotSource(DecodingSource):
         threads.for_each(work, tasks)
 
     def _frame_stamp(self, field: str) -> str:
-        """The tables and the episodes' places decide which frame a row shows. Tasks and other cameras have no say."""
+        """Covers the tables, this camera's videos and the episodes' times, but not the tasks or other cameras."""
         meta, camera = self._meta, self._schema.cameras.get(field)
         files = [file.path for file in (*self._tables.files, *(camera.files if camera else ()))]
         keys = ["episode_index", "length", f"videos/{field}/from_timestamp", f"videos/{field}/to_timestamp"]

@@ -1,4 +1,4 @@
-"""The image files inside parquet tables, of which parquet gives no less than a row group.
+"""Reads the image files inside parquet tables, where the smallest unit that can be read is a row group.
 
 A row group is kept in the memory cache. One that the cache has lost, or has no room for, would have to be read again
 for nearly every image. So at its second reading it is copied to a temporary file, which can give a single image.
@@ -16,7 +16,7 @@ from grain_robot.sources.spill import spill
 
 
 class Stills:
-    """Its methods raise ValueError or OSError."""
+    """Caches the row groups of image columns. Its methods raise ValueError or OSError."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables, self._token = tables, object()

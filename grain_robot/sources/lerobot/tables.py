@@ -66,7 +66,7 @@ class Tables:
         return self._values(file, _Request(name, field))
 
     def _values(self, file: int, request: _Request) -> np.ndarray:
-        """Opening a short file costs more than its columns. So those that other files were asked for are read along."""
+        """Reads a column. Opening a short file costs more than that, so the columns used so far are read with it."""
         if request not in self._was_read:
             self._was_read.setdefault(request, np.zeros(len(self.files), bool))
         key = self._token, "ahead", file
@@ -94,7 +94,7 @@ class Tables:
             return {each: parquet.to_numpy(columns.column(each.name), each.field) for each in requests}
 
     def lost_episodes(self) -> dict[int, str]:
-        """Those that are known at opening to have no rows. One of them that claims to be very long gets no steps."""
+        """Finds the episodes whose rows are missing. If one claims to be very long, its length is set to 0."""
         lost: dict[int, str] = {}
         for block, file in enumerate(self.named_files.tolist()):
             episodes = np.arange(*self.block_episodes[block : block + 2])

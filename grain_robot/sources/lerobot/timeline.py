@@ -73,11 +73,12 @@ def _period(frames: np.ndarray, fps: float) -> float:
 
 
 def _end_of_own(clip: Clip, starts: np.ndarray, file_end: float, period: float, fps: float) -> float:
-    """Where another episode's frames begin, which a short clip must not run into, unless the two share frames."""
+    """The time at which a clip's own frames end and the next episode's begin. It is infinite if they share frames."""
     place = int(np.searchsorted(starts, clip.start, side="right"))
     following = float(starts[place]) if place < len(starts) and not np.isnan(starts[place]) else np.inf
-    # An episode that was taken off the list leaves its frames behind. Only a `stop` that admits to being short is
-    # believed, as editors leave it stale, and not one just before the next start, as some writers give the last frame.
+    # A deleted episode leaves its frames in the file, so the next start may lie beyond this clip's end. Editors leave
+    # `stop` stale, so it is used only if it makes the clip shorter than its rows. A `stop` just before the next start
+    # is ignored too, because some writers store the time of the last frame there.
     is_short = 0 < (clip.stop - clip.start) * fps < clip.length - 0.5
     if is_short and clip.stop + 1.5 * period < min(following, file_end):
         return clip.stop

@@ -34,7 +34,7 @@ _idle: collections.deque[OpenVideo] = collections.deque()
 
 
 class Videos:
-    """Its methods raise ValueError or OSError on damage."""
+    """Opens video files and keeps their indexes. Its methods raise ValueError or OSError on damage."""
 
     def __init__(self, files: Files) -> None:
         self._files, self._token = files, object()  # The token names these in caches, without keeping them alive.

@@ -17,7 +17,7 @@ _log = logging.getLogger("grain_robot")
 
 
 def _difference(members: Sequence[EpisodeSource], value_of: Callable[[EpisodeSource], Any]) -> str | None:
-    """Each value, with the datasets that have it. None if there is only one."""
+    """Describes which datasets have which value, for a message. Returns None if they all agree."""
     having = collections.defaultdict(list)
     for member in members:
         having[value_of(member)].append(access.name_of(member))
@@ -31,7 +31,7 @@ def _is_optional(member: EpisodeSource, name: str) -> bool:
 
 
 def agreed(members: Sequence[EpisodeSource]) -> tuple[dict[str, Field], dict[str, str], float | None]:
-    """The fields, the reason for each that is left out, and the frame rate."""
+    """Returns the common fields, the reason for each field that is left out, and the frame rate."""
     fields, left_out, problems = {}, {}, []
     for name in sorted({name for member in members for name in member.fields}):
         difference = _difference(members, lambda member: member.fields.get(name))  # noqa: B023
@@ -55,7 +55,7 @@ def agreed(members: Sequence[EpisodeSource]) -> tuple[dict[str, Field], dict[str
 
 
 def dimension_names(members: Sequence[EpisodeSource], fields: Sequence[str]) -> dict[str, Sequence[str]]:
-    """Those on which all agree. Other names may mean that the joints are in another order."""
+    """The names of dimensions on which all datasets agree. It warns of others, as joints may be in another order."""
     found = {}
     for field in fields:
         named = [member for member in members if field in access.info_of(member).dimension_names]

@@ -14,7 +14,7 @@ from grain_robot.errors import DatasetError
 from grain_robot.sources.cache import memory
 from grain_robot.sources.rows import block_of
 
-_ROWS_FOR_A_TEXT = 16  # Text is kept only if it repeats, because the memory limit does not count its letters.
+_ROWS_FOR_A_TEXT = 16  # Text is kept only if it repeats, because the memory limit does not count its bytes.
 
 
 class JoinedColumn:

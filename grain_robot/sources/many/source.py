@@ -14,6 +14,7 @@ from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource, EpisodeSource
 from grain_robot.sources.cache import memory
 from grain_robot.sources.frames import FrameSink, Keeper
+from grain_robot.sources.info import absent_fields
 from grain_robot.sources.many import agreement
 from grain_robot.sources.many.column import JoinedColumn
 from grain_robot.sources.rows import block_of, groups, starts_of
@@ -40,7 +41,7 @@ class ManySource(DecodingSource):
         self._is_built_in = all(isinstance(member, DecodingSource) for member in members)
         self._columns: dict[str, JoinedColumn] = {}
         absent = {name: each for info in infos for name, each in info.absent.items()}
-        absent |= {name: (Field((), np.int64), reason) for name, reason in left_out.items()}
+        absent |= absent_fields(left_out)
         self._set_info(
             format=" and ".join(dict.fromkeys(info.format for info in infos)),
             remote=any(info.remote for info in infos),
@@ -63,7 +64,7 @@ class ManySource(DecodingSource):
         return {first + episode: reason for first, each in firsts for episode, reason in each.items()}
 
     def _each_member(self, rows: np.ndarray, work: Callable[[int, np.ndarray, np.ndarray], None]) -> None:
-        """Calls `work(member, where, its_rows)`. An error gets the numbers that its row has here."""
+        """Calls `work(member, where, its_rows)` for each dataset. Errors are renumbered to this source's rows."""
 
         def run(task: tuple[int, np.ndarray]) -> None:
             number, where = task
@@ -95,7 +96,7 @@ class ManySource(DecodingSource):
         return self._columns[name].read(rows)
 
     def _block_starts(self) -> np.ndarray:
-        """Over a network, nothing is read of an episode that is not used."""
+        """The first rows of a column's blocks. Over a network each is one episode, so no unused one is fetched."""
         if self._waits:
             return self._starts
         regular = self._starts[block_of(self._starts, np.arange(0, len(self), _ROWS_IN_A_BLOCK))]
@@ -112,9 +113,8 @@ class ManySource(DecodingSource):
         found = np.full(len(rows), None)
 
         def work(number: int, where: np.ndarray, own_rows: np.ndarray) -> None:
-            for place, data in zip(
-                where, access.read_encoded(self._members[number], field, own_rows) or (), strict=False
-            ):
+            files = access.read_encoded(self._members[number], field, own_rows)
+            for place, data in zip(where, files or (), strict=False):
                 found[place] = data
 
         self._each_member(rows, work)

@@ -17,13 +17,17 @@ registered: dict[str, Decoder] = {}
 
 
 def register_modality(name: str, decode: Decoder) -> None:
-    """Adds a modality, stored under `<root>/<name>/<part>/data.mdb`, to the MineStudio stores opened from now on.
+    """Adds a modality of your own to the MineStudio stores that are opened from now on.
 
-    `decode` takes a chunk's bytes and returns its frames, time first: an array, which becomes the field `name`, or a
-    dict of arrays, which become `name/<key>`.
+    Args:
+        name: The modality's folder, whose chunks are stored in `<root>/<name>/<part>/data.mdb`.
+        decode: A function that takes one chunk's bytes and returns its frames, time first. An array becomes the field
+            `name`, and a dict of arrays becomes the fields `name/<key>`.
 
     Example:
+        ```python
         gr.sources.register_modality("audio", lambda data: np.frombuffer(data, "<i2").reshape(-1, 800))
+        ```
     """
     if canonical(name) in (*BUILT_IN, "event") or not callable(decode):
         raise ConfigError(f"register_modality needs a name other than {BUILT_IN} and a function, not {name!r}.")

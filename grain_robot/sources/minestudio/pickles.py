@@ -60,7 +60,7 @@ class _Unpickler(pickle.Unpickler):
         if key not in _ALLOWED:
             raise ValueError(f"it names {module}.{name}, and only plain values and NumPy arrays are unpickled")
         found = _ALLOWED[key]
-        # A fresh wrapper, or the pickle could set attributes on what later pickles get.
+        # Each pickle gets a fresh wrapper, so that it cannot set attributes that later pickles would see.
         return None if found is None else lambda *args: found(*args)
 
 

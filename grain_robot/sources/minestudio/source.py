@@ -87,9 +87,8 @@ class MineStudioSource(DecodingSource, events.EventStores):
             if len(frames) < len(entries):
                 left_out[episode] = f"absent from {abridged(sorted(entries.keys() - frames.keys()))}"
             elif len(set(frames.values())) > 1:
-                left_out[episode] = "its lengths differ: " + abridged(
-                    f"{count} in {each}" for each, count in frames.items()
-                )
+                counts = abridged(f"{count} in {each}" for each, count in frames.items())
+                left_out[episode] = f"its lengths differ: {counts}"
             else:
                 self._names.append(episode)
         reasons = abridged(f"{episode} ({reason})" for episode, reason in left_out.items())

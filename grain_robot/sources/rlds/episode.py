@@ -1,4 +1,4 @@
-"""One RLDS record as an episode: TFDS's rules for flattening, undone."""
+"""Reads one RLDS record as an episode, by undoing the way in which TFDS flattens it."""
 
 import contextlib
 import functools

@@ -42,8 +42,8 @@ def ensure_index(scan: RldsScan, shared: Location | None = None) -> Location:
         if content is None or (probed := _probed(scan, content)) is None:
             break
         passed.append(name)
-        name = f"v1-{documents.digest([name, probed])}"  # Other shards of the same sizes and times have that one.
-    # The first release kept nothing of a lost episode. Hosts must not differ in that, unless they share the index.
+        name = f"v1-{documents.digest([name, probed])}"  # That index is of other shards with these sizes and times.
+    # The first release kept no stand-ins for lost episodes. Such an index is rebuilt, so that all hosts agree.
     is_outdated = content is not None and shared is None and bool(content.get("lost")) and "stand_ins" not in content
     is_stale = content is not None and (is_outdated or _can_read_a_lost_episode(scan, content))
     if index is places[0] and not is_stale:
@@ -147,7 +147,7 @@ def _contents(episode: RldsEpisode | DatasetError, columns: dict[str, Column]) -
 
 
 def _stand_in(error: DatasetError, columns: dict[str, Column]) -> tuple[Any, ...]:
-    """What the index keeps of a lost episode, so that the numbers of the others hold. No sample is cut from it.
+    """What the index keeps of a lost episode, so that the other episodes keep their numbers. It gives no sample.
 
     A flipped bit is nearly always in an image. The episode's length, metadata and numbers then give it the anchors that
     it had, so a run that began before the damage can exclude it and go on. A saved state checks those anchors.
@@ -158,7 +158,7 @@ def _stand_in(error: DatasetError, columns: dict[str, Column]) -> tuple[Any, ...
         return 0, {}, {}
     for name, values in contents[2].items():
         if columns[name].encoding in RECORD_ENCODINGS:
-            values["crc"] = ~values["crc"]  # None of its records may pass for sound.
+            values["crc"] = ~values["crc"]  # Every read of its records must fail its check.
     return contents
 
 
@@ -185,14 +185,14 @@ def _build(scan: RldsScan, index: Local) -> None:
                     break
         return part, writer.lengths
 
-    # Reading bounds this pass, so threads do; a bucket needs several to fill the link.
+    # This pass mostly waits for reads, so threads are enough. A bucket needs several to use the whole link.
     workers = min(max(threads.usable_cores(), 8 if scan.root.remote else 1), 16)
     with index.scratch() as scratch:
         with progress_bar("Indexing", firsts[-1]) as bar, threads.Pool(workers) as pool:
             jobs = [pool.submit(index_shard, number) for number in range(len(scan.shards))]
             parts = [job.result() for job in jobs]
         ordered = [places[number] for number in sorted(places)]
-        # In a bucket, the stamps in the index's name already go by the content.
+        # A bucket needs no probes, because the ETags in the index's name already depend on the content.
         probes = {} if scan.root.remote else {"probes": {"places": ordered, "digest": _checksums_at(scan, ordered)}}
         scan.require_unchanged()
         tables = pathlib.Path(scratch, TABLES)
@@ -216,7 +216,7 @@ def _replace_older(root: Location, index: Local, passed: list[str]) -> None:
     """Deletes the cached indexes of what used to be at this path, unless a run is still reading them."""
     mark = documents.digest(root.path).encode()
     for origin in pathlib.Path(index).parent.glob(f"*/{_ORIGIN}"):
-        # Those that were passed on the way here hold the probes that lead to this one.
+        # The indexes in `passed` must stay, because this one's name is worked out from their probes.
         if origin.parent.name not in (index.name, *passed) and origin.read_bytes() == mark:
             disk_cache.evict(origin.parent / TABLES)
     index.write(_ORIGIN, mark)

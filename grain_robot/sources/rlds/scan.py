@@ -36,8 +36,9 @@ class RldsScan:
         self.subsets: Mapping[str, np.ndarray] = {}
         self.named_only: frozenset[str] = frozenset()
         self.leaves, self.unsupported = read_features(root / "features.json")
-        for reason in () if is_quiet else self.unsupported.values():
-            _log.warning("%s It is left out.", reason)
+        if not is_quiet:
+            for reason in self.unsupported.values():
+                _log.warning("%s It is left out.", reason)
         self.fields = {leaf.name: leaf.field for leaf in self.leaves if leaf.in_steps}
         self.shards: list[Shard] = []
         self.files: list[str] = []
@@ -118,7 +119,7 @@ class RldsScan:
     def episodes(self, shard: int, numbers: Sequence[int] | None = None) -> Iterator[RldsEpisode | DatasetError]:
         """All of a shard's episodes, or those with these ascending numbers in it.
 
-        Damage gives errors in the episodes' places. A failure to read, which may pass, is raised.
+        A damaged episode is yielded as an error. A failure of the disk or the network is raised instead.
         """
         file, info = self.root / self.files[shard], self.shards[shard]
         # Only a whole pass finds that a shard has too many records, which is counted against its last episode.

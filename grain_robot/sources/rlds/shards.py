@@ -45,7 +45,7 @@ def masked_crc(data: bytes) -> int:
 
 
 def confirmed(read: Callable[[], T]) -> T:
-    """`read()`, tried again if it finds wrong bytes, which may have been changed on their way here."""
+    """Calls `read`, and tries again if it finds wrong bytes, which may have been corrupted only in transit."""
     for _ in range(_READINGS - 1):
         with contextlib.suppress(ValueError):
             return read()
@@ -185,7 +185,10 @@ def remote_array_record(file: Location, end: int, chunks: Sequence[Sequence[int]
 def array_records(
     file: Location, end: int, chunks: list[tuple[int, int]], numbers: Sequence[int] | None = None
 ) -> Iterator[Record | ValueError]:
-    """As `tfrecords`, of all records or some. It fills `chunks`. A file in a bucket is fetched whole, for the time."""
+    """Does for an `array_record` file what `tfrecords` does, for all records or some, and fills in `chunks`.
+
+    A file in a bucket is first copied whole to a temporary folder.
+    """
     with tempfile.TemporaryDirectory(prefix="grain_robot-") as folder:
         local = _local_copy(file, pathlib.Path(folder, "shard"))
 

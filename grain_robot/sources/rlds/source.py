@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from grain_robot import threads
-from grain_robot.core.field import Field, empty_rows
+from grain_robot.core.field import empty_rows
 from grain_robot.errors import DatasetError
 from grain_robot.sources import access
 from grain_robot.sources.cache import memory
+from grain_robot.sources.info import absent_fields
 from grain_robot.sources.reopening import reopen
 from grain_robot.sources.rlds import shards
 from grain_robot.sources.rlds.episode import RldsEpisode
@@ -48,7 +49,7 @@ def _source(scan: RldsScan, index: Location) -> "RldsSource":
 
 
 def _open_again(root: Location, index: Location, listing: Mapping[str, Entry]) -> "RldsSource":
-    """In a worker: the same index, whose checksums guard every byte that is read from the shards."""
+    """Opens the same index in a worker. The shards need no new check, as its checksums guard every byte read."""
     has_index = (index / MANIFEST).size()
     source = _source(RldsScan(root, is_quiet=True), index) if has_index else open_rlds(root, "all", True)
     source._listing = listing  # So that a shard that has changed since the first opening is not called damaged.
@@ -59,11 +60,11 @@ class RldsSource(StoreSource):
     def __init__(self, scan: RldsScan, index: Location) -> None:
         super().__init__(scan.root, index)
         self._index, self._leaves, self._listing = index, scan.leaves, scan.listing
-        # An index of the first release calls a picture that was declared as a tensor an array.
+        # If a picture is declared as a tensor, an index of the first release lists it as an array, not an image.
         self._fields |= {
             name: field for name, field in scan.fields.items() if field.kind == "image" and name in self._fields
         }
-        absent = {name: (Field((), np.int64), reason) for name, reason in scan.unsupported.items()}
+        absent = absent_fields(scan.unsupported)
         self._set_info(format="RLDS", absent=absent, unsupported=frozenset(absent))
 
     def __reduce__(self) -> tuple[Any, ...]:

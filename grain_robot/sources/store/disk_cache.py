@@ -26,7 +26,7 @@ def mark_in_use(descriptor: int, path: str) -> None:
 
 
 def _dated(file: pathlib.Path) -> pathlib.Path:
-    """What carries the time of last use. Touching an index's tables would make their readers check them again."""
+    """The path whose time records the last use. For an index it is the folder, as readers watch the tables' time."""
     return file.parent if file.name == TABLES else file
 
 

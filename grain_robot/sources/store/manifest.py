@@ -11,6 +11,7 @@ from grain_robot.core.field import Field
 from grain_robot.errors import DatasetError
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
+from grain_robot.storage.requests import OutageError
 
 MANIFEST = "manifest.json"
 TABLES = "tables.bin"
@@ -75,7 +76,7 @@ def table_column(field: Field, stored: np.dtype | None = None) -> Column:
 
 
 def write_manifest(folder: Location, content: dict[str, Any]) -> None:
-    """It is version 1 unless it holds something that a reader of version 1 would get wrong."""
+    """Writes the manifest as version 1, unless it holds something that a reader of version 1 would get wrong."""
     encodings = {column["encoding"] for column in content["fields"].values()}
     is_newer = (
         {"named_only", "subsets"}.intersection(content)
@@ -85,6 +86,14 @@ def write_manifest(folder: Location, content: dict[str, Any]) -> None:
     )
     content = {"format": _FORMAT, "version": 2 if is_newer else 1, **content}
     folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())
+
+
+def is_foreign(folder: Location) -> bool:
+    """Whether the folder's `manifest.json` seems to be another program's. Ours name their format first."""
+    (start,) = folder.read_ranges([(MANIFEST, 0, 64)])
+    if isinstance(start, OutageError):
+        raise start
+    return isinstance(start, bytes) and _FORMAT.encode() not in start
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:

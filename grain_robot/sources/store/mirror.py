@@ -34,7 +34,7 @@ class Mirror:
             ) from error
 
     def require_size(self, size: int) -> None:
-        """Raises if the file was cut short. One that was deleted is still whole in the map, and only takes no more."""
+        """Raises if the file was cut short. A deleted file is no fault, as the map still holds its blocks."""
         if (now := self.file.status()) is not None and now.st_size < size:
             raise FileChangedError("its copy in the cache folder was cut short, so ")
 

@@ -19,7 +19,7 @@ from grain_robot.sources.store.values import encode_values
 from grain_robot.storage.location import Location
 
 _FRAME = struct.Struct("<QQI")  # the sizes of an episode's header and cells, and their checksum
-_MOST_REMEMBERED = 1 << 21  # Distinct strings. Past this, text differs by step, and memory must not follow it.
+_MOST_REMEMBERED = 1 << 21  # Distinct strings. This bounds memory where each step has a text of its own.
 
 
 class PartWriter:

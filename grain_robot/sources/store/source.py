@@ -29,7 +29,7 @@ _RECORDS_A_TASK = 16
 
 
 def open_store(root: Location, listing: Mapping[str, Entry] | None = None) -> "StoreSource":
-    """A worker passes the first opening's listing, so that it does not call a shard damaged that has changed since."""
+    """Opens a store. A worker passes its parent's listing, so that a shard changed since is not called damaged."""
     source = StoreSource(root, root)
     files = source._listing = listing or root.entries([*(shard["file"] for shard in source._shards), MANIFEST])
     lost = dict(source.source_info.lost)
@@ -165,7 +165,7 @@ class StoreSource(DecodingSource):
         files = self._files[block_of(self._shard_rows, rows)]
         ranges = list(zip(files.tolist(), offsets.tolist(), sizes.tolist(), strict=True))
         crcs, is_bgr = cells["crc"].tolist(), self._columns[name].is_bgr
-        # A bucket hides its latency only if all requests are out at once. A disk is read while the bytes are hot.
+        # A bucket gets all requests at once, to hide its latency. A disk is read piece by piece, just before use.
         fetched = self._fetch(ranges, rows) if self._root.remote else None
 
         def checked(i: int, data: bytes | Exception) -> bytes | Exception:
@@ -197,7 +197,7 @@ class StoreSource(DecodingSource):
         threads.for_each(work, threads.pieces(len(rows), _RECORDS_A_TASK))
 
     def _cause(self, file: str, error: Exception) -> Exception:
-        """A shard that is no longer the one that was opened is not damaged, but changed."""
+        """Returns the error, or a FileChangedError if the shard is no longer the one that was opened."""
         if not isinstance(error, FileNotFoundError | ValueError):
             return error
         try:

@@ -77,7 +77,7 @@ class Tables:
         return self._from_good_copy(Tables._slices, starts, stops)
 
     def _from_good_copy(self, read: Callable[..., T], *given: Any) -> T:
-        """If what was opened is spoilt or has been written, the file at its path may be good, and reads go on there."""
+        """Calls `read`. If the open file is damaged or was written to, it tries the file now at the same path."""
         try:
             return (self._replacement or self)._while_unchanged(read, *given)
         except BlockError:
@@ -89,7 +89,7 @@ class Tables:
             raise
 
     def _while_unchanged(self, read: Callable[..., T], *given: Any) -> T:
-        """A map shows every write to its file, so the checks of its blocks hold only until the first one."""
+        """Calls `read`, and fails if the mapped file has been written to, as its checked blocks may have changed."""
         if self._is_copy:
             return read(self, *given)
         try:
@@ -105,7 +105,7 @@ class Tables:
 
     def _take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         table = np.ndarray(shape, dtype, self._map, offset)
-        if self._is_ready(offset, offset + table.nbytes):  # As it soon is, in a run that shuffles.
+        if self._is_ready(offset, offset + table.nbytes):  # In a shuffled run, this is soon the usual case.
             return table.take(rows, axis=0)
         size = table[:1].nbytes
         starts = offset + rows * size
@@ -132,7 +132,7 @@ class Tables:
         )
 
     def _require(self, starts: np.ndarray, stops: np.ndarray) -> dict[int, bytes]:
-        """Makes these byte ranges safe to read from the map, but for the blocks returned: the cache had no room."""
+        """Checks or fetches the blocks of these ranges. Returns those that are not in the map, for lack of room."""
         first, last = starts // BLOCK, np.maximum(stops - 1, starts) // BLOCK
         if not len(first) or ((last - first).max() <= 1 and self._ready[first].all() and self._ready[last].all()):
             return {}

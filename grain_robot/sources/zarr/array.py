@@ -15,14 +15,14 @@ from grain_robot import arguments, limits
 from grain_robot.errors import describe
 from grain_robot.sources.cache import memory
 from grain_robot.sources.zarr.chunks import ChunkDecoder, Sharding, UnsupportedError, named
-from grain_robot.sources.zarr.files import ARRAY_DOCUMENTS, Files
+from grain_robot.sources.zarr.files import ARRAY_DOCUMENTS, ZarrFiles
 
 _SUPPORTED_TYPE = re.compile(
     r"[<>|=]?[biufSUO]\d*|bool|u?int(8|16|32|64)|float(16|32|64)|string|fixed_length_utf32|null_terminated_bytes"
 )
 
 
-def read_document(files: Files, key: str) -> dict[str, Any] | None:
+def read_document(files: ZarrFiles, key: str) -> dict[str, Any] | None:
     """The metadata of the array at `key`; None if there is none, as for a group."""
     for name in ARRAY_DOCUMENTS:
         data = files.read(f"{key}/{name}")
@@ -33,7 +33,7 @@ def read_document(files: Files, key: str) -> dict[str, Any] | None:
 
 
 class ChunkError(ValueError):
-    """`cause` is an OSError if the fault may pass."""
+    """A chunk cannot be read. Its `cause` is an OSError if the same read may succeed later."""
 
     def __init__(self, key: str, cause: Exception) -> None:
         super().__init__(describe(cause))
@@ -69,7 +69,7 @@ def _check_supported(document: dict[str, Any]) -> None:
 
 
 class Array:
-    def __init__(self, files: Files, key: str, document: dict[str, Any]) -> None:
+    def __init__(self, files: ZarrFiles, key: str, document: dict[str, Any]) -> None:
         self._files, self.key, self._token = files, key, object()
         _check_supported(document)
         # Zarr interprets the metadata, but never sees the codecs: it would load any that the dataset names.

@@ -70,12 +70,12 @@ class Sharding:
         return None if offset == _NOT_WRITTEN else (offset, size)
 
     def decode(self, data: Any) -> np.ndarray:
-        """The whole shard, where other codecs around it keep its chunks from being read one by one."""
+        """Decodes a whole shard. This is needed if other codecs wrap it, so that no chunk can be read alone."""
         data, out = bytes(data), np.full(self._shape, self._fill, self._dtype)
         index = self._index.decode(data[self.index_offset :][: self.index_size])
         for place in np.ndindex(self.counts):
-            offset, size = index[place].tolist()
-            if offset != _NOT_WRITTEN:
+            if span := self.span(index, place):
+                offset, size = span
                 part = tuple(
                     slice(at * side, (at + 1) * side) for at, side in zip(place, self.inner_shape, strict=True)
                 )
@@ -123,9 +123,8 @@ class ChunkDecoder:
         self.names: list[str] = [IMAGE_CODECS.get(name, name) for name, _ in reversed(self._steps)]
         if dtype.hasobject and not {"vlen-utf8", "sharding_indexed"}.intersection(self.names):
             raise UnsupportedError("it holds objects that are not text")
-        self.is_image_file = self.names in [[name] for name in IMAGE_CODECS.values()] and self._axes == sorted(
-            self._axes
-        )
+        is_transposed = self._axes != sorted(self._axes)
+        self.is_image_file = len(self.names) == 1 and self.names[0] in IMAGE_CODECS.values() and not is_transposed
 
     def decode(self, data: Any) -> np.ndarray:
         """Raises ValueError on damage."""

@@ -1,5 +1,6 @@
 """The files of a Zarr store, in a folder or a zip, as they were at opening. No file stays open."""
 
+import errno
 import re
 import struct
 import zipfile
@@ -12,8 +13,7 @@ import numpy as np
 from grain_robot import limits
 from grain_robot.errors import DatasetError
 from grain_robot.storage import documents
-from grain_robot.storage import files as storage
-from grain_robot.storage.files import OpenFile
+from grain_robot.storage.files import Files, OpenFile
 from grain_robot.storage.location import Location
 from grain_robot.storage.opening import files_at
 
@@ -21,10 +21,12 @@ ARRAY_DOCUMENTS = (".zarray", "zarr.json")
 _FOREIGN = (".", "@", "__")  # The folders of other programs start like this.
 _ZARR_FILE = re.compile(r"\.zarray|\.zgroup|zarr\.json|c|(c\.)?[\d.]+")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_LIKELY_EXTRA = 128  # bytes; for the folder before a member's name, and for its dates
+_LIKELY_EXTRA = 128  # The bytes that a member's header likely has for a folder before its name, and for dates.
 
 
-class Files(Protocol):
+class ZarrFiles(Protocol):
+    """A store's files by their Zarr keys, such as `data/action/0.0`."""
+
     waits: bool  # A read waits for a network.
 
     def read(self, key: str, offset: int = 0, size: int | None = None) -> bytes | None:
@@ -38,7 +40,7 @@ class Files(Protocol):
         """Identifies the files below `key` as they were at opening."""
 
 
-def open_files(root: Location) -> Files:
+def open_files(root: Location) -> ZarrFiles:
     snapshot = files_at(root)
     return (_Folder if any(snapshot.children(root.path)) else _Zip)(root, snapshot)
 
@@ -55,7 +57,7 @@ def _span(total: int, offset: int, size: int | None) -> tuple[int, int]:
 
 
 class _Folder:
-    def __init__(self, root: Location, snapshot: storage.Files) -> None:
+    def __init__(self, root: Location, snapshot: Files) -> None:
         self._root, self._snapshot, self.waits = root, snapshot, snapshot.waits
         self._folders: dict[str, list[str]] = {}
         self._snapshot.add([path for group in ("data", "meta") for path in self._walk(group, 0)])
@@ -89,7 +91,7 @@ class _Folder:
 
 
 class _Zip:
-    def __init__(self, root: Location, snapshot: storage.Files) -> None:
+    def __init__(self, root: Location, snapshot: Files) -> None:
         self._path, self._snapshot, self.waits = root.path, snapshot, snapshot.waits
         self._snapshot.add([root.path])
         with documents.parsing(root), self._snapshot.opened(root.path) as file:
@@ -97,6 +99,9 @@ class _Zip:
                 with zipfile.ZipFile(file.for_library()) as archive:
                     members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
             except (zipfile.BadZipFile, NotImplementedError) as error:
+                cause = error.__context__  # zipfile calls a file bad even if it only failed to read it.
+                if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+                    raise cause from None
                 raise ValueError(f"the zip is cut short or damaged ({error})") from error
         # Zipping a store's folder, as people do, puts everything one level down.
         marker = "meta/episode_ends/"

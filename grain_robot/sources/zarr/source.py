@@ -12,8 +12,9 @@ from grain_robot.core.field import Field
 from grain_robot.errors import MALFORMED, DatasetError, abridged, describe
 from grain_robot.sources import access
 from grain_robot.sources.base import DecodingSource
-from grain_robot.sources.cache import BlockColumn
+from grain_robot.sources.blocks import BlockColumn
 from grain_robot.sources.frames import FrameSink
+from grain_robot.sources.info import absent_fields
 from grain_robot.sources.reopening import reopen
 from grain_robot.sources.zarr.array import Array, ChunkError, fills_missing_chunks, missing_chunk, read_document
 from grain_robot.sources.zarr.chunks import UnsupportedError
@@ -35,15 +36,16 @@ def _as_bytes(values: np.ndarray) -> np.ndarray | None:
 
 class ZarrSource(DecodingSource):
     def __init__(self, root: Location, fills: bool | None = None) -> None:
-        """`fills` is given for a copy in another process, which also repeats no warning."""
+        """`fills` says whether missing chunks are filled. Only a worker's copy is given it, and that logs nothing."""
         self._root, self._files = root, open_files(root)
         self._fills = fills_missing_chunks() if fills is None else fills
         self._unsupported: dict[str, str] = {}
         self._arrays, self._meta = dict(self._find("data")), dict(self._find("meta"))
         if self._unsupported and not self._arrays:
             raise DatasetError(f"No field can be read. {next(iter(self._unsupported.values()))}")
-        for reason in self._unsupported.values() if fills is None else ():
-            _log.warning("%s It is left out.", reason)
+        if fills is None:
+            for reason in self._unsupported.values():
+                _log.warning("%s It is left out.", reason)
         if "episode_ends" not in self._meta or not self._arrays:
             raise DatasetError(f"{root} is not a replay buffer: it needs meta/episode_ends and arrays under data/.")
         ends = self._read_meta("episode_ends", must_exist=True)
@@ -52,7 +54,7 @@ class ZarrSource(DecodingSource):
         super().__init__(
             {name: self._field_of(array) for name, array in self._arrays.items()}, lengths, None, str(root)
         )
-        absent = {name: (Field((), np.int64), reason) for name, reason in self._unsupported.items()}
+        absent = absent_fields(self._unsupported)
         self._set_info(format="Zarr", remote=self._files.waits, absent=absent, unsupported=frozenset(absent))
         self._warned: set[str] = set()
         self._columns = {}
@@ -147,7 +149,7 @@ class ZarrSource(DecodingSource):
             raise DatasetError(f"{self._root / array.key}: {error}") from error
 
     def _must_exist(self, name: str) -> bool:
-        """Whether a missing chunk is an error. Only numbers from a writer that omits chunks are filled unasked."""
+        """Whether a missing chunk is an error. By default, only numbers from a writer that omits chunks are filled."""
         return not self._fills and (self._is_picture(name) or not self._arrays[name].may_omit_chunks)
 
     def _is_picture(self, name: str) -> bool:
@@ -235,8 +237,10 @@ class ZarrSource(DecodingSource):
         def decode(i: int) -> None:
             if i not in fetched:
                 fetch(i)
-            data = fetched.pop(i)
-            fill(i) if data is None else use(i, data)
+            if (data := fetched.pop(i)) is None:
+                fill(i)
+            else:
+                use(i, data)
 
         def work(piece: slice) -> None:
             for i in range(piece.start, piece.stop):

@@ -1,6 +1,7 @@
-"""Our requests to the Hub, made by huggingface_hub, with its failures put in words."""
+"""Makes our requests to the Hub through huggingface_hub, and turns its failures into messages for the user."""
 
 import contextlib
+import functools
 import os
 import pathlib
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ class HubError(OSError):
 
 
 class UnreachableError(OutageError):
-    """The Hub has given no answer that counts, so a copy on this machine may stand in."""
+    """The Hub is offline, silent or overloaded, so a copy on this machine may be read instead."""
 
 
 def endpoint() -> str | None:
@@ -70,14 +71,14 @@ def _in_words(repo_id: str, error: BaseException) -> OSError:
 
 
 def resolve(repo_id: str, revisions: Sequence[str]) -> tuple[str, str]:
-    """The first of these revisions that exists, or else the last, and its commit."""
+    """The first of these revisions that exists, and its commit."""
     with _asking(repo_id) as library:
-        api, revision = library.HfApi(endpoint()), revisions[-1]
-        if len(revisions) > 1:
-            refs = api.list_repo_refs(repo_id, repo_type="dataset")
-            names = {each.name for each in (*refs.branches, *refs.tags)}
-            revision = next((each for each in revisions if each in names), revision)
-        return revision, api.dataset_info(repo_id, revision=revision, timeout=_SECONDS).sha
+        # One request could list all revisions, but it takes no timeout, and so would wait for a silent Hub forever.
+        info_of = functools.partial(library.HfApi(endpoint()).dataset_info, repo_id, timeout=_SECONDS)
+        for revision in revisions[:-1]:
+            with contextlib.suppress(library.errors.RevisionNotFoundError):
+                return revision, info_of(revision=revision).sha
+        return revisions[-1], info_of(revision=revisions[-1]).sha
 
 
 def list_files(repo_id: str, commit: str) -> dict[str, Entry]:

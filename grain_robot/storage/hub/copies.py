@@ -51,7 +51,7 @@ def cached_commit(repo_id: str, revision: str | None) -> str | None:
 
 
 def remember(repo_id: str, revision: str, commit: str) -> None:
-    """huggingface_hub notes a revision's commit only when asked for files by that revision. We ask by commit."""
+    """Notes a revision's commit for offline use. huggingface_hub does not, because we ask it for files by commit."""
     file = _caches(repo_id)[0] / "refs" / revision
     with contextlib.suppress(OSError):  # The cache may be read-only.
         if not file.is_file() or file.read_text() != commit:

@@ -40,11 +40,13 @@ class Hub(Location):
         """This place in one commit. If the Hub cannot be asked, it may be lerobot's own folder of the dataset."""
         repo_id, revision, inside = self._parts
         try:
-            return Hub(f"hf://datasets/{repo_id}@{commit_of(repo_id, revision)}/{inside}".rstrip("/"))
+            commit = commit_of(repo_id, revision)
         except (client.UnreachableError, ConfigError):
             if revision is None and (folder := copies.lerobot_home() / repo_id / inside).exists():
                 return Local(str(folder))
             raise
+        repository(repo_id, commit).forget_uncertain_listing()
+        return Hub(f"hf://datasets/{repo_id}@{commit}/{inside}".rstrip("/"))
 
     @functools.cached_property
     def _repository(self) -> Repository:
@@ -136,5 +138,5 @@ class HubFiles(ListedFiles):
         return path not in self._copies and not Hub(path).is_fetched()
 
     def digest_of(self, paths: Iterable[str]) -> str:
-        """A path has the commit in it. A listing that was made without the Hub has no hashes, so they have no say."""
+        """The paths are enough, as they name the commit. Hashes would be missing from a listing made offline."""
         return documents.digest(sorted(self._added.intersection(paths)))

@@ -29,23 +29,35 @@ class Repository:
         self.repo_id, self.commit = repo_id, commit
         self._turns = threading.Semaphore(_DOWNLOADS_AT_ONCE)
         self._has_access = False
+        self._may_lack_files = False
 
     @functools.cached_property
     def files(self) -> dict[str, Entry]:
-        """A commit never changes, so its listing is kept for workers and later runs."""
-        name = f"{documents.digest([client.endpoint(), self.repo_id, self.commit])}.json"
-        with contextlib.suppress(OSError, ConfigError, *MALFORMED):
-            kept = json.loads(pathlib.Path(cache_folder() / _LISTINGS / name).read_bytes())
-            return {path: Entry(*entry) for path, entry in kept.items()}
+        """All files of the commit or, if the Hub cannot list them, those that are on this machine."""
+        if (files := kept_listing(self.repo_id, self.commit)) is not None:
+            return files
         try:
             files = client.list_files(self.repo_id, self.commit)
         except (client.UnreachableError, ConfigError):
-            if files := self._files_here():
-                return files
-            raise
+            if not (files := self._files_here()):
+                raise
+            self._may_lack_files = True
+            _log.warning(
+                "The Hub cannot be asked which files %s has, so it is read from the %d on this machine. If their "
+                "download was not finished, episodes may be missing.",
+                self.repo_id,
+                len(files),
+            )
+            return files
         with contextlib.suppress(OSError, ConfigError):
-            (cache_folder() / _LISTINGS).write(name, json.dumps(files).encode())
+            (cache_folder() / _LISTINGS).write(_listing_name(self.repo_id, self.commit), json.dumps(files).encode())
         return files
+
+    def forget_uncertain_listing(self) -> None:
+        """Lets a new opening ask the Hub again, if it gave no listing to an earlier one."""
+        if self._may_lack_files:
+            self._may_lack_files = False
+            vars(self).pop("files", None)
 
     def _files_here(self) -> dict[str, Entry]:
         return {
@@ -92,6 +104,18 @@ class Repository:
         return folders[0]
 
 
+def _listing_name(repo_id: str, commit: str) -> str:
+    return f"{documents.digest([client.endpoint(), repo_id, commit])}.json"
+
+
+def kept_listing(repo_id: str, commit: str) -> dict[str, Entry] | None:
+    """The listing that the Hub gave earlier, if any. A commit never changes, so workers and later runs reuse it."""
+    with contextlib.suppress(OSError, ConfigError, *MALFORMED):
+        kept = json.loads(pathlib.Path(cache_folder() / _LISTINGS / _listing_name(repo_id, commit)).read_bytes())
+        return {path: Entry(*entry) for path, entry in kept.items()}
+    return None
+
+
 def repository(repo_id: str, commit: str) -> Repository:
     return _repository(repo_id, commit, (client.endpoint(), client.is_offline()))
 
@@ -102,7 +126,10 @@ def _repository(repo_id: str, commit: str, settings: object) -> Repository:
 
 
 def commit_of(repo_id: str, revision: str | None) -> str:
-    """What a revision is now, or what it was at the last fetch if the Hub cannot be asked. None is lerobot's choice."""
+    """The commit that a revision names now or, if the Hub cannot be asked, named at the last fetch.
+
+    Without a revision, it is the one that lerobot would choose.
+    """
     if revision is not None and copies.COMMIT.fullmatch(revision):
         return revision
     try:

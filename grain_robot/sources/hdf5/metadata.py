@@ -1,0 +1,40 @@
+"""The metadata of HDF5 episodes: their names, their attributes, and the arrays that are not steps."""
+
+import pathlib
+from typing import Any
+
+from grain_robot.sources.hdf5 import objects
+from grain_robot.sources.hdf5.catalog import Catalog
+from grain_robot.storage import documents
+from grain_robot.storage.files import Files
+
+# LIBERO and RoboCasa keep the instruction in an attribute that holds JSON. These are the attributes and their keys.
+_INSTRUCTIONS = (("problem_info", "language_instruction"), ("ep_meta", "lang"))
+
+
+def read_metadata(catalog: Catalog, snapshot: Files, episodes: list[int]) -> list[dict[str, Any]]:
+    """Reads some episodes of one file. An episode's attributes override those of `data`, and those the file's."""
+    file, groups = catalog.files[catalog.file_of[episodes[0]]], [catalog.groups[each] for each in episodes]
+    names = [group.removeprefix("data/") or pathlib.Path(file.name).stem for group in groups]
+    found = [{"file": file.name, "name": name} for name in names]
+    if episodes[0] in catalog.lost:
+        return found
+    with documents.parsing(file), snapshot.opened(file.path) as opened, objects.opened(opened) as root:
+        shared = objects.attributes_of(root)
+        if groups[0]:
+            shared |= objects.attributes_of(objects.find(root, "data"))
+        return [
+            each | _stored(objects.find(root, group), shared, catalog.constants)
+            for each, group in zip(found, groups, strict=True)
+        ]
+
+
+def _stored(group: Any, shared: dict[str, Any], constants: list[str]) -> dict[str, Any]:
+    found = shared | objects.attributes_of(group)
+    for name in constants:
+        if (array := objects.find(group, name)) is not None:
+            found[name] = objects.values_of(array)
+    for attribute, key in _INSTRUCTIONS:
+        if isinstance(text := objects.in_json(found.get(attribute), key), str):
+            found.setdefault("language_instruction", text)
+    return found
