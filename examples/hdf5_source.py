@@ -1,4 +1,6 @@
-"""A format of your own: robomimic's HDF5 files as an `EpisodeSource`.
+"""A format of your own: HDF5 files as an `EpisodeSource`.
+
+`gr.open_source` reads this layout, robomimic's, by itself. Start from this file for a layout that it does not read.
 
 python examples/hdf5_source.py lift_low_dim.hdf5
 """

@@ -35,6 +35,9 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         help="a preset to use on PATH, or a file with get_config(); by default, the preset that `inspect` suggests. "
         "--config.NAME=VALUE overrides a setting",
     )
+    parser.add_argument(
+        "--openpi", metavar="NAME", help="one of openpi's training configs, in place of PATH and --config"
+    )
     parser.set_defaults(rest=[])
 
 
@@ -51,14 +54,6 @@ def dataset_of(args: argparse.Namespace) -> tuple[Any, str | None]:
     return config.path, config.split
 
 
-def source_of(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The path, and the source whose episodes are numbered as in that config's batches."""
-    from grain_robot.configs._settings import preset_of
-
-    path, config = dataset_of(args)[0], config_of(args)
-    return path, preset_of(config).open(config)
-
-
 def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
     """`defaults` apply where the user gave nothing but a path."""
     from grain_robot import configs
@@ -68,8 +63,14 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
     from grain_robot.sources.opening import open_whole
 
     overrides = _overrides(args)
-    if args.config is not None and re.search(r"\.py(:|$)", args.config, re.IGNORECASE):
-        config = _from_file(args.config)
+    if args.openpi is not None and (args.config is not None or args.path is not None):
+        raise ConfigError("--openpi names the data too, so give it without PATH and --config.")
+    if args.openpi is not None or (args.config is not None and re.search(r"\.py(:|$)", args.config, re.IGNORECASE)):
+        config = _from_file(args.config) if args.openpi is None else _openpi_config(args.openpi)
+        if hasattr(config, "assets_dirs") and hasattr(config, "data"):  # openpi's TrainConfig
+            from grain_robot.integrations.openpi import _trained_config
+
+            config = _trained_config(config)
         if isinstance(config, EpisodeSource):
             name, given = suggest_preset(config)
             config, overrides = getattr(configs, name)(config, **given), defaults | overrides
@@ -111,6 +112,15 @@ def name_or_number(dataset: str | None) -> str | int | None:
     return int(dataset) if dataset is not None and dataset.isdecimal() else dataset
 
 
+def _openpi_config(name: str) -> Any:
+    from grain_robot.integrations._openpi_configs import openpi_module
+
+    try:
+        return openpi_module("training.config").get_config(name)
+    except ValueError as error:
+        raise ConfigError(f"openpi: {error}") from error
+
+
 def _from_file(argument: str) -> Any:
     """ml_collections' convention: `file.py`, or `file.py:text` to call `get_config(text)`."""
     file, *text = re.split(r"(?<=\.py):", argument, maxsplit=1)
@@ -122,7 +132,9 @@ def _from_file(argument: str) -> Any:
         sys.path.insert(0, folder)
     names = runpy.run_path(file)
     if "get_config" not in names:
-        raise ConfigError(f"{file} must define get_config(), returning a config from gr.configs, or a source.")
+        raise ConfigError(
+            f"{file} must define get_config(), returning a config from gr.configs or openpi, or a source."
+        )
     return names["get_config"](*text)
 
 

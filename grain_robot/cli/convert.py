@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     if (args.path is None) == (args.config is None):
         raise ConfigError("Give either SRC or --config FILE.py, and then DST.")
     overrides = [word for word in args.rest if word.startswith("--config.") and args.config]
-    source = args.path or dataset_of(argparse.Namespace(path=None, config=args.config, rest=overrides))[0]
+    source = args.path or dataset_of(argparse.Namespace(path=None, config=args.config, openpi=None, rest=overrides))[0]
     # 224 224, 224x224 and 224,224 are all typed.
     words = re.split(r"[\sxX,]+", " ".join(args.image_size or []).strip("() "))
     size = None if args.image_size is None else tuple(int(word) if word.isdecimal() else word for word in words)

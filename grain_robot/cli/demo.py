@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="grain_robot-demo-") as folder:
-        if args.path is None and args.config is None:
+        if args.path is None and args.config is None and args.openpi is None:
             args.path = _make_dataset(pathlib.Path(folder))
         _train(config_of(args, batch_size=64, image_size=(36, 64)), pathlib.Path(folder, "state.json"))
 

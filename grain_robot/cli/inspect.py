@@ -1,9 +1,13 @@
-"""Show what a dataset holds, and a config to start from."""
+"""Show what a dataset holds, and a config to start from.
+
+With a config, it also shows the chain stage by stage, and the keys of a batch.
+"""
 
 import argparse
 import json
+from typing import Any
 
-from grain_robot.cli._config import add_config_arguments, dataset_of
+from grain_robot.cli._config import add_config_arguments, config_of, dataset_of
 
 _MOST_TASKS = 10
 
@@ -21,13 +25,53 @@ def printable(text: str) -> str:
 def run(args: argparse.Namespace) -> None:
     from grain_robot.inspection.summary import summarise
 
-    summary = summarise(dataset_of(args)[0])
-    if args.json:
-        print(json.dumps(summary, indent=2))
-        return
+    if args.config is None and args.openpi is None and all(word.startswith("--config.split=") for word in args.rest):
+        found = summarise(dataset_of(args)[0])
+        lines = _dataset_lines(found)
+    else:
+        from grain_robot.inspection.stages import describe_chain
+        from grain_robot.loading.build import batch_size_of, build_chain
+
+        config = config_of(args)
+        chain = describe_chain(build_chain(config)._node, batch_size_of(config))
+        # A config may leave out episodes that are unreadable, which alone would be an error.
+        found = summarise(config.path, allow_lost=True) if "path" in config else {}
+        lines = [*([*_dataset_lines(found)[:-2], ""] if found else []), *_chain_lines(chain)]
+        found["chain"] = chain
+    print(json.dumps(found, indent=2) if args.json else "\n".join(map(printable, lines)))
+
+
+def _stage_line(stage: dict[str, Any]) -> str:
+    if "anchors" not in stage:
+        return f"  {stage['stage']}"
+    removed = f"removed {stage['removed']:,}, which leaves " if "removed" in stage else ""
+    return f"  {stage['stage']}: {removed}{stage['anchors']:,} anchors in {stage['episodes']:,} episodes"
+
+
+def _chain_lines(chain: dict[str, Any]) -> list[str]:
+    lines, run = [], f"{'the first ' if chain['is_endless'] else 'its '}{chain['samples']:,} samples"
+    for number, dataset in enumerate(chain["datasets"]):
+        shares = (
+            f"{e['share']:.1%}" + (f" from position {e['from']:,}" if e["from"] else "") for e in dataset["shares"]
+        )
+        lines += [
+            f"Dataset {number}, {dataset['name']}: {dataset['path']}",
+            *map(_stage_line, dataset["stages"]),
+            f"  Its share is {', then '.join(shares)}. The run makes {dataset['epochs']:,.2f} epochs of it in {run}.",
+        ]
+    lines += ["All datasets together:", *map(_stage_line, chain["stages"])] if chain["stages"] else []
+    lines.append("A batch:")
+    width = max(map(len, chain["batch"]))
+    for key, each in chain["batch"].items():
+        masks = f", masked by {' and '.join(each['masks'])}" if each["masks"] else ""
+        lines.append(f"  {key:{width}}  {each['dtype']}{each['shape']}{masks}")
+    return lines
+
+
+def _dataset_lines(summary: dict[str, Any]) -> list[str]:
     lengths, fields, tasks = summary["episode_length"], summary["fields"], summary["tasks"]
     width = max(map(len, fields))
-    lines = [
+    return [
         summary["path"],
         f"Format:   {summary['format']}" + (f", {summary['fps']:g} fps" if summary["fps"] else ""),
         f"Size:     {summary['episodes']} episodes, {summary['steps']} steps",
@@ -47,4 +91,3 @@ def run(args: argparse.Namespace) -> None:
         "Start from:",
         f"  config = {summary['config']}",
     ]
-    print("\n".join(map(printable, lines)))

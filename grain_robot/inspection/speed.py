@@ -4,7 +4,7 @@ import cProfile
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +26,8 @@ from grain_robot.recipes.nodes.read import ReadNode
 from grain_robot.recipes.nodes.transform import ElementNode, TransformNode
 from grain_robot.sources import access
 from grain_robot.sources.zarr.chunks import ChunkDecoder
+
+_LARGE_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +57,14 @@ def measure(config: ConfigDict, seconds: float) -> Speed:
     stages = _stages(producer, count + timed + 8, seconds / 2)
     cores = min(threads.usable_cores(), producer.threads * max(1, producer.workers))
     limit = cores / stages["decode"] if stages["decode"] else None
-    advice = _advice(producer, stages, rate, cores) if hit_rate is None else [_advice_on_the_cache(hit_rate)]
+    advice = _advice(producer, stages, rate, cores) + ([] if hit_rate is None else [_advice_on_the_cache(hit_rate)])
     return Speed(rate, first - began, cores, stages, limit, advice)
 
 
 def _advice_on_the_cache(hit_rate: float) -> str:
     found = f"{hit_rate:.0%} of the frames were in the frame cache."
     if hit_rate > 0.95:
-        return f"{found} A larger batch_size, a faster disk or more cores will raise the rate."
+        return found
     return f"{found} It fills during the first epoch. If it has warned that it is full, raise frame_cache_gb."
 
 
@@ -110,34 +112,43 @@ def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, core
     codecs = {
         access.codec_of(source, name) for source, name in fields if access.declared_field(source, name).kind == "image"
     }
-    share = {name: value / sum(stages.values()) for name, value in stages.items()}
-    advice = []
-    if cores < threads.usable_cores():
-        advice.append(f"Only {cores} of {threads.usable_cores()} cores are used: raise num_threads, or leave it None.")
-    if share["decode"] + share["resize"] > 0.4 and not producer.stream.has_frame_cache:
-        advice.append("If the frames fit a local disk, decode each one only once: set frame_cache to a folder.")
-    has_video = any(codec and codec.endswith("video") for codec in codecs)
-    is_scattered = (share["decode"] > 0.4 and has_video) or (share["read"] > 0.4 and producer.stream.is_remote)
-    if is_scattered and not producer.stream.is_pooled:
-        advice.append("Read neighbouring frames together: return gr.experimental.pooled(config) from a --config file.")
-    if share["decode"] > 0.4 and codecs - {"jpeg"}:
-        advice.append("JPEG decodes several times faster: grain-robot convert SRC DST --image-format jpeg")
-    if share["resize"] > 0.15:
-        advice.append("Resize once, not every epoch: grain-robot convert SRC DST --image-size HEIGHT WIDTH")
-    elif share["decode"] > 0.4 and codecs == {"jpeg"}:
-        advice.append(
-            "JPEG decoding is the limit. Add cores, read fewer cameras, or convert with a smaller --image-size."
-        )
-    if share["transform"] > 0.3 and not producer.workers:
-        advice.append(f"Transforms take {share['transform']:.0%}. If they are Python loops, set num_workers={cores}.")
-    if share["read"] > 0.4 and producer.stream.is_remote:
-        advice.append(
-            "Requests dominate: raise num_threads or batch_size to have more in flight, or use a nearer bucket."
-        )
-    elif share["read"] > 0.4 and codecs:
-        advice.append("Reading dominates: use a local SSD, raise GRAIN_ROBOT_MEMORY_CACHE_MB, or convert the dataset.")
-    if share["plan"] + share["read"] > 0.5 and producer.batch_size < 1024 and not codecs:
-        advice.append("Fixed costs dominate: a larger batch_size gives more samples a second.")
+    slowest = max(stages, key=stages.__getitem__)
+    advice: list[str] = []
+    # Beside the slowest stage, any other that takes much of the time gets advice too.
+    for stage in sorted(stages, key=stages.__getitem__, reverse=True):
+        if stage == slowest or stages[stage] > _LARGE_SHARE * sum(stages.values()):
+            advice += _advice_on(stage, producer, codecs)
+    if cores < threads.usable_cores() and not producer.is_light:
+        advice.append(f"Only {cores} of {threads.usable_cores()} cores are used. Raise num_threads, or leave it None.")
     if cores > 4 and not producer.workers and rate * sum(stages.values()) < cores / 2:
-        advice.append(f"Threads are waiting for each other: set num_workers={-(-cores // 8)}.")
-    return advice or ["No setting stands out. More cores will raise the rate."]
+        advice.append(f"Threads are waiting for each other. Set num_workers={-(-cores // 8)}.")
+    return list(dict.fromkeys(advice))
+
+
+def _advice_on(stage: str, producer: BatchProducer, codecs: set[str | None]) -> Iterator[str]:
+    stream = producer.stream
+    pool = "Read neighbouring frames together: return gr.experimental.pooled(config) from a --config file."
+    if stage in ("decode", "resize") and not stream.has_frame_cache:
+        yield "If the frames fit a local disk, set frame_cache to a folder, so that each is decoded only once."
+    if stage == "decode":
+        if any(codec and codec.endswith("video") for codec in codecs) and not stream.is_pooled:
+            yield pool
+        if all(codec and codec.partition(",")[0] == "jpeg" for codec in codecs):
+            yield "Add cores, read fewer cameras, or convert with a smaller --image-size."
+        else:
+            yield "JPEG decodes several times faster: grain-robot convert SRC DST --image-format jpeg"
+    elif stage == "resize":
+        yield "Resize once, not in every epoch: grain-robot convert SRC DST --image-size HEIGHT WIDTH"
+    elif stage == "transform":
+        yield "Write the transforms for whole batches in NumPy, or move them into the training step."
+        if not producer.workers:
+            yield f"If the transforms are Python loops, set num_workers={threads.usable_cores()}."
+    elif stage == "transfer":
+        yield "Make the batch smaller: lower image_size, and keep images uint8 until they are on the device."
+    elif stage == "read" and stream.is_remote:
+        yield from [] if stream.is_pooled else [pool]
+        yield "Raise num_threads or batch_size to have more requests in flight, or use a nearer bucket."
+    elif stage == "read" and codecs:
+        yield "Use a local SSD, raise GRAIN_ROBOT_MEMORY_CACHE_MB, or convert the dataset."
+    else:
+        yield "Each batch has a fixed cost, so a larger batch_size gives more samples a second."

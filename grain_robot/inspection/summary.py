@@ -51,10 +51,10 @@ def suggest_preset(source: EpisodeSource) -> tuple[str, dict[str, Any]]:
     return "chunks", {"windows": windows or dict.fromkeys(usable, range(_CHUNK)), **split}
 
 
-def summarise(path: DatasetPath) -> dict[str, Any]:
-    source = open_whole(path)
+def summarise(path: DatasetPath, allow_lost: bool = False) -> dict[str, Any]:
+    source = open_whole(path, allow_lost=allow_lost)
     lengths = source.episode_lengths
-    refuse_lost(source, range(len(lengths)))
+    refuse_lost(source, [] if allow_lost else range(len(lengths)))
     splits = {name: np.concatenate(shards) for name, shards in access.info_of(source).splits.items()}
     preset, arguments = suggest_preset(source)
     paths = [str(each) for each in path] if isinstance(path, list | tuple) else access.name_of(source)
@@ -79,7 +79,7 @@ def summarise(path: DatasetPath) -> dict[str, Any]:
         "fields_without_data": {name: reason for name, (_, reason) in access.info_of(source).absent.items()},
         "episodes_left_out": access.info_of(source).left_out,
         "metadata_keys": sorted(source.episode_metadata(0)),
-        "tasks": _tasks(source),
+        "tasks": [] if access.info_of(source).lost else _tasks(source),
         "config": f"gr.configs.{preset}({call})",
     }
 

@@ -91,6 +91,7 @@ def test_bench_finds_where_the_time_goes(data, cli):
     times = {name: float(value) for name, value in re.findall(r"  (\w+) +([\d.]+) us", out)}
     assert list(times) == ["plan", "read", "decode", "resize", "transform", "transfer"]
     assert times["decode"] > 0 == times["resize"] and "Codec limit" in out and "samples per second" in out
+    assert f"limits the run is {max(times, key=times.get)}," in out and "What to try:\n  " in out
 
 
 def test_ctrl_c_does_not_wait_for_a_slow_read(data, tmp_path):

@@ -1,0 +1,23 @@
+"""Where a sample of a batch comes from: its files, and what its episode says of itself."""
+
+from typing import Any
+
+import numpy as np
+
+from grain_robot.inspection.summary import instruction_fields
+from grain_robot.recipes.nodes.base import Node
+from grain_robot.recipes.nodes.read import ReadNode
+from grain_robot.sources import access
+
+
+def origin_of(node: Node, dataset: int, episode: int, step: int) -> tuple[list[str], dict[str, Any]]:
+    """The files that hold the fields read, and the episode's metadata with the step's instruction."""
+    source = node.datasets[dataset].stored
+    reads = (each for each in node.members[dataset].lineage() if isinstance(each, ReadNode))
+    fields = [name for each in reads for name in each.fields_read() if name in source.fields] or list(source.fields)[:1]
+    row = int(access.episode_starts(source)[episode]) + min(step, int(source.episode_lengths[episode]) - 1)
+    files = list(dict.fromkeys(access.file_of(source, name, row) for name in fields))
+    instruction = {
+        name: access.read(source, name, np.array([row]))[0] for name in instruction_fields(source.fields)[:1]
+    }
+    return files, instruction | source.episode_metadata(episode)
