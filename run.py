@@ -4,6 +4,7 @@ python3 run.py demo [ARGUMENTS]
 python3 run.py test [PYTEST ARGUMENTS]
 python3 run.py test-old [PYTEST ARGUMENTS]    the tests on openpi's pinned versions; needs Python 3.11
 python3 run.py lint
+python3 run.py docs    builds the manual into site/
 """
 
 import os
@@ -17,6 +18,7 @@ TASKS = {  # The environment's folder, what to install, and the commands.
     "demo": (".venv", ["-e", "."], [["grain-robot", "demo"]]),
     "test": (".venv", ["-e", ".[test]"], [PYTEST]),
     "test-old": (".venv-old", ["-e", ".[test]", "-c", ".ci/openpi-pins.txt"], [PYTEST]),
+    "docs": (".venv", ["-e", ".[docs]"], [["mkdocs", "build"]]),
     "lint": (
         ".venv",
         ["-e", ".[lint]"],

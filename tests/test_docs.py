@@ -1,5 +1,6 @@
 """Runs every code block in the README and the guides that is not marked with what it needs."""
 
+import importlib.util
 import os
 import re
 import shlex
@@ -27,7 +28,7 @@ def test_its_code_runs_and_its_links_lead_somewhere(page, data, tmp_path, monkey
         assert language in ("python", "bash", "text", "diff")
         if language == "python":
             compiled = compile(code, page.name, "exec")
-            if not needs:
+            if not needs or (needs.startswith("*Needs PyTorch.*") and importlib.util.find_spec("torch")):
                 exec(compiled, names)
         elif language == "bash" and not needs:
             for program, *words in map(shlex.split, code.splitlines()):
