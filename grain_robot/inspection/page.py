@@ -27,12 +27,11 @@ h2 span, p, dt, figcaption, summary { color: #535c6a; font-weight: 400 } p { mar
 section { background: #fff; border-radius: 8px; padding: 12px; margin: 12px 0 }
 .pictures { display: flex; flex-wrap: wrap; gap: 0 12px }
 figure { margin: 8px 0 0; min-width: 0 } figcaption, dt, summary { font-size: 12px } figcaption { margin-bottom: 2px }
-img { height: 120px; max-width: 100%; object-fit: contain; margin: 0 2px 2px 0; vertical-align: top }
+img { height: 150px; max-width: 100%; object-fit: contain; margin: 0 2px 2px 0; vertical-align: top }
 img { image-rendering: pixelated } img.pad { outline: 3px solid #e5484d; outline-offset: -3px; opacity: .55 }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(140px, 30%), 1fr)); gap: 6px 8px }
 .plots { font-size: 11px; color: #535c6a } .plots em { color: #c62a2f }
 .plots strong { display: block; color: #1c2330; font-weight: 600 }
-.plots > div { display: flex; flex-direction: column; justify-content: end }
 svg { display: block; width: 100%; background: #fafbfc; outline: 1px solid #dde1e6 }
 polyline { fill: none; stroke: #2563eb; stroke-width: 1.2; stroke-linecap: round; stroke-linejoin: round }
 dl { display: grid; grid-template-columns: fit-content(40%) 1fr; gap: 2px 12px; margin: 8px 0 0; align-items: baseline }
