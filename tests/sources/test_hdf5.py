@@ -76,7 +76,8 @@ def test_other_ways_to_store_jpegs(tmp_path, form):
             file.create_dataset("rgb", data=hdf5.padded(files), compression="gzip", chunks=(4, 100))
     source = gr.open_source(tmp_path)
     assert source.read_encoded("rgb", np.arange(6)) == files
-    np.testing.assert_array_equal(source.episode(0)["rgb"], through_opencv(files))
+    # Only ALOHA's cameras have red and blue exchanged.
+    np.testing.assert_array_equal(source.episode(0)["rgb"], through_opencv(files)[..., ::-1])
 
 
 def episodes_of(source):
@@ -247,3 +248,13 @@ def test_the_numbered_arms_of_one_episode_are_not_episodes(tmp_path):
             file[name] = np.zeros((6, 7))
     source = gr.open_source(tmp_path)
     assert (list(source.fields), source.episode_lengths.tolist()) == (names, [6])
+
+
+def test_an_array_that_can_grow_sideways_and_files_of_two_frame_rates(tmp_path, caplog):
+    values = hdf5.numbers(0, 6, 2000)
+    for number, fps in enumerate([10, 50]):
+        with h5py.File(tmp_path / f"episode_{number}.hdf5", "w", libver="latest") as file:
+            file.create_dataset("action", data=values, chunks=(1, 2000), maxshape=(6, None))
+            file.attrs["fps"] = fps
+    np.testing.assert_array_equal(gr.open_source(tmp_path).episode(1)["action"], values)
+    assert "different frame rates (10.0, 50.0)" in caplog.text

@@ -42,7 +42,10 @@ class Catalog:
         self.file_of = np.repeat(np.arange(len(files)), [len(each.episodes) for each in contents])
         self.groups, self.lengths = [each.group for each in episodes], [each.length for each in episodes]
         rates = {each.fps for each in contents if each.episodes[0].arrays}
-        self.fps = rates.pop() if len(rates) == 1 else None
+        self.fps = next(iter(rates)) if len(rates) == 1 else None
+        if len(rates - {None}) > 1:
+            listed = abridged(sorted(each for each in rates if each))
+            self._note(f"The files in {files[0].parent} have different frame rates ({listed}), so its fps is None.")
         self.splits = self._splits(contents)
         if not any(self.groups) and (gaps := gaps_in([file.name for file in files])):
             self._note(

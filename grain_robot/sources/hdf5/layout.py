@@ -4,14 +4,13 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 
 from grain_robot import limits
+from grain_robot.codecs import hdf5_filters
 from grain_robot.sources.hdf5.objects import h5py
 from grain_robot.storage.files import OpenFile
 
-_DEFLATE, _SHUFFLE, _LZF = 1, 2, 32000
 _MOST_CHUNKS = 1 << 24
 _UNWRITTEN = "it was never written, so the recording was probably cut off"
 
@@ -60,16 +59,10 @@ class Layout(NamedTuple):
     def _decoded(self, file: OpenFile, offset: int, size: int, skipped: int) -> np.ndarray:
         if not size:
             raise ValueError(_UNWRITTEN)
-        data: Any = _read(file, offset, size)
+        data = _read(file, offset, size)
         whole = math.prod(self.chunk) * self.dtype.itemsize
         try:
-            for number, kind in reversed(list(enumerate(self.filters))):
-                if skipped >> number & 1:
-                    continue
-                if kind == _SHUFFLE:
-                    data = np.frombuffer(data, np.uint8).reshape(self.dtype.itemsize, -1).T.tobytes()
-                else:
-                    data = (imagecodecs.deflate_decode if kind == _DEFLATE else imagecodecs.lzf_decode)(data, out=whole)
+            data = hdf5_filters.undo(data, self.filters, skipped, self.dtype.itemsize, whole)
             return np.frombuffer(data, self.dtype).reshape(self.chunk)
         except (RuntimeError, ValueError) as error:
             raise ValueError(f"a chunk is damaged ({error})") from error
@@ -87,12 +80,15 @@ def layout_of(array: Any) -> Layout | None:
     is_plain = dtype.kind in "SV" or (not dtype.hasobject and array.get_type() == h5py.h5t.py_create(dtype))
     # Versions of HDF5 disagree on whether a chunk's offset includes the "user block" at the start of a file.
     has_user_block = h5py.h5i.get_file_id(array).get_create_plist().get_userblock()
-    if not is_plain or has_user_block or not {_DEFLATE, _SHUFFLE, _LZF}.issuperset(filters):
+    if not is_plain or has_user_block or not hdf5_filters.SUPPORTED.issuperset(filters):
         return None
     if chunk is None:
         if not array.get_storage_size():
             raise ValueError(_UNWRITTEN)
         return None if array.get_offset() is None else Layout(array.shape, dtype, array.get_offset())
+    most = array.get_space().get_simple_extent_dims(maxdims=True)
+    if h5py.h5s.UNLIMITED in most[1:]:  # HDF5 2.0 lists wrong places for the chunks of some such arrays.
+        return None
     counts = [-(-size // side) for size, side in zip(array.shape, chunk, strict=True)]
     if math.prod(counts) > _MOST_CHUNKS or math.prod(chunk) * dtype.itemsize > limits.RECORD_BYTES:
         raise ValueError(f"it is over the limit of {_MOST_CHUNKS} chunks, or of {limits.RECORD_BYTES} bytes in one")

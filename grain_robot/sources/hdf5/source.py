@@ -146,7 +146,8 @@ class Hdf5Source(DecodingSource):
 
     def _is_bgr(self, episode: int, name: str) -> bool:
         """Whether to decode as OpenCV does. ALOHA's recorder encodes with OpenCV, and ACT's loader decodes with it."""
-        return not self._catalog.groups[episode] and self._fields[name].shape[-1:] == (3,)
+        is_alohas = not self._catalog.groups[episode] and name.startswith("observations/images/")
+        return is_alohas and self._fields[name].shape[-1:] == (3,)
 
     def _values(self, name: str, rows: np.ndarray) -> np.ndarray:
         if name in self._columns:
