@@ -131,7 +131,7 @@ def cli(capsys):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """An empty Hub, and empty caches."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     with FakeHub() as server:
         settings = {"HF_ENDPOINT": server.endpoint, "HF_HUB_OFFLINE": "0", "HF_HOME": tmp_path / "hf"}
@@ -143,6 +143,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
         files = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", files, raising=False)  # In older versions.
         repository._repository.cache_clear()
         yield server
 

@@ -1,6 +1,7 @@
 """Where a dataset is, and which format it has."""
 
 import contextlib
+import logging
 import os
 import pathlib
 from typing import NoReturn
@@ -17,6 +18,7 @@ from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
 
+_log = logging.getLogger("grain_robot")
 _MARKERS = ("dataset_info.json", "features.json", ".zgroup", "zarr.json", MANIFEST)
 _ONLY_LOCAL = {"hdf5": "HDF5", "minestudio": "MineStudio's LMDB"}
 
@@ -43,7 +45,15 @@ def _require_all_hdf5_files(folder: pathlib.Path, repo_id: str, commit: str) -> 
     """A folder of HDF5 files has no list of its episodes, so an unfinished download would pass for a small dataset."""
     if _format_of(Local(str(folder))) != "hdf5":
         return
-    listed = [name for name in kept_listing(repo_id, commit) or () if "/" not in name and hdf5.is_hdf5(name)]
+    if (listing := kept_listing(repo_id, commit)) is None:
+        _log.warning(
+            "%s is read from the files in %s. If their download was not finished, episodes are missing. Opening "
+            "hf://datasets/%s checks that.",
+            repo_id,
+            folder,
+            repo_id,
+        )
+    listed = [name for name in listing or () if "/" not in name and hdf5.is_hdf5(name)]
     if missing := [name for name in listed if not (folder / name).is_file()]:
         raise DatasetError(
             f"The copy of {repo_id} in {folder} lacks {abridged(missing)}. Open hf://datasets/{repo_id}, which "
@@ -109,8 +119,9 @@ def _refuse(root: Location) -> NoReturn:
     nearby = [str(each) for each in _neighbours(root) if is_dataset(each)]
     raise DatasetError(
         f"{root} is not a dataset: it has no dataset_info.json (RLDS), .zgroup or zarr.json (Zarr), meta/info.json "
-        f"(LeRobot), .hdf5 file, <modality>/<part>/data.mdb (MineStudio) or {MANIFEST} (converted)."
+        f"(LeRobot), .hdf5 or .h5 file, <modality>/<part>/data.mdb (MineStudio) or {MANIFEST} (converted)."
         + (f" Did you mean {abridged(nearby)}?" if nearby else "")
+        + (" A list of paths opens several datasets as one." if len(nearby) > 1 else "")
     )
 
 

@@ -13,6 +13,7 @@ from grain_robot.storage.hub import client
 from tests.hub import refusal
 from tests.servers import Reply
 from tests.support import assert_same, assert_same_source, edit_json, everything, having, take, wait_until
+from tests.writers.hdf5 import write_aloha
 from tests.writers.lerobot import VIDEO, write_lerobot
 
 URL = "hf://datasets/lab/cups"
@@ -170,6 +171,7 @@ def test_a_listing_that_failed_is_told_of_and_asked_for_again(hub, data, tmp_pat
     hub.push("lab/cups", data.aloha)
     where = {"cache_dir": tmp_path / "hf/hub", "endpoint": hub.endpoint}
     huggingface_hub.hf_hub_download("lab/cups", "episode_0.hdf5", repo_type="dataset", **where)
+    assert len(gr.open_source("lab/cups")) == 9 and "download was not finished" in caplog.text
     hub.tamper = lambda request, reply: Reply(507, b"") if "/tree/" in request.path else None
     assert len(gr.open_source(URL)) == 9
     hub.tamper = lambda request, reply: None
@@ -190,3 +192,14 @@ def test_lerobots_own_copy_converts_offline(hub, data, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     gr.convert(URL, tmp_path / "store", num_workers=1, fields=["action"])
     assert len(gr.open_source(tmp_path / "store")) == 63
+
+
+def test_a_failed_update_leaves_the_earlier_copy_for_offline_use(hub, data, tmp_path, monkeypatch):
+    hub.push("lab/cups", data.aloha, "main")
+    gr.open_source(URL)
+    hub.push("lab/cups", write_aloha(tmp_path / "new", [4, 4]), "main")
+    hub.tamper = lambda request, reply: refusal(403, "Forbidden") if "/resolve/" in request.path else None
+    with pytest.raises(gr.DatasetError):
+        gr.open_source(URL)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert len(gr.open_source(URL)) == len(gr.open_source("lab/cups")) == 29

@@ -28,6 +28,7 @@ class Repository:
     def __init__(self, repo_id: str, commit: str) -> None:
         self.repo_id, self.commit = repo_id, commit
         self._turns = threading.Semaphore(_DOWNLOADS_AT_ONCE)
+        self.new_revisions: set[str] = set()  # Those that name this commit, and are not yet noted for offline use.
         self._has_access = False
         self._may_lack_files = False
 
@@ -73,7 +74,15 @@ class Repository:
     def fetch(self, name: str) -> pathlib.Path:
         if name not in self.files:
             raise FileNotFoundError(name)
-        return self.find(name) or self._download(name)
+        file = self.find(name) or self._download(name)
+        self._remember_revisions()
+        return file
+
+    def _remember_revisions(self) -> None:
+        """Until some files are here, an offline run must still find the commit that a revision named before."""
+        with contextlib.suppress(KeyError):  # The set is empty.
+            while True:
+                copies.remember(self.repo_id, self.new_revisions.pop(), self.commit)
 
     def _download(self, name: str, folder: pathlib.Path | None = None) -> pathlib.Path:
         with self._turns:
@@ -85,7 +94,11 @@ class Repository:
 
     def gather(self, names: Iterable[str], folder: pathlib.Path | None = None) -> pathlib.Path:
         """A folder that has all these files: the given one, or one that has them already, or that of the cache."""
-        names = list(names)
+        found = self._gathered(list(names), folder)
+        self._remember_revisions()
+        return found
+
+    def _gathered(self, names: list[str], folder: pathlib.Path | None) -> pathlib.Path:
         folders = [folder] if folder else copies.snapshots(self.repo_id, self.commit)
         for each in folders:
             if all((each / name).is_file() for name in names):
@@ -139,5 +152,5 @@ def commit_of(repo_id: str, revision: str | None) -> str:
             raise
         _log.info("The Hub was not asked, or gave no answer, so %s is read as it was last fetched.", repo_id)
         return cached
-    copies.remember(repo_id, revision, commit)
+    repository(repo_id, commit).new_revisions.add(revision)
     return commit
