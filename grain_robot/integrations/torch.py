@@ -97,6 +97,8 @@ class TorchLoader:
     def state_dict(self) -> dict[str, Any]:
         """Returns the state from which a run continues with the first batch that has not been delivered.
 
+        If there are several loops, it is the state of the one that began or took a batch last.
+
         Returns:
             A small dict of plain JSON values, which is equal on all ranks.
 
@@ -148,4 +150,5 @@ class _Batches:
     def __next__(self) -> dict[str, Any]:
         # A loaded state is used up here and not in `__iter__`, which frameworks may call twice before the first batch.
         self._loader._start = 0
+        self._loader._iterator = self._iterator  # The state is that of the loop that took the last batch.
         return next(self._iterator)

@@ -108,3 +108,11 @@ def test_two_killed_processes_resume_on_one_and_start_no_jax_backend(data, tmp_p
     config = gr.configs.lerobot(data.lerobot, {"action": [0, 0.1]})
     loader = gr.make_loader(having(config, batch_size=4, transforms=(gr.transforms.AddNoise("action", 1.0),)))
     np.testing.assert_array_equal(before[:5] + after, [loader.batch(n)["action"] for n in range(25)])
+
+
+def test_a_look_at_the_first_batch_inside_a_loop_leaves_its_state(data):
+    loader = make_loader(having(gr.configs.chunks(data.bridge, {"action": 0}), batch_size=4))
+    for step, _ in zip(range(5), loader, strict=False):
+        if step == 2:
+            next(iter(loader))
+    assert loader.state_dict()["position"] == 20
