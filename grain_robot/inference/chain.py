@@ -182,6 +182,12 @@ class ServingChain:
     def _masks(self) -> set[str]:
         return {mask.key for each in self._spec.values() for mask in each.masks}
 
+    @property
+    def _prompts(self) -> set[str]:
+        """The texts that may be missing, although a transform makes numbers from them, such as tokens."""
+        numbers = (sources for key, sources in self._sources.items() if self._spec[key].field.kind != "text")
+        return {key for key in set().union(*numbers) - self._required if self._observed[key].spec.field.kind == "text"}
+
     def _required_keys(self, actions: set[str]) -> set[str]:
         """The cameras and vectors that reach the model, and whatever a transform combines them with."""
         unknowable = actions | {key for key, each in self._observed.items() if each.is_later and not each.is_sensed}
@@ -213,6 +219,10 @@ class ServingChain:
             ```
         """
         given = self._given(observation, self._required, with_images=True)
+        for key in self._prompts - given.keys() - self._warned:
+            self._warned.add(key)
+            made = abridged(repr(each) for each, sources in self._sources.items() if key in sources)
+            _log.warning("The observation lacks the text %r, so the inputs lack %s.", key, made)
         batch = run_forward(self._steps, self._completed(given))[-1]
         missing = {key for key, sources in self._sources.items() if sources - given.keys()}
         needed = {mask.key for key, each in self._spec.items() if key not in missing for mask in each.masks}
@@ -271,7 +281,8 @@ class ServingChain:
         for key in flat.keys() - self._observed.keys() - self._warned:
             self._warned.add(key)
             if not is_own_key(key):
-                _log.warning("The observation has a key that is not used. %s", unknown("key", key, self._observed))
+                usable = [name for name, each in self._observed.items() if not is_own_key(name) and not each.is_action]
+                _log.warning("The observation has a key that is not used. %s", unknown("key", key, usable))
         return {
             key: each.prepared(flat[key])
             for key, each in self._observed.items()
@@ -296,10 +307,17 @@ class ServingChain:
         return cloudpickle.dumps(vars(self))  # Plain pickle refuses a lambda among the transforms.
 
     def __setstate__(self, state: bytes) -> None:
-        vars(self).update(pickle.loads(state))
+        try:
+            vars(self).update(pickle.loads(state))
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"This serving chain uses code from the module {error.name!r}, which a pickle holds only by name. "
+                "Install or copy that module to this machine."
+            ) from error
 
     def __repr__(self) -> str:
-        needs = ", ".join(f"{key} {self._observed[key].spec}" for key in sorted(self._required | self._references))
+        keys = sorted(self._required | self._references | self._prompts)
+        needs = ", ".join(f"{key} {self._observed[key].spec}" for key in keys)
         return f"<Serving chain from {needs or 'nothing'} to {', '.join(self._action_keys) or 'no actions'}>"
 
 

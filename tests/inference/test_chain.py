@@ -1,7 +1,9 @@
 import dataclasses
 import functools
+import importlib
 import pickle
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -390,3 +392,21 @@ def test_depth_is_served_at_any_size(data):
     seen = {"image_primary": np.zeros((1, 20, 20, 3), np.uint8), "depth_primary": np.ones((1, 20, 20))}
     depth = chain.inputs({"observation": seen | {"proprio": np.zeros((1, 7))}})["observation"]["depth_primary"]
     np.testing.assert_allclose(depth, np.ones((1, 8, 8)), 1e-5)
+
+
+def test_a_prompt_is_listed_and_its_absence_is_told(caplog):
+    config = gr.configs.chunks(Numbers([2], prompt=["go", "go"], action=np.eye(2)), {"prompt": 0, "action": [0]})
+    chain = gr.serving(having(config, transforms=[T.Tokenize(lambda text: list(text.encode()), 4)]))
+    assert "from prompt" in repr(chain)
+    assert chain.inputs({"prompt": "ab"})["tokens"].tolist() == [97, 98, 0, 0] and "lacks" not in caplog.text
+    assert "tokens" not in chain.inputs({}) and "lacks the text 'prompt', so the inputs lack 'tokens'" in caplog.text
+
+
+def test_a_module_that_the_robot_lacks_is_named(tmp_path, monkeypatch):
+    (tmp_path / "lab_code.py").write_text("def same(batch):\n    return batch\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        stored = pickle.dumps(gr.serving(arm(importlib.import_module("lab_code").same)))
+    del sys.modules["lab_code"]
+    with pytest.raises(gr.ConfigError, match="module 'lab_code'.*Install or copy"):
+        pickle.loads(stored)
