@@ -31,8 +31,8 @@ def warn_if_constant(key: str, stats: Stats, spreads: np.ndarray, are_zeroed: bo
     if not known.issuperset(dimensions):
         known.update(dimensions)
         danger = (
-            "Normalising them blows up any small change, which makes training diverge. Give Normalize "
-            "zero_constant=True, or leave them out with its `masks`."
+            "Normalising them blows up any small change, which makes training diverge, unless Normalize has "
+            "zero_constant=True or its `masks` leave them out."
         )
         advice = "Normalize makes them 0." if are_zeroed else danger
         _log.warning("%r is nearly constant in dimensions %s. %s", key, dimensions, advice)

@@ -9,7 +9,7 @@ import runpy
 import sys
 from typing import Any
 
-from grain_robot.errors import ConfigError, unknown
+from grain_robot.errors import ConfigError, abridged, unknown
 
 _NOT_FROM_A_PATH = ("mix", "concat", "custom", "from_dataset", "register_open_x")
 
@@ -43,15 +43,19 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def dataset_of(args: argparse.Namespace) -> tuple[Any, str | None]:
     """The path and split, for a command that looks at a dataset itself."""
+    from grain_robot.configs._settings import preset_of
+
     overrides = _overrides(args)
     if args.path is not None and args.config is None and overrides.keys() <= {"split"}:
         return args.path, overrides.get("split")
     config = config_of(args)
     if "path" not in config and "config" in config:
         config = config.config
-    if "path" not in config:
+    if "path" in config:
+        return config.path, config.split
+    if preset_of(config).recipe is None:
         raise ConfigError(f"This command reads one dataset, and a {config.preset} config has no path. Give it a PATH.")
-    return config.path, config.split
+    return preset_of(config).open(config), None
 
 
 def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
@@ -103,7 +107,8 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
         except ConfigError:
             raise
         except (KeyError, IndexError, TypeError) as error:
-            raise ConfigError(f"--config.{dotted} names no setting.") from error
+            choices = f" There is a choice of: {abridged(node.keys(), 40)}." if hasattr(node, "keys") else ""
+            raise ConfigError(f"--config.{dotted} names no setting.{choices}") from error
     return config
 
 

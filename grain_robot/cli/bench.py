@@ -24,7 +24,6 @@ def run(args: argparse.Namespace) -> None:
     print("Time for one sample, on one thread:")
     for name, seconds in speed.stages.items():
         print(f"  {name:10}{seconds * 1e6:10.1f} us {seconds / sum(speed.stages.values()):5.0%}")
-    slowest = max(speed.stages, key=speed.stages.__getitem__)
-    share = speed.stages[slowest] / sum(speed.stages.values())
-    print(f"The stage that limits the run is {slowest}, with {share:.0%} of the time.")
+    share = speed.stages[speed.slowest] / sum(speed.stages.values())
+    print(f"The stage that limits the run is {speed.slowest}, with {share:.0%} of the time.")
     print("What to try:", *(f"  {line}" for line in speed.advice), sep="\n")

@@ -54,10 +54,15 @@ def _chain_lines(chain: dict[str, Any]) -> list[str]:
         shares = (
             f"{e['share']:.1%}" + (f" from position {e['from']:,}" if e["from"] else "") for e in dataset["shares"]
         )
+        epochs = "" if dataset["epochs"] is None else f" The run makes {dataset['epochs']:,.2f} epochs of it in {run}."
+        if epochs and any(edit.startswith("Exclude") for edit in dataset["edits"]):
+            epochs += " An epoch counts the excluded episodes too, whose samples are drawn again from the others."
+        share = "Its share is" if epochs else "Before the mixture is sliced, its share is"
         lines += [
             f"Dataset {number}, {dataset['name']}: {dataset['path']}",
             *map(_stage_line, dataset["stages"]),
-            f"  Its share is {', then '.join(shares)}. The run makes {dataset['epochs']:,.2f} epochs of it in {run}.",
+            *(f"  edit {edit}" for edit in dataset["edits"]),
+            f"  {share} {', then '.join(shares)}.{epochs}",
         ]
     lines += ["All datasets together:", *map(_stage_line, chain["stages"])] if chain["stages"] else []
     lines.append("A batch:")

@@ -48,14 +48,16 @@ def _write_page(args: argparse.Namespace, config: Any) -> str:
     from grain_robot.core.tree import flatten
     from grain_robot.inspection.page import batch_page
     from grain_robot.loading.loader import make_loader
+    from grain_robot.sources.identity import evenly_spaced
 
     loader, title = make_loader(config), f"Batch {args.batch or 0}"
     node = loader._producer.stream.node
     dataset = _dataset_number(args, node)
     if dataset is not None and args.batch is None:  # A dataset of little weight may have no row in the first batch.
         title = f"Samples of {node.names[dataset]}"
-        numbers = node.datasets[dataset].some_samples(min(config.batch_size, _MOST_SAMPLES))
-        batch = node.take_in_order(dataset, numbers, blank_images=False).as_batch()
+        epoch, count = loader._producer.stream.epoch_of(dataset)
+        numbers = evenly_spaced(count, min(config.batch_size, _MOST_SAMPLES))
+        batch = node.take(numbers, dataset=dataset, target=epoch).as_batch()
     else:
         batch = flatten(loader.batch(args.batch or 0))
     rows = np.flatnonzero(np.isin(batch["origin/dataset"], range(len(node.datasets)) if dataset is None else dataset))

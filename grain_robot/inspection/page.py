@@ -16,6 +16,7 @@ from grain_robot.errors import DatasetError
 from grain_robot.inspection.origins import origin_of
 from grain_robot.inspection.plots import plots
 from grain_robot.recipes.nodes.base import Node
+from grain_robot.recipes.nodes.read import ReadNode
 
 _LOSSLESS_BYTES = 128 << 20  # A larger batch is shown as JPEG, or no browser would open it.
 _MOST_CHARACTERS, _MOST_METADATA_CHARACTERS = 2000, 200
@@ -45,7 +46,7 @@ def as_rgb(frame: np.ndarray) -> np.ndarray:
     if frame.dtype != np.uint8 or frame.shape[2] == 1:
         finite = np.nan_to_num(frame.astype(np.float64), posinf=0, neginf=0)
         frame = ((finite - finite.min()) * 255 / (np.ptp(finite) or 1)).astype(np.uint8)
-    return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)))
+    return np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).copy(order="C")
 
 
 def _frames_of(key: str, value: np.ndarray, spec: KeySpec) -> np.ndarray | None:
@@ -60,9 +61,21 @@ def _real_steps(sample: Flat, spec: Spec, key: str) -> np.ndarray:
     return real if real is not None and real.shape == sample[key].shape[:1] else np.ones(len(sample[key]), bool)
 
 
-def _widths(batch: Flat) -> dict[str, int]:
-    """Each key's dimensions without the last ones that are zero in the whole batch, as openpi's padding is."""
+def _widths(batch: Flat, node: Node) -> dict[str, int]:
+    """Each key's dimensions without the last ones that are zero in the whole batch, as openpi's padding is.
+
+    A key that is as wide as one that was read has no such padding. Its zeros are data, such as an arm at rest.
+    """
+    reads = (each for each in node.every_node() if isinstance(each, ReadNode))
+    as_read = {
+        key.shape[-1:]
+        for each in reads
+        for reader in each.readers
+        for key in reader.spec.values()
+        if key.dtype.kind == "f"
+    }
     vectors = {key: value for key, value in batch.items() if value.ndim > 1 and value.dtype.kind == "f"}
+    vectors = {key: value for key, value in vectors.items() if value.shape[-1:] not in as_read}
     used = {
         key: np.flatnonzero(value.reshape(-1, value.shape[-1]).any(axis=0))
         for key, value in vectors.items()
@@ -74,7 +87,7 @@ def _widths(batch: Flat) -> dict[str, int]:
 
 class _Page:
     def __init__(self, batch: Flat, node: Node) -> None:
-        self._node, self._widths = node, _widths(batch)
+        self._node, self._widths = node, _widths(batch, node)
         self.codec = "png" if sum(value.nbytes for value in batch.values()) <= _LOSSLESS_BYTES else "jpeg"
         self._spec = spec = guess_spec(batch, node.spec)  # A user's function may not give every batch the same keys.
         hidden = {mask.key for each in spec.values() for mask in each.masks if mask.over != "camera"} | {"valid"}
@@ -95,7 +108,8 @@ class _Page:
                 series[key.rpartition("/")[0] + "/*" if value.ndim == 1 and "/" in key else key, len(value)].append(key)
             else:
                 real = value[..., self._real_dimensions(sample, key)] if value.ndim else value
-                numbers.append(_entry(key, _numbers(real), "fixed"))
+                padding = f" and {value.size - real.size} of padding" if real.size < value.size else ""
+                numbers.append(_entry(key, _numbers(real) + padding, "fixed"))
         figures = [self._plots(sample, title, keys) for (title, _), keys in series.items()]
         return (
             f'<section>{self._heading(sample, number)}<dl>{"".join(texts)}</dl><div class="pictures">'
@@ -116,7 +130,7 @@ class _Page:
             )
         except DatasetError as error:
             files, metadata = [str(error)], {}
-        entries = [_entry("file", "\n".join(files), "fixed")]
+        entries = [_entry("stored in", "\n".join(files), "fixed")]
         entries += [_entry(str(key), _shortened(value), "fixed") for key, value in metadata.items()]
         return f"<details open><summary>Where it comes from</summary><dl>{''.join(entries)}</dl></details>"
 

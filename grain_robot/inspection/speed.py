@@ -12,10 +12,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import threads
-from grain_robot.codecs import images
+from grain_robot.codecs import hdf5_filters, images
 from grain_robot.codecs.resize import Resize
 from grain_robot.codecs.video import Video
 from grain_robot.core.stage import LAST_POSITION
+from grain_robot.errors import abridged
 from grain_robot.loading.loader import make_loader
 from grain_robot.loading.producer import BatchProducer
 from grain_robot.loading.stream import Stream
@@ -23,7 +24,7 @@ from grain_robot.readers.base import read_together
 from grain_robot.recipes.nodes.ahead import Ahead
 from grain_robot.recipes.nodes.pooled import pool_in
 from grain_robot.recipes.nodes.read import ReadNode
-from grain_robot.recipes.nodes.transform import ElementNode, TransformNode
+from grain_robot.recipes.nodes.transform import ChangeNode, ElementNode, TransformNode
 from grain_robot.sources import access
 from grain_robot.sources.zarr.chunks import ChunkDecoder
 
@@ -36,6 +37,7 @@ class Speed:
     first_batch_seconds: float
     cores: int
     stages: dict[str, float]  # Seconds a sample, on one thread.
+    slowest: str
     codec_limit: float | None  # Samples a second, if the cores did nothing but decode.
     advice: list[str]
 
@@ -58,7 +60,12 @@ def measure(config: ConfigDict, seconds: float) -> Speed:
     cores = min(threads.usable_cores(), producer.threads * max(1, producer.workers))
     limit = cores / stages["decode"] if stages["decode"] else None
     advice = _advice(producer, stages, rate, cores) + ([] if hit_rate is None else [_advice_on_the_cache(hit_rate)])
-    return Speed(rate, first - began, cores, stages, limit, advice)
+    return Speed(rate, first - began, cores, stages, _slowest(stages), limit, advice)
+
+
+def _slowest(stages: dict[str, float]) -> str:
+    """The timed run puts nothing on a device, so the transfer cannot be what limits it."""
+    return max((name for name in stages if name != "transfer"), key=stages.__getitem__)
 
 
 def _advice_on_the_cache(hit_rate: float) -> str:
@@ -90,7 +97,7 @@ def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, fl
     def spent(*functions: Callable[..., Any]) -> float:
         return sum(totals.get(function.__code__, 0.0) for function in functions) / samples
 
-    decode = spent(images.decode, ChunkDecoder.decode, Video.frames_at)
+    decode = spent(images.decode, ChunkDecoder.decode, hdf5_filters.undo, Video.frames_at)
     resize, reading, transform = (
         spent(Resize.scale),
         spent(read_together),
@@ -108,11 +115,13 @@ def _stages(producer: BatchProducer, first: int, seconds: float) -> dict[str, fl
 
 def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, cores: int) -> list[str]:
     reads = [node for node in producer.stream.node.every_node() if isinstance(node, ReadNode)]
-    fields = [(node.datasets[0].source, name) for node in reads for name in node.fields_read()]
-    codecs = {
-        access.codec_of(source, name) for source, name in fields if access.declared_field(source, name).kind == "image"
-    }
-    slowest = max(stages, key=stages.__getitem__)
+    codecs: dict[str, set[str]] = {}  # For each dataset with cameras, how they are stored.
+    for node in reads:
+        source = node.datasets[0].source
+        for name in node.fields_read():
+            if access.declared_field(source, name).kind == "image":
+                codecs.setdefault(node.datasets[0].name, set()).add(access.codec_of(source, name) or "")
+    slowest = _slowest(stages)
     advice: list[str] = []
     # Beside the slowest stage, any other that takes much of the time gets advice too.
     for stage in sorted(stages, key=stages.__getitem__, reverse=True):
@@ -125,30 +134,37 @@ def _advice(producer: BatchProducer, stages: dict[str, float], rate: float, core
     return list(dict.fromkeys(advice))
 
 
-def _advice_on(stage: str, producer: BatchProducer, codecs: set[str | None]) -> Iterator[str]:
+def _advice_on(stage: str, producer: BatchProducer, codecs: dict[str, set[str]]) -> Iterator[str]:
     stream = producer.stream
+    nodes, formats = stream.node.every_node(), {access.info_of(each.source).format for each in stream.datasets}
     pool = "Read neighbouring frames together: return gr.experimental.pooled(config) from a --config file."
     if stage in ("decode", "resize") and not stream.has_frame_cache:
         yield "If the frames fit a local disk, set frame_cache to a folder, so that each is decoded only once."
     if stage == "decode":
-        if any(codec and codec.endswith("video") for codec in codecs) and not stream.is_pooled:
+        if any(codec.endswith("video") for each in codecs.values() for codec in each) and not stream.is_pooled:
             yield pool
-        if all(codec and codec.partition(",")[0] == "jpeg" for codec in codecs):
-            yield "Add cores, read fewer cameras, or convert with a smaller --image-size."
+        if slow := [name for name, each in codecs.items() if {codec.partition(",")[0] for codec in each} != {"jpeg"}]:
+            command = "grain-robot convert SRC DST --image-format jpeg"
+            yield f"JPEG decodes several times faster. Convert {abridged(slow)} with: {command}"
         else:
-            yield "JPEG decodes several times faster: grain-robot convert SRC DST --image-format jpeg"
+            yield "Add cores, read fewer cameras, or convert with a smaller --image-size."
     elif stage == "resize":
         yield "Resize once, not in every epoch: grain-robot convert SRC DST --image-size HEIGHT WIDTH"
-    elif stage == "transform":
-        yield "Write the transforms for whole batches in NumPy, or move them into the training step."
+    elif stage == "transform" and any(isinstance(node, ChangeNode) and node.runs_user_code for node in nodes):
+        yield "Write your own transforms for whole batches in NumPy, or move them into the training step."
         if not producer.workers:
             yield f"If the transforms are Python loops, set num_workers={threads.usable_cores()}."
-    elif stage == "transfer":
+    elif stage == "transform" and codecs:
+        yield "Move the transforms of images into the training step, or lower image_size."
+    elif stage == "transfer" and codecs:
         yield "Make the batch smaller: lower image_size, and keep images uint8 until they are on the device."
     elif stage == "read" and stream.is_remote:
         yield from [] if stream.is_pooled else [pool]
         yield "Raise num_threads or batch_size to have more requests in flight, or use a nearer bucket."
+    elif stage == "read" and "custom" in formats:
+        yield "Your own source's read is slow. Convert it once: grain-robot convert --config FILE.py DST"
     elif stage == "read" and codecs:
-        yield "Use a local SSD, raise GRAIN_ROBOT_MEMORY_CACHE_MB, or convert the dataset."
+        yield "Use a local SSD, or raise GRAIN_ROBOT_MEMORY_CACHE_MB."
+        yield "Each batch also has a fixed cost, so with small images try a larger batch_size."
     else:
         yield "Each batch has a fixed cost, so a larger batch_size gives more samples a second."

@@ -15,10 +15,19 @@ from grain_robot.sources.opening import DatasetPath, open_whole, refuse_lost
 
 _MOST_STEPS_READ = 100_000
 _CHUNK = 16
+_INSTRUCTION = re.compile("instruction|language|task|prompt", re.IGNORECASE)
 
 
 def instruction_fields(fields: Mapping[str, Field]) -> list[str]:
-    return [n for n, f in fields.items() if f.kind == "text" and re.search("instruction|language|task|prompt", n, re.I)]
+    return [name for name, field in fields.items() if field.kind == "text" and _INSTRUCTION.search(name)]
+
+
+def _instructions(source: EpisodeSource) -> list[str]:
+    """The fields that hold the instruction, or else the keys of the metadata that give one for every episode."""
+    if (names := instruction_fields(source.fields)) or not len(source):
+        return names
+    keys = (key for key in source.episode_metadata(0) if _INSTRUCTION.search(key) and key not in source.fields)
+    return [key for key in keys if all(isinstance(each, str) for each in access.metadata_column(source, key))]
 
 
 def action_fields(fields: Mapping[str, Field]) -> list[str]:
@@ -45,8 +54,8 @@ def suggest_preset(source: EpisodeSource) -> tuple[str, dict[str, Any]]:
         for name, field in fields.items()
         if field.kind != "ragged" and name.partition("/")[0] not in ("valid", "masks", "origin")
     ]
-    states = [name for name in usable if fields[name].dtype.kind == "f" and re.search("state|pos|proprio", name)]
-    now = [*(name for name in usable if fields[name].kind == "image"), *states[:2], *instruction_fields(fields)[:1]]
+    states = [name for name in usable if fields[name].dtype.kind == "f" and re.search("state|pos|proprio|joint", name)]
+    now = [*(name for name in usable if fields[name].kind == "image"), *states[:2], *_instructions(source)[:1]]
     windows: dict[str, Any] = dict.fromkeys(now, 0) | dict.fromkeys(actions, range(_CHUNK))
     return "chunks", {"windows": windows or dict.fromkeys(usable, range(_CHUNK)), **split}
 
@@ -86,7 +95,7 @@ def summarise(path: DatasetPath, allow_lost: bool = False) -> dict[str, Any]:
 
 def _tasks(source: EpisodeSource) -> list[str]:
     """The commonest first. A large dataset is sampled."""
-    names = instruction_fields(source.fields)
+    names = _instructions(source)
     if not names or not len(source):
         return []
     rows = np.arange(len(source)) if len(source) <= _MOST_STEPS_READ else evenly_spaced(len(source), 512)

@@ -118,7 +118,7 @@ class Dataset:
         examples = [readable[number] for number in (0, *evenly_spaced(len(readable), 4))]
         for each in derivations:
             source = each._applied(source, is_needed, examples)
-        stages = [Stage("derive", type(each).__name__, len(used), len(self.anchors)) for each in derivations]
+        stages = [Stage("derive", repr(each), len(used), len(self.anchors)) for each in derivations]
         return dataclasses.replace(self, source=source, stages=[*self.stages, *stages])
 
     def with_only(self, count: int) -> "Dataset":

@@ -111,3 +111,8 @@ def test_ctrl_c_does_not_wait_for_a_slow_read(data, tmp_path):
             assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode == 130
         finally:
             process.kill()
+
+
+def test_inspect_finds_an_instruction_in_the_metadata(data, cli):
+    out = cli("inspect", data.robomimic).out
+    assert "  lift the cube\n" in out and "'language_instruction': 0" in out

@@ -139,3 +139,29 @@ def test_an_openpi_config(data, cli, tmp_path, monkeypatch):
     assert cli("preview", "--openpi", "pi0_cups", "--out", tmp_path / "x.html").code == 0
     page = Page(tmp_path / "x.html")
     assert (len(page.all("img")), len(page.all("polyline"))) == (4, 4 * 2) and "stack the cups" in page.text
+
+
+def from_file(tmp_path, expression):
+    imports = "import numpy as np, grain_robot as gr\nfrom tests.support import Numbers, having\nR = gr.recipes\n"
+    (tmp_path / "config.py").write_text(f"{imports}def get_config():\n    return {expression}\n")
+    return "--config", tmp_path / "config.py"
+
+
+def test_an_arm_at_rest_is_not_padding(cli, tmp_path):
+    config = from_file(tmp_path, "gr.configs.chunks(Numbers([3], action=np.eye(3, 8)), {'action': range(2)})")
+    assert cli("preview", *config, "--config.batch_size=2", "--out", tmp_path / "x.html").code == 0
+    assert len(Page(tmp_path / "x.html").all("polyline")) == 2 * 8
+
+
+def test_slices_of_a_dataset_and_of_a_mixture_are_respected(cli, tmp_path):
+    members = "[R.anchors(Numbers([3, 4]))[:3], R.anchors(Numbers([5]))]"
+    config = from_file(tmp_path, f"gr.configs.from_dataset(R.mix({members}, [1, 1]).map(R.Chunk('row'))[50:90])")
+    assert cli("preview", *config, "--dataset", 0, "--out", tmp_path / "x.html").code == 0
+    assert "episode 0" in Page(tmp_path / "x.html").text and "episode 1" not in Page(tmp_path / "x.html").text
+    first = json.loads(cli("inspect", *config, "--json").out)["chain"]["datasets"][0]
+    assert (first["samples_in_an_epoch"], first["epochs"]) == (3, None)
+
+
+def test_an_open_x_dataset_that_lacks_a_camera(data, cli, tmp_path):
+    config = data.root / "open_x", "--config", "open_x", "--config.name=bridge_dataset"
+    assert cli("preview", *config, "--out", tmp_path / "x.html").code == cli("validate", *config).code == 0

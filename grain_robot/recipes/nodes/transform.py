@@ -139,9 +139,11 @@ class TransformNode(ChangeNode):
         if overrides_with_spec(stage):
             try:
                 self._stage, self._declared = self._bound(stage, parent.spec)
-            except ConfigError:
+            except ConfigError as error:
                 if self._is_declared:  # A subclass with another `apply` may accept what its base class refuses.
-                    raise
+                    if (name := type(stage).__name__) in str(error):
+                        raise
+                    raise ConfigError(f"{error} Check the arguments of {name}.") from error
         images = [parent.spec.get(key) for key in stage._keys] if isinstance(stage, ImageTransform) else [None]
         # While images are blank, as for statistics, a transform that changes only images is skipped.
         self._changes_only_images = all(each is not None and each.field.kind == "image" for each in images)

@@ -104,7 +104,8 @@ class _Joining:
         if twice := [name for name, count in collections.Counter(map(str.strip, names)).items() if name and count > 1]:
             raise ValueError(f"it has two columns named {twice[0]!r}")
         if absent := [key for key in episodes.on if key.casefold() not in folded]:
-            hint = f" Note that {FILE_RULE}." if len(set(filter(str.strip, names))) < 2 else ""
+            rename = f" The column that names the episodes must be called {absent[0]!r}, as `on` is."
+            hint = f" Note that {FILE_RULE}." if len(set(filter(str.strip, names))) < 2 else rename
             raise ValueError(f"{unknown('column', absent[0], names)}{hint}".rstrip("."))
         self._key_columns = [key if key in names else folded[key.casefold()] for key in episodes.on]
         self._step_column = next((folded[name] for name in STEP_COLUMNS if name in folded), None)
@@ -217,7 +218,14 @@ class _Joining:
             raise ValueError(
                 f"it names no episode of the dataset, which has such as {self._episodes.name(0)}; {theirs}"
             )
-        if self._stranger is not None:
+        if not self._is_seen.any():  # Another split may rightly have no labels, so this is not an error.
+            _log.warning(
+                "No row of the labels names an episode of this dataset, so every label is the fill. The dataset has "
+                "such as %s, and the labels are for episodes outside this dataset, such as %s.",
+                self._episodes.name(0),
+                ", ".join(self._stranger or ()),
+            )
+        elif self._stranger is not None:
             # If places are also filled, the table may name its episodes in another way than the dataset does.
             level = logging.WARNING if fill is not None and not self._is_seen.all() else logging.INFO
             _log.log(

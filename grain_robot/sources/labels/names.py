@@ -34,4 +34,7 @@ def episode_keys(source: EpisodeSource, on: Sequence[str]) -> list[list[Any]]:
     try:
         return [list(range(count)) if key == BY_NUMBER else metadata_values(source, key) for key in on]
     except ConfigError as error:
-        raise ConfigError(f"{error} With on={BY_NUMBER!r}, episodes are named by their numbers.") from error
+        raise ConfigError(
+            f"{error} Give `on` one of those, or {BY_NUMBER!r} to name episodes by their numbers. "
+            "A table's column must have the same name."
+        ) from error
