@@ -47,9 +47,15 @@ class _Frames(NamedTuple):
 class _ArraySink(FrameSink):
     """A sink for one whole array at the stored size. Frames that are already decoded fill it in a single copy."""
 
-    def __init__(self, field: Field, places: list[np.ndarray], out: np.ndarray, frame_of_slot: np.ndarray) -> None:
+    def __init__(
+        self, field: Field, places: list[np.ndarray], out: np.ndarray, slots: np.ndarray, frame_of_slot: np.ndarray
+    ) -> None:
         super().__init__(field, places)
-        self._out, self._frame_of_slot = out, frame_of_slot
+        self._out, self._slots, self._frame_of_slot = out, slots, frame_of_slot
+
+    def place_of_run(self, first: int, count: int) -> np.ndarray | None:
+        slots = self._slots[first : first + count].tolist()
+        return self._out[slots[0] : slots[0] + count] if slots == list(range(slots[0], slots[0] + count)) else None
 
     def put_all(self, values: np.ndarray, rows: np.ndarray) -> None:
         values.take(rows[self._frame_of_slot], axis=0, out=self._out, mode="clip")  # "raise" would copy twice.
@@ -104,7 +110,7 @@ class Gather:
                     resize.clear_borders(field.shape, out, slice(None) if len(slots) == len(out) else slots)
             own, out = [places[first] for first in firsts.tolist()], wanted[0].out
             is_one_array = not resize and len(wanted) == 1 and len(rows) == len(out)
-            sink = _ArraySink(field, own, out, inverse) if is_one_array else FrameSink(field, own, resize)
+            sink = _ArraySink(field, own, out, firsts, inverse) if is_one_array else FrameSink(field, own, resize)
             self._read_frames(self._source, name, distinct, sink)
             for place, first in enumerate(firsts[inverse].tolist()):
                 if place != first:

@@ -43,6 +43,10 @@ class FrameSink:
             raise ValueError(f"the frame is {frame.shape}, not the declared {self._field.shape}")
         self.fill(self.content(i), frame)
 
+    def place_of_run(self, first: int, count: int) -> np.ndarray | None:
+        """The one array that these frames fill at their stored size, if there is one. A source may read into it."""
+        return None
+
     def fill(self, out: np.ndarray, frame: np.ndarray) -> None:
         """Copies or resizes a frame into an array that has the shape of `content`."""
         if self.resize:

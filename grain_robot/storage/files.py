@@ -19,6 +19,12 @@ class OpenFile(abc.ABC):
     def read(self, offset: int, size: int) -> bytes:
         """Reads a range, and returns fewer bytes only where the file ends."""
 
+    def read_into(self, offset: int, out: memoryview) -> int:
+        """Reads a range into a buffer of bytes, and returns how many there were."""
+        data = self.read(offset, len(out))
+        out[: len(data)] = data
+        return len(data)
+
     @abc.abstractmethod
     def for_library(self) -> str | BinaryIO:
         """Returns what a library can open: a path that leads to this open file, or else a seekable stream."""

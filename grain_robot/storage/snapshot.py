@@ -52,6 +52,9 @@ class LocalFile(OpenFile):
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, offset)
 
+    def read_into(self, offset: int, out: memoryview) -> int:
+        return os.preadv(self.descriptor, [out], offset)
+
     def for_library(self) -> str:
         return f"/dev/fd/{self.descriptor}"
 

@@ -258,3 +258,14 @@ def test_an_array_that_can_grow_sideways_and_files_of_two_frame_rates(tmp_path, 
             file.attrs["fps"] = fps
     np.testing.assert_array_equal(gr.open_source(tmp_path).episode(1)["action"], values)
     assert "different frame rates (10.0, 50.0)" in caplog.text
+
+
+@pytest.mark.parametrize("storage", [{"chunks": None}, {"chunks": (1, 32, 48, 3)}])
+def test_overlapping_windows_of_plain_frames(tmp_path, storage):
+    file = write_demos(tmp_path / "image.hdf5", [9, 4], **storage)
+    batch = gr.make_loader(gr.configs.chunks(file, {VIEW: range(-1, 4)})).batch(0)
+    for frames, episode, step in zip(
+        batch["obs"]["agentview_image"], batch["origin"]["episode"], batch["origin"]["step"], strict=True
+    ):
+        stored = hdf5.frames(episode, [9, 4][episode])
+        np.testing.assert_array_equal(frames, stored.take(step + np.arange(-1, 4), axis=0, mode="clip"))

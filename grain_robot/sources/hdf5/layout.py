@@ -35,12 +35,17 @@ class Layout(NamedTuple):
     chunks: np.ndarray | None = None  # For each chunk: its offset, its size, and a bit for each filter that it skips.
     filters: tuple[int, ...] = ()
 
-    def rows(self, file: OpenFile, start: int, stop: int) -> np.ndarray:
-        """Reads the rows from `start` to `stop`. The result may be read-only."""
+    def rows(self, file: OpenFile, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        """Reads the rows from `start` to `stop`. The result is `out` if that saves a copy, and may be read-only."""
         shape = (stop - start, *self.shape[1:])
         if self.chunks is None:
             row = math.prod(shape[1:]) * self.dtype.itemsize
-            return np.frombuffer(_read(file, self.offset + start * row, shape[0] * row), self.dtype).reshape(shape)
+            offset, size = self.offset + start * row, shape[0] * row
+            if out is None or out.dtype != self.dtype or not 0 <= offset <= file.size - size:
+                return np.frombuffer(_read(file, offset, size), self.dtype).reshape(shape)
+            if file.read_into(offset, out.data.cast("B")) != size:
+                raise ValueError("the file is cut short")
+            return out
         if shape == self.chunk and not start % shape[0]:
             return self._decoded(file, *self.chunks[start // shape[0]].ravel().tolist())
         out, height = np.empty(shape, self.dtype), self.chunk[0]

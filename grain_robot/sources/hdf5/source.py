@@ -93,13 +93,15 @@ class Hdf5Source(DecodingSource):
         with self._reading(episode, name, lambda: row) as file, self._array(file, episode, name) as array:
             return objects.values_of(array).astype(self._fields[name].dtype, copy=False)
 
-    def _stored_rows(self, file: OpenFile, episode: int, name: str, start: int, stop: int) -> np.ndarray:
+    def _stored_rows(
+        self, file: OpenFile, episode: int, name: str, start: int, stop: int, out: np.ndarray | None = None
+    ) -> np.ndarray:
         def find() -> layout.Layout | None:
             with file.unchanged(), self._array(file, episode, name) as array:
                 return layout.layout_of(array)
 
         if (where := memory.get((self._token, episode, name), find)) is not None:
-            return where.rows(file, start, stop)
+            return where.rows(file, start, stop, out)
         with self._array(file, episode, name) as array:
             return layout.rows_through_h5py(array, start, stop)
 
@@ -109,8 +111,10 @@ class Hdf5Source(DecodingSource):
         with self._reading(episode, name, lambda: row) as file:
             return self._stored_rows(file, episode, name, start, stop).astype(self._fields[name].dtype, copy=False)
 
-    def _each_row(self, name: str, rows: np.ndarray, use: Callable[[int, Any], None]) -> None:
-        """Calls `use(i, value)` with each row's array, or its image file."""
+    def _each_row(
+        self, name: str, rows: np.ndarray, use: Callable[[int, Any], None], sink: FrameSink | None = None
+    ) -> None:
+        """Calls `use(i, value)` with each row's array, or its image file, unless it can read straight into `sink`."""
         if not len(rows):
             return
         is_encoded, episodes = self._catalog.columns[name].is_encoded, block_of(self._starts, rows)
@@ -125,10 +129,14 @@ class Hdf5Source(DecodingSource):
         ]
 
         def read_run(file: OpenFile, episode: int, place: int, step: int, count: int) -> None:
-            values = self._stored_rows(file, episode, name, step, step + count)
-            as_file = images.Bgr if self._is_bgr(episode, name) else bytes
-            for i in range(count):
-                use(place + i, as_file(image_file(values[i : i + 1])) if is_encoded[episode] else values[i])
+            out = None if sink is None or is_encoded[episode] else sink.place_of_run(place, count)
+            values = self._stored_rows(file, episode, name, step, step + count, out)
+            if out is None:
+                as_file = images.Bgr if self._is_bgr(episode, name) else bytes
+                for i in range(count):
+                    use(place + i, as_file(image_file(values[i : i + 1])) if is_encoded[episode] else values[i])
+            elif values is not out:
+                out[...] = values
 
         def work(piece: slice) -> None:
             for _, in_file in itertools.groupby(runs[piece], lambda run: self._catalog.file_of[run[0]]):
@@ -167,7 +175,7 @@ class Hdf5Source(DecodingSource):
         if field in self._columns:
             self._columns[field].frames(rows, sink)
         else:
-            self._each_row(field, rows, use)
+            self._each_row(field, rows, use, sink)
 
     def read_encoded(self, field: str, rows: np.ndarray) -> list[bytes] | None:
         if not self._catalog.columns[field].is_encoded[block_of(self._starts, rows)].all():
