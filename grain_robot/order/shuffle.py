@@ -3,6 +3,7 @@
 Grain's own shuffle correlates neighbours at a million elements, and loses one at 65,537.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from grain_robot.core.randomness import hash_of, keyed, scramble
 from grain_robot.core.stage import ENDLESS, Stage
 
 _ROUNDS = np.arange(8)[:, None]
+_BLOCK = 1024
 
 
 def permute(indices: np.ndarray, count: int, salts: np.ndarray) -> np.ndarray:
@@ -47,5 +49,17 @@ class Shuffle(Stage):
         self._salt = hash_of(seed, "shuffle", dataset)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        epochs, inside = np.divmod(indices, self.count)
-        return permute(inside, self.count, keyed(self._salt, epochs))
+        # A call costs about as much for a few draws as for a block of them, and the next batch asks for the next few.
+        if 0 < len(indices) <= _BLOCK // 4 and (block := int(indices.min()) // _BLOCK) == indices.max() // _BLOCK:
+            return _block(self.count, self._salt, block)[indices % _BLOCK]
+        return _shuffled(self.count, self._salt, indices)
+
+
+def _shuffled(count: int, salt: np.uint64, indices: np.ndarray) -> np.ndarray:
+    epochs, inside = np.divmod(indices, count)
+    return permute(inside, count, keyed(salt, epochs))
+
+
+@functools.lru_cache(512)
+def _block(count: int, salt: np.uint64, number: int) -> np.ndarray:
+    return _shuffled(count, salt, number * _BLOCK + np.arange(_BLOCK))

@@ -49,3 +49,9 @@ def test_draws_are_uniform_and_independent():
     assert np.abs(np.corrcoef(draws) - np.eye(5)).max() < 0.03
     assert np.abs(np.bincount(keys.integers("c", 4)) - 5000).max() < 200
     assert abs(keys.normal("d").mean()) < 0.03 and abs(keys.normal("d").std() - 1) < 0.03
+
+
+def test_a_few_draws_are_those_of_a_long_run():
+    shuffle = Shuffle(777, seed=3)
+    pieces = [shuffle.take(np.arange(start, start + 100)) for start in range(0, 5000, 100)]
+    assert np.concatenate(pieces).tolist() == shuffle.take(np.arange(5000)).tolist()
