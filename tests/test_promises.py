@@ -145,6 +145,14 @@ def test_a_version_2_store():
         assert list(it.get_state()["datasets"][0]["fields"]) == ["row"]
 
 
+def test_version_2_stores_with_exchanged_channels_and_with_splits_that_overlap():
+    frames = gr.open_source(STORED_2 / "bgr").episode(0)["observations/images/cam_high"]
+    np.testing.assert_allclose(frames.mean(axis=(0, 1, 2)), [24, 17, 7], atol=1)
+    splits = {name: gr.open_source(STORED_2 / "subsets", name) for name in ("train", "half", "valid")}
+    assert [each.episode_lengths.tolist() for each in splits.values()] == [[1, 2], [2], [3]]
+    assert splits["half"].episode(0)["actions"][:, 0].tolist() == [100, 101]
+
+
 def test_version_1_statistics():
     stored, computed = gr.load_stats(STORED)["actions"], gr.compute_stats(stored_config(STORED / "store"), ["actions"])
     for name, value in vars(computed["actions"]).items():
