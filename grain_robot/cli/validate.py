@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     path, split = dataset_of(args)
     report = validate(path)
     for problem in report.problems:
-        plural = "s" * (len(problem.episodes) > 1)
+        plural = "s" if len(problem.episodes) > 1 else ""
         where = f" [{problem.split}, episode{plural} {_spans(problem.episodes)}]" if problem.episodes else ""
         print(printable(f"{'DAMAGE' if problem.is_damage else 'warning'}: {problem.message}{where}"))
     damage = sum(problem.is_damage for problem in report.problems)

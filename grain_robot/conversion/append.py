@@ -97,8 +97,8 @@ def _changes(job: Job, episode: Episode, store: StoreSource, number: int) -> Ite
     for key, value in store.episode_metadata(number).items():
         if encode_values(value) != encode_values(metadata.get(key)):
             yield f"has another {key!r}"
-    for name, column in job.columns.items() if episode.length else ():
-        if column.encoding in ("numbers", "text"):
+    for name, column in job.columns.items():
+        if episode.length and column.encoding in ("numbers", "text"):
             old = store.episode(number, [name])[name]
             if not np.array_equal(old, episode.values(name), equal_nan=old.dtype.kind == "f"):
                 yield f"holds other values of {name!r}"

@@ -1,5 +1,6 @@
 """Index arithmetic that every format needs."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,8 +26,10 @@ def expand(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each distinct key, ascending, with the indices at which it stands."""
+    if not len(keys):
+        return
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    for start, stop in zip(edges, edges[1:] if len(keys) else [], strict=False):
+    for start, stop in itertools.pairwise(edges):
         yield int(ordered[start]), order[start:stop]

@@ -97,8 +97,8 @@ class Folder:
         used, cap = sum(stat.st_size for stat, _ in tables), self._cap
         if cap is None:
             cap = (shutil.disk_usage(self.path).free + 512 * sum(stat.st_blocks for stat, _ in tables)) // 2
-        for stat, path in sorted(tables, key=lambda table: table[0].st_mtime) if self._may_evict else ():
-            if used + wanted > cap and time.time() - stat.st_mtime > _IDLE_SECONDS:
+        for stat, path in sorted(tables, key=lambda table: table[0].st_mtime):
+            if self._may_evict and used + wanted > cap and time.time() - stat.st_mtime > _IDLE_SECONDS:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
                     used -= stat.st_size

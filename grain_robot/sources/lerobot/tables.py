@@ -130,7 +130,9 @@ class Tables:
     def _counts_everywhere(self) -> dict[int, dict[int, int]]:
         """For each `episode_index`, its number of rows in each file that has any."""
         counts: dict[int, dict[int, int]] = {}
-        for file in range(0 if self._meta.has_a_file_for_each_episode else len(self.files)):
+        if self._meta.has_a_file_for_each_episode:
+            return counts
+        for file in range(len(self.files)):
             with contextlib.suppress(ValueError):  # A damaged file is reported to those whose rows it should have.
                 for index, count in zip(*np.unique(self._rows_by_episode(file)[1], return_counts=True), strict=True):
                     counts.setdefault(int(index), {})[file] = int(count)

@@ -75,7 +75,9 @@ def read_events(
             except database.LookupFailed:
                 names = {}
             for name, info in pickles.loads(get("__event_info__")).items():
-                for number in range(info["__num_items__"]) if keep(name) else ():
+                if not keep(name):
+                    continue
+                for number in range(info["__num_items__"]):
                     code, frame, _ = pickles.loads(get(repr((name, number))))
                     episode = names[code] if names else code
                     if episode in numbers:

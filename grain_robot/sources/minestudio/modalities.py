@@ -43,7 +43,9 @@ def find_parts(root: Location, custom: Iterable[str] | None = None) -> dict[str,
     known = (*BUILT_IN, *(registered if custom is None else custom))
     found: dict[str, list[Location]] = {}
     for folder in root.folders():
-        for part in sorted((root / folder).folders(), key=_natural) if canonical(folder) in known else ():
+        if canonical(folder) not in known:
+            continue
+        for part in sorted((root / folder).folders(), key=_natural):
             file = root / folder / part / "data.mdb"
             if file.size() is not None or re.fullmatch(r"part-\d+", part):
                 found.setdefault(canonical(folder), []).append(file)

@@ -33,7 +33,8 @@ class PartWriter:
         """`values` holds each field's steps; for a field stored as records, their ranges."""
         strings: dict[str, int] = {}
         cells = []
-        for name, column in self._columns.items() if length else ():
+        columns = self._columns if length else {}  # An episode without steps has no values.
+        for name, column in columns.items():
             value = values[name]
             if column.encoding in ("text", "json"):
                 texts = value.ravel().tolist() if column.encoding == "text" else list(map(encode_values, value))

@@ -140,7 +140,8 @@ class Tables:
         self._check(blocks[~self._ready[blocks]])
         missing = np.unique(blocks[~self._ready[blocks]]).tolist()
         loose = {}
-        for block, data in self._fetch(missing).items() if self._mirror else ((block, b"") for block in missing):
+        fetched = self._fetch(missing) if self._mirror else dict.fromkeys(missing, b"")
+        for block, data in fetched.items():
             if self._mirror and not isinstance(data, OSError) and not self._is_intact(block, data):
                 data = self._fetch([block])[block]  # The bytes may have been changed on their way here.
             if isinstance(data, OSError) or not self._is_intact(block, data):
