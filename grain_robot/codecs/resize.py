@@ -82,7 +82,8 @@ def _as_octo_does(image: np.ndarray, out: np.ndarray) -> None:
     else:  # An enlarged edge overshoots far, and in bytes the first of the two passes would be clipped.
         exact = np.empty(out.shape, np.float32)
         filtered(image.astype(np.float32), exact, "lanczos3")
-        out[...] = cv2.add(exact, 0, dtype=cv2.CV_8U).reshape(out.shape)  # This rounds and clips in one pass.
+        # This rounds and clips in one pass, and several times faster than `cv2.add` with a zero.
+        out[...] = cv2.addWeighted(exact, 1, exact, 0, 0, dtype=cv2.CV_8U).reshape(out.shape)
 
 
 def _filtered(image: np.ndarray, out: np.ndarray, name: str) -> None:
