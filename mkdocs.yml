@@ -1,5 +1,5 @@
 site_name: grain_robot
-use_directory_urls: false # The site then also opens from a folder, without a server.
+use_directory_urls: false # The pages then also open from a folder. Only the search needs a server.
 strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 
