@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import http.server
 import os
-import random
 import re
 import socket
 import threading
@@ -29,12 +28,15 @@ def bucket_environment(port):
 
 
 class Proxy:
-    """Delays each GET by `delay` seconds, and fails a share of them: half with a 503, half by hanging up."""
+    """Delays each GET by `delay` seconds, and fails a share of them: half with a 503, half by hanging up.
+
+    The failures are evenly spaced and start with the first request, so that even a short test meets one.
+    """
 
     def __init__(self, target):
         self.delay, self.failure_rate = 0.0, 0.0
         self.received = self.failed = self.requests = 0
-        self._target, self._random, self._open = target, random.Random(0), set()
+        self._target, self._open = target, set()
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
@@ -78,7 +80,7 @@ class _Client(asyncio.Protocol):
     def data_received(self, data):
         proxy, is_get = self._proxy, data.startswith(b"GET ")
         proxy.requests += is_get
-        if is_get and proxy._random.random() < proxy.failure_rate:
+        if is_get and proxy.failed < proxy.failure_rate * proxy.requests:
             proxy.failed += 1
             self._transport.write(_BUSY if proxy.failed % 2 else b"")
             self._transport.close()

@@ -39,7 +39,7 @@ def server(data):
 @pytest.fixture
 def proxy(server, monkeypatch, tmp_path):
     monkeypatch.setenv("GRAIN_ROBOT_CACHE", str(tmp_path / "cache"))
-    server.failure_rate = server.failed = 0
+    server.failure_rate = server.failed = server.requests = 0
     return server
 
 
