@@ -17,5 +17,6 @@ CHUNK_BYTES = 512 << 20  # One unpacked chunk, or one message, of a recording.
 DEFINITION_BYTES = 1 << 20  # The text or descriptors of one type of message, with all that it is made of.
 MESSAGE_FIELDS = 1 << 14  # Of one type of message, with those of the messages in it.
 FIELD_BYTES_A_MESSAGE = 64 << 10  # On average, of a field of a recording that is no camera.
+MIXTURE_BLOCK = 1 << 16
 BATCH_SIZE = 1 << 20
 BATCH_BYTES = 64 << 30

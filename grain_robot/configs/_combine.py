@@ -17,6 +17,7 @@ from grain_robot.configs._settings import (
     register,
 )
 from grain_robot.order.lanes import lanes_of
+from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.recipes.batches import Batches
 from grain_robot.recipes.chain import Chain, chain_in
 from grain_robot.recipes.weights import Weights
@@ -28,6 +29,7 @@ def mix(
     changes: Mapping[int, Weights] | None = None,
     *,
     size_power: float = 0.0,
+    block: int = USUAL_BLOCK,
 ) -> ConfigDict:
     """Mixes several datasets into one endless stream. Each keeps its own filters, windows and transforms.
 
@@ -41,6 +43,8 @@ def mix(
         changes: For any position in the stream, the weights to use from there on. To add a dataset to a run, append it
             with the weight 0, and give it its weight in a change.
         size_power: Each weight is multiplied by the dataset's number of anchors to this power.
+        block: The number of positions within which the shares hold: exactly where they divide it, and otherwise to one
+            sample. With the batch size, every batch has them.
 
     Returns:
         A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.

@@ -185,7 +185,7 @@ def _mixture(config: ConfigDict, run: _Run) -> Pipeline:
         raise ConfigError(_ENDLESS_MIXTURE)
     power = arguments.number("size_power", config.size_power, -8, 8)
     members, names = _members(config, pipeline_of)
-    pipeline = mixture(members, names, config.weights, config.changes, run.seed, power)
+    pipeline = mixture(members, names, config.weights, config.changes, run.seed, block=config.block, size_power=power)
     return building.with_masked_samples_blank(with_transforms(pipeline, config.transforms))
 
 

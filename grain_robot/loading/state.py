@@ -13,6 +13,7 @@ from grain_robot.loading.corrections import advice_on_corrections, corrections_i
 from grain_robot.loading.fingerprint import fingerprint_of
 from grain_robot.order import fingerprint as orders
 from grain_robot.order.edits import Edits
+from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.pipeline.pipeline import Pipeline
 
 _log = logging.getLogger("grain_robot")
@@ -130,6 +131,9 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], pipeline: Pi
         was = saved[name] if name in ("seed", "order") else saved.get(name)
         if was != ours.get(name):
             yield f"{name} was {was} and is {ours.get(name)}"
+    if saved.get("blocks") != ours.get("blocks"):
+        was, now = (abridged(mix["block"] for mix in state.get("blocks", ())) for state in (saved, ours))
+        yield f"the mixture's block was {was or USUAL_BLOCK} and is {now or USUAL_BLOCK}"
     if list(saved["weights"]) != ours["weights"] and ours["order"] != "concat":
         was, now = ("; ".join(f"{e['shares']} from {e['from']}" for e in each["weights"]) for each in (saved, ours))
         yield f"the weights were {was} and are {now} (to reweight a run, use mix's `changes` at its position)"

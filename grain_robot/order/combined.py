@@ -13,6 +13,7 @@ from grain_robot.core.stage import ENDLESS
 from grain_robot.order.base import Order, Wrapper, unwrapped, wrapped
 from grain_robot.order.mix import Mix
 from grain_robot.order.picks import Ask, Picks
+from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.order.shuffle import Shuffle
 
 
@@ -82,6 +83,7 @@ class Mixed(Combination):
 
     weights: Sequence[int] = ()
     changes: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
+    block: int = USUAL_BLOCK
     length = ENDLESS
     epoch_length = None
 
@@ -100,7 +102,7 @@ class Mixed(Combination):
         changes = {ask.draws_before(position): self.changes[position] for position in sorted(self.changes)}
         key = (seed, *changes)
         if key not in self._mixes:
-            self._mixes[key] = Mix(self.weights, seed, changes)
+            self._mixes[key] = Mix(self.weights, seed, changes, self.block)
         return self._mixes[key]
 
     def choose(self, ask: Ask) -> tuple[np.ndarray, np.ndarray]:

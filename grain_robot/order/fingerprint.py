@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 from grain_robot.core.stage import ENDLESS
 from grain_robot.order.base import Order, unwrapped
-from grain_robot.order.combined import Combination, Concatenated
+from grain_robot.order.combined import Combination, Concatenated, Mixed
 from grain_robot.order.counts import shares_before
 from grain_robot.order.excluding import Excluding
 from grain_robot.order.growing import Growing
 from grain_robot.order.lanes import InLanes
 from grain_robot.order.pooling import KeyedByIndex
+from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.order.sliced import Sliced
 
 
@@ -48,6 +49,8 @@ def fingerprint_of(order: Order, position: int, seed: int) -> Fingerprint:
     # The shares do not say which mixture changed, and a change starts that one's pattern anew.
     if any(change["member"] for change in changes):
         whole["changes"] = changes
+    if blocks := _blocks(order, changed_before):
+        whole["blocks"] = blocks
     return Fingerprint(whole, _of_members(order.root, reached), shares_before(order, changed_before), reached)
 
 
@@ -62,6 +65,21 @@ def _changes(order: Order, position: int, path: tuple[int, ...] = ()) -> list[di
             found.append({"from": start, "member": list(path)})
     for place, member in enumerate(root.members):
         found += _changes(member, position, (*path, place))
+    return found
+
+
+def _blocks(order: Order, position: int, path: tuple[int, ...] = ()) -> list[dict[str, Any]]:
+    """The blocks that are not of the usual size, of the mixtures that have drawn from several members so far."""
+    root = order.root
+    if not isinstance(root, Combination):
+        return []
+    so_far = [weights for start, weights in root.weights_from() if start < max(position, 1)]
+    found: list[dict[str, Any]] = []
+    if isinstance(root, Mixed) and root.block != USUAL_BLOCK and any(sum(map(bool, some)) > 1 for some in so_far):
+        found.append({"block": root.block, "member": list(path)})
+    for place, member in enumerate(root.members):
+        if any(weights[place] for weights in so_far):
+            found += _blocks(member, position, (*path, place))
     return found
 
 

@@ -14,6 +14,7 @@ from grain_robot.order.counts import own_orders, samples_in_a_pass, shares_befor
 from grain_robot.order.growing import Growing
 from grain_robot.order.lanes import InLanes
 from grain_robot.order.pooling import is_pooled
+from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.order.sliced import Sliced
 from grain_robot.pipeline.branch import Branch
 from grain_robot.pipeline.dataset import growth_in_a_slice
@@ -31,6 +32,7 @@ def mixture(
     weights: Sequence[int],
     changes: Mapping[int, Sequence[int]],
     seed: int | None,
+    block: int,
 ) -> Pipeline:
     """With no `seed`, it takes the one that its members share, or one made from their different seeds."""
     for member in members:
@@ -40,8 +42,13 @@ def mixture(
     seeds = list(dict.fromkeys(member.seeds.first for member in members if member.seeds.first is not None))
     if seed is None and seeds:
         seed = seeds[0] if len(seeds) == 1 else int(hash_of("seeds", *seeds)) >> 32
-    order = Mixed([member.order for member in members], weights, changes)
-    text = f"mix(weights={list(weights)}{f', changes={dict(changes)}' if changes else ''})"
+    order = Mixed([member.order for member in members], weights, changes, block)
+    settings = [f"weights={list(weights)}"]
+    if changes:
+        settings.append(f"changes={dict(changes)}")
+    if block != USUAL_BLOCK:
+        settings.append(f"block={block}")
+    text = f"mix({', '.join(settings)})"
     pipeline = _combined(members, names, order, seed, text)
     _log_shares(pipeline)
     return pipeline

@@ -9,6 +9,7 @@ from grain_robot.core.stage import ENDLESS
 from grain_robot.episodes.derive import Derivation
 from grain_robot.errors import ConfigError
 from grain_robot.formats.opening import DatasetPath, open_source
+from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.pipeline import building
 from grain_robot.pipeline.dataset import Dataset
 from grain_robot.pipeline.names import given_names
@@ -48,6 +49,7 @@ def mix(
     changes: Mapping[int, Weights] | None = None,
     *,
     seed: int | None = None,
+    block: int = USUAL_BLOCK,
 ) -> grain.MapDataset:
     """Mixes several chains into one endless chain, which gives the same stream as `gr.configs.mix`.
 
@@ -61,6 +63,7 @@ def mix(
             gives all the same weight.
         changes: For any position in the stream, the weights to use from there on.
         seed: The seed of the mixture. None is the seed that the members share, or one made from their different seeds.
+        block: The number of positions within which the shares hold.
 
     Returns:
         An endless `grain.MapDataset` of samples.
@@ -82,9 +85,10 @@ def mix(
     chains = [dataset for dataset in datasets if isinstance(dataset, Chain)]
     if len(chains) == len(datasets):
         seed = None if seed is None else arguments.integer("seed", seed, None)
-        return Chain(mixture([chain._pipeline for chain in chains], names, weights, changes, seed), chains)
-    if changes or seed is not None:
-        raise ConfigError("changes and seed need every member to be a chain from gr.recipes.anchors.")
+        members = [chain._pipeline for chain in chains]
+        return Chain(mixture(members, names, weights, changes, seed, block=block), chains)
+    if changes or seed is not None or block != USUAL_BLOCK:
+        raise ConfigError("changes, seed and block need every member to be a chain from gr.recipes.anchors.")
     endless = []
     used_weights = []
     for dataset, weight in zip(

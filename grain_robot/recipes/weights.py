@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from grain_robot import arguments
+from grain_robot import arguments, limits
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.order.counts import size_at
-from grain_robot.order.mix import whole_weights
+from grain_robot.order.shares import whole_weights
 from grain_robot.pipeline import combining
 from grain_robot.pipeline.pipeline import Pipeline
 
@@ -22,6 +22,8 @@ def mixture(
     weights: Any,
     changes: Any,
     seed: int | None,
+    *,
+    block: Any,
     size_power: float = 0,
 ) -> Pipeline:
     member_names = names or combining.member_names(members)
@@ -36,7 +38,8 @@ def mixture(
     for position, given in arguments.mapping("changes", changes).items():
         start = arguments.integer("A position in changes", position, 0, LAST_POSITION)
         later[start] = scaled(f"changes[{position}]", given, start)
-    return combining.mixture(members, names, scaled("weights", weights, 0), later, seed)
+    block = arguments.integer("block", block, 1, limits.MIXTURE_BLOCK)
+    return combining.mixture(members, names, scaled("weights", weights, 0), later, seed, block)
 
 
 def checked_weights(setting: str, given: Any, names: Sequence[str]) -> list[float]:
