@@ -38,11 +38,11 @@ def _text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return _text(value.tolist()) if value.size <= _MOST_ITEMS else f"<{value.dtype}{list(value.shape)}>"
     if isinstance(value, Stats):
-        return f"<Stats of {np.size(value.mean)} dimensions>"
+        return f"<Stats of {' x '.join(map(str, np.shape(value.mean))) or 1} dimensions>"
     if isinstance(value, Window):
         return _window(value)
     if isinstance(value, Seconds):
-        return call("Seconds", vars(value), {"rule": "latest", "padding": "edge"})
+        return call("Seconds", vars(value), {"rule": "latest", "padding": "edge", "within": None})
     if isinstance(value, list | tuple):
         most = _MOST_ITEMS if value and np.isscalar(value[0]) else _MOST_ENTRIES
         if len(value) <= most:
@@ -79,4 +79,4 @@ def _window(window: Window) -> str:
             offsets = evenly if list(evenly) == offsets else offsets
     if window == Window(offsets):
         return _text(offsets)
-    return call("Window", vars(window) | {"offsets": offsets}, {"padding": "edge", "rotation": False})
+    return call("Window", vars(window) | {"offsets": offsets}, {"padding": "edge", "rotation": False, "within": None})

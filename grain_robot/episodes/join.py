@@ -28,6 +28,11 @@ _BY_FRAME_INDEX = Correction(
     "T.Join matches a column frame_index with the dataset's own frame_index, and not with a row's place.",
     "that column's name to `step`",
 )
+_SEGMENTS = Correction(
+    "join_segments",
+    "T.Join takes the columns start and end for the steps that a row labels, and not for labels of a whole episode.",
+    "other names for those columns",
+)
 _ZEROS_KEPT = Correction(
     "join_keeps_zeros",
     "T.Join reads a CSV column with cells such as 007 as text, and not as numbers.",
@@ -40,9 +45,10 @@ class Join(Derivation):
     """Adds the columns of a table as fields, such as scores or annotations. It goes in `derived`.
 
     If the table has a column `step`, which counts from 0, or `frame_index`, which is the dataset's own, each row labels
-    one step. Otherwise each row labels a whole episode. Two rows for the same place are an error, and so is a name that
-    stands for several episodes, such as `demo_0` in several files. Rows for episodes that are not in the dataset, such
-    as those of another split, are not used.
+    one step. With the columns `start` and `end`, it labels the steps from `start` up to, but not including, `end`.
+    Otherwise each row labels a whole episode. Two rows for the same place are an error, and so is a name that stands
+    for several episodes, such as `demo_0` in several files. Rows for episodes that are not in the dataset, such as
+    those of another split, are not used.
 
     Args:
         table: A local parquet or CSV file, or a dict of columns.
@@ -121,6 +127,8 @@ class Join(Derivation):
             frames = own_frames(source, np.ones(len(source.episode_lengths), bool))
             if any(own is not None for own in frames.values()):
                 found.append(_BY_FRAME_INDEX)
+        if joining.has_segments(table.names, self._episode_columns):
+            found.append(_SEGMENTS)
         if isinstance(table, CsvTable):
             naming = {*map(str.casefold, self._episode_columns), *joining.STEP_COLUMNS}
             if any(name.strip().casefold() not in naming for name in table.zero_padded_columns()):

@@ -22,6 +22,7 @@ from grain_robot.readers.base import Reader
 from grain_robot.readers.gather import Wanted, batchable_field, resize_corrections
 from grain_robot.readers.plan import Plan
 from grain_robot.readers.seconds import Seconds
+from grain_robot.readers.segments import require_segments, segment_around
 from grain_robot.readers.window import Window
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.timed import rules
@@ -158,6 +159,8 @@ class Chunk(Reader):
             raise ConfigError(
                 f"{source.source_info.name}: {self.key!r} is drawn from {self.field}, which differ in shape or type."
             )
+        if self.window.within is not None:
+            require_segments(source, self.window.within)
         name = self._fields_read()[0]
         offsets = self._offsets_in(source)
         if isinstance(self.window, Seconds):
@@ -200,25 +203,35 @@ class Chunk(Reader):
         return steps.astype(np.int64, copy=False)
 
     def _planned(self, plan: Plan) -> Mapping[str, np.ndarray | Wanted]:
+        centres = self._centres(plan)
+        first, last = self._bounds(plan, centres)
         if isinstance(self.window, Seconds):
-            steps, moments, real = self.window._moments(plan._source, self._centres(plan), plan.lengths)
+            steps, moments, real = self.window._moments(plan._source, centres, first, last)
             values = self._values(plan, steps, real, moments)
         else:
-            times, real = self._times(plan)
+            times, real = self._times(centres, first, last)
             values = self._values(plan, times, real)
         masks = {mask.key: real ^ mask.true_is_pad for mask in self._masks}
         return {self.key: values if self._steps else values[:, 0], **masks}
 
-    def _times(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    def _bounds(self, plan: Plan, centres: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The first and the last step that each sample's window may show, shaped to broadcast over its offsets."""
+        if self.window.within is None:
+            return 0, plan.lengths[:, None] - 1
+        reached = np.array(self._offsets_in(plan._source))
+        if isinstance(self.window, Seconds):
+            reached = np.append(reached, reached + self.window._spans(plan._source))
+        return segment_around(plan, self.window.within, centres, reached)
+
+    def _times(self, centres: np.ndarray, first: Any, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each sample and offset, the step to read, and whether it is the real one and not padding."""
-        times = self._centres(plan)[:, None] + self._offsets
-        last = plan.lengths[:, None] - 1
-        inside = np.minimum(np.maximum(times, 0), last)
+        times = centres[:, None] + self._offsets
+        inside = np.minimum(np.maximum(times, first), last)
         real = inside == times
         if self.window.padding == "stride":
             earliest = np.where(real, times, last).min(axis=1, keepdims=True)
             latest = np.where(real, times, 0).max(axis=1, keepdims=True)
-            nearest = np.where(times < 0, earliest, np.where(times > last, latest, times))
+            nearest = np.where(times < first, earliest, np.where(times > last, latest, times))
             inside = np.where(real.any(axis=1, keepdims=True), nearest, inside)
         return inside, real
 

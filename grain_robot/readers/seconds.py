@@ -29,6 +29,7 @@ class Seconds:
         rule: How the messages give the value at each offset, as for `gr.sources.Stream`. `sum` adds the messages up to
             the next offset, and for the last one over as long a time again.
         padding: `edge` gives the value at the episode's first or last step, and `zero` gives zeros.
+        within: The name of a field whose segments the window keeps to, as for `Window`.
 
     Example:
         ```python
@@ -40,8 +41,9 @@ class Seconds:
     offsets: float | tuple[float, ...]
     rule: rules.Rule
     padding: str
+    within: str | None = dataclasses.field(default=None, repr=False)
 
-    def __init__(self, offsets: Any, rule: Any = "latest", padding: str = "edge") -> None:
+    def __init__(self, offsets: Any, rule: Any = "latest", padding: str = "edge", *, within: str | None = None) -> None:
         offsets = offsets.tolist() if isinstance(offsets, np.ndarray) else offsets
         seconds = []
         for offset in arguments.as_tuple(offsets, limits.WINDOW_STEPS, "A window"):
@@ -51,6 +53,7 @@ class Seconds:
         object.__setattr__(self, "offsets", tuple(seconds) if isinstance(offsets, Iterable) else seconds[0])
         object.__setattr__(self, "rule", rules.checked_rule(rule))
         object.__setattr__(self, "padding", arguments.choice("padding", padding, ("edge", "zero")))
+        object.__setattr__(self, "within", None if within is None else arguments.name("within", within))
         if rules.adds(self.rule) and (np.diff(seconds) <= 0).any():
             raise ConfigError("The rule 'sum' adds the messages from each offset up to the next, so they must ascend.")
 
@@ -94,18 +97,24 @@ class Seconds:
             )
         return field
 
+    def _spans(self, source: EpisodeSource) -> np.ndarray:
+        """In steps, how far `sum` reaches from each offset."""
+        spacing = np.diff(self._in_steps(source))
+        return np.append(spacing, spacing[-1] if len(spacing) else 1)
+
     def _moments(
-        self, source: EpisodeSource, centres: np.ndarray, lengths: np.ndarray
+        self, source: EpisodeSource, centres: np.ndarray, first: np.ndarray, last: np.ndarray
     ) -> tuple[np.ndarray, Moments, np.ndarray]:
-        """For each sample and offset: the step at or before it, the moment after that step, and whether it is real."""
+        """For each sample and offset: the step at or before it, the moment after that step, and whether it is real.
+
+        `first` and `last` are `[B, 1]`, and give the steps that each sample may reach.
+        """
         offsets = self._in_steps(source)
-        spacing = np.diff(offsets)
-        spans = np.append(spacing, spacing[-1] if len(spacing) else 1)
+        spans = self._spans(source)
         whole_offsets = np.floor(offsets)
         steps = centres[:, None] + whole_offsets.astype(np.int64)
         fractions = offsets - whole_offsets
-        last = lengths[:, None] - 1
-        real = (steps >= 0) & (steps + (fractions > 0) <= last)
-        steps = np.clip(steps, 0, last)
+        real = (steps >= first) & (steps + (fractions > 0) <= last)
+        steps = np.clip(steps, first, last)
         fractions = np.where(real, fractions, 0)
         return steps, Moments(fractions, np.minimum(spans, last + 1 - steps - fractions), self.rule), real

@@ -22,6 +22,8 @@ class Window:
             step that the window itself reaches, or the edge if it reaches none.
         rotation: Whether the field holds rotation vectors or (x, y, z, w) quaternions, which are interpolated along the
             shortest arc.
+        within: The name of a field, such as a joined `subtask`. The window then keeps to the anchor's segment of it, as
+            it otherwise does to the episode. A segment is a row of the joined table, or else a run of equal values.
 
     Example:
         ```python
@@ -34,8 +36,11 @@ class Window:
     offsets: float | tuple[float, ...]
     padding: str
     rotation: bool
+    within: str | None = dataclasses.field(default=None, repr=False)
 
-    def __init__(self, offsets: Any, padding: str = "edge", rotation: bool = False) -> None:
+    def __init__(
+        self, offsets: Any, padding: str = "edge", rotation: bool = False, *, within: str | None = None
+    ) -> None:
         offsets = offsets.tolist() if isinstance(offsets, np.ndarray) else offsets
         listed = isinstance(offsets, Iterable) and not isinstance(offsets, str)
         items = list(itertools.islice(offsets, limits.WINDOW_STEPS + 1)) if listed else [offsets]
@@ -48,3 +53,4 @@ class Window:
         object.__setattr__(self, "offsets", tuple(steps) if listed else steps[0])
         object.__setattr__(self, "padding", arguments.choice("padding", padding, ("edge", "stride", "zero")))
         object.__setattr__(self, "rotation", arguments.flag("rotation", rotation))
+        object.__setattr__(self, "within", None if within is None else arguments.name("within", within))

@@ -149,6 +149,10 @@ class Column(abc.ABC):
         """
         return []
 
+    def segment_marks(self, rows: np.ndarray) -> np.ndarray:
+        """Values that change where one segment ends and another begins. Ask a column that `located` gives."""
+        return self.read(rows)
+
     def file_of(self, row: int) -> Location | str | None:
         """The file that holds a row, or else its dataset. Ask a column that `located` gives."""
         return None

@@ -14,6 +14,7 @@ from grain_robot.errors import abridged, unknown
 from grain_robot.sources.labels.cells import Cells, factorized, tidied
 from grain_robot.sources.labels.frames import FRAME_INDEX
 from grain_robot.sources.labels.names import BY_NUMBER, TELLING_APART
+from grain_robot.sources.labels.segments import Segments, bound_columns
 from grain_robot.sources.labels.tables import FILE_RULE, Piece, Table, WidenedError
 from grain_robot.sources.lasting_ids import as_name
 
@@ -24,18 +25,20 @@ _ELSEWHERE = -1
 
 @dataclasses.dataclass
 class Labels:
-    """One joined column, with a value for each row of a source, or for each episode."""
+    """One joined column, with a value for each row of a source, each episode, or each piece between `edges`."""
 
     values: np.ndarray
     texts: np.ndarray | None  # If there are any, `values` are numbers into them.
     is_by_step: bool
+    edges: np.ndarray | None = None  # The first row of each segment, and of each gap between segments.
 
     @property
     def field(self) -> Field:
         return Field(self.values.shape[1:], self.values.dtype if self.texts is None else str)
 
     def read(self, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        values = self.values.take(rows if self.is_by_step else block_of(starts, rows), axis=0)
+        firsts = starts if self.edges is None else self.edges
+        values = self.values.take(rows if self.is_by_step else block_of(firsts, rows), axis=0)
         return values if self.texts is None else self.texts[values]
 
 
@@ -61,16 +64,39 @@ def step_column(names: Sequence[str]) -> str | None:
     return next((folded[name] for name in STEP_COLUMNS if name in folded), None)
 
 
+def has_segments(names: Sequence[str], on: Sequence[str]) -> bool:
+    return bool(_bound_columns(names, on))
+
+
+def _bound_columns(names: Sequence[str], on: Sequence[str]) -> list[str]:
+    if step_column(names) is not None:
+        return []
+    naming = [name for name in names if _is_unnamed(name) or name.strip().casefold() in map(str.casefold, on)]
+    return bound_columns(names, naming)
+
+
+def _is_unnamed(name: str) -> bool:
+    """pandas writes its row numbers under these names."""
+    return not name.strip() or name.startswith(("__index_level_", "Unnamed: "))
+
+
 def join(table: Table, episodes: Episodes, fill: Any) -> dict[str, Labels]:
     """`fill` is None, one value, or a value for each of some columns."""
     while True:
         joining = _Joining(table.names, episodes)
         try:
+            joining.find_segments(table)
             for piece in table.pieces(joining.text_keys, joining.number_keys):
                 joining.add(piece)
         except WidenedError:
             continue
         return joining.finish(fill)
+
+
+def _steps_in(name: str | None, cells: Cells, used: np.ndarray) -> np.ndarray:
+    if cells.texts is not None or cells.values.dtype.kind == "b":
+        raise ValueError(f"{name!r} must hold whole numbers, which count an episode's steps")
+    return cells.values[used].astype(np.float64)
 
 
 class _Column:
@@ -107,7 +133,7 @@ class _Column:
 
 
 class _Joining:
-    """Labels by step are placed by a source's row. Labels by episode are placed by name, which episodes may share."""
+    """Labels are placed by a source's row, by its piece if they are for segments, or else by their episode's name."""
 
     def __init__(self, names: Sequence[str], episodes: Episodes) -> None:
         self._episodes, self._starts = episodes, starts_of(episodes.lengths)
@@ -120,14 +146,17 @@ class _Joining:
             raise ValueError(f"{unknown('column', absent[0], names)}{hint}".rstrip("."))
         self._key_columns = [key if key in names else folded[key.casefold()] for key in episodes.on]
         self._step_column = step_column(names)
-        # pandas writes its row numbers under these names.
-        unnamed = [name for name in names if not name.strip() or name.startswith(("__index_level_", "Unnamed: "))]
-        self._names = [name for name in names if name not in (*self._key_columns, self._step_column, *unnamed)]
+        self._bound_columns = _bound_columns(names, episodes.on)
+        self._segments = Segments(self._starts, episodes.name)
+        self._edges: np.ndarray | None = None
+        self._is_by_episode = self._step_column is None and not self._bound_columns
+        # These columns say where a row belongs.
+        self.number_keys = [*self._key_columns, *filter(None, [self._step_column]), *self._bound_columns]
+        self._names = [name for name in names if name not in self.number_keys and not _is_unnamed(name)]
         if not self._names:
             raise ValueError(f"it has no column of labels beside {abridged(names)}")
         by_key = zip(self._key_columns, episodes.keys, strict=True)
         self.text_keys = [name for name, values in by_key if any(isinstance(each, str | bytes) for each in values)]
-        self.number_keys = [name for name in (*self._key_columns, self._step_column) if name is not None]
         self._numbers: dict[tuple[str, ...], int] = {}  # of the distinct names
         named = (tuple(tidied(as_name(value)) for value in each) for each in zip(*episodes.keys, strict=True))
         self._name_of_episode = np.array([self._numbers.setdefault(each, len(self._numbers)) for each in named])
@@ -139,8 +168,20 @@ class _Joining:
         self._columns: dict[str, _Column] = {}
         self._stranger: tuple[str, ...] | None = None  # A name in the table that no episode has.
 
-    def add(self, piece: Piece) -> None:
-        for name in filter(None, (*self._key_columns, self._step_column)):
+    def find_segments(self, table: Table) -> None:
+        """A first pass, which gives a table of segments its places."""
+        if not self._bound_columns:
+            return
+        for piece in table.pieces(self.text_keys, self.number_keys):
+            used, numbers = self._named_rows(piece)
+            starts, ends = (_steps_in(name, piece[name], used) for name in self._bound_columns)
+            self._segments.add(self._first_named[numbers], starts, ends)
+        self._edges = self._segments.edges()
+        self._is_seen = np.zeros(len(self._edges) - 1, bool)
+
+    def _named_rows(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that are for this source, and the number of each one's name."""
+        for name in self.number_keys:
             if piece[name].values.ndim > 1:
                 raise ValueError(f"{name!r} must have one value in each row")
         is_blank = self._blank_rows(piece)
@@ -148,16 +189,26 @@ class _Joining:
             is_blank, _ELSEWHERE, self._name_numbers([piece[name] for name in self._key_columns], is_blank)
         )
         used = np.flatnonzero(numbers != _ELSEWHERE)
-        places = numbers[used]
-        self._refuse_ambiguous(places)
-        if self._step_column is not None:
+        self._refuse_ambiguous(numbers[used])
+        return used, numbers[used]
+
+    def add(self, piece: Piece) -> None:
+        used, places = self._named_rows(piece)
+        if self._edges is not None:
+            steps = piece[self._bound_columns[0]].values[used].astype(np.int64)
+            places = block_of(self._edges, self._starts[self._first_named[places]] + steps)
+        elif self._step_column is not None:
             places = self._rows(places, piece[self._step_column], used)
             used = used[places != _ELSEWHERE]
             places = places[places != _ELSEWHERE]
         ordered = places if (places[1:] > places[:-1]).all() else np.sort(places)
         twice = np.union1d(ordered[1:][ordered[1:] == ordered[:-1]], places[self._is_seen[places]])
         if len(twice):
-            hint = "" if self._step_column else " Labels for single steps need a column `step`."
+            hint = (
+                ""
+                if self._step_column
+                else " Labels for single steps need a column `step`, and for segments `start` and `end`."
+            )
             raise ValueError(f"it has more than one row for {self._described(twice)}.{hint}".rstrip("."))
         self._is_seen[places] = True
         for name in self._names:
@@ -174,7 +225,7 @@ class _Joining:
         is_blank = np.ones(len(piece[self._names[0]].values), bool)
         for each in is_empty.values():
             is_blank &= False if each is None else each
-        for name in filter(None, (*self._key_columns, self._step_column)):
+        for name in self.number_keys:
             if (lacking := piece[name].is_empty) is not None and (lacking & ~is_blank).any():
                 raise ValueError(f"a row has no {name!r}")
         return is_blank
@@ -200,20 +251,18 @@ class _Joining:
 
     def _refuse_ambiguous(self, numbers: np.ndarray) -> None:
         """A row may label a whole group of episodes, but not one step of each."""
-        is_wrong = self._is_ambiguous if self._step_column is None else self._times_named > 1
+        is_wrong = self._is_ambiguous if self._is_by_episode else self._times_named > 1
         if len(shared := numbers[is_wrong[numbers]]):
             name = self._episodes.name(self._first_named[shared[0]])
-            what = "its row is" if self._step_column is None else "its steps are"
+            what = "its row is" if self._is_by_episode else "its steps are"
             raise ValueError(
                 f"{self._times_named[shared[0]]} episodes have {name}, so {what} ambiguous. {TELLING_APART}"
             )
 
     def _rows(self, numbers: np.ndarray, cells: Cells, used: np.ndarray) -> np.ndarray:
         """The source's row for each of the table's, or _ELSEWHERE for one that no sample can show."""
-        if cells.texts is not None or cells.values.dtype.kind == "b":
-            raise ValueError(f"{self._step_column!r} must hold whole numbers")
         episodes = self._first_named[numbers]
-        steps = cells.values[used].astype(np.float64)
+        steps = _steps_in(self._step_column, cells, used)
         is_unread = np.zeros(len(steps), bool)
         if self._episodes.frames:
             for episode, where in groups(episodes):
@@ -245,7 +294,9 @@ class _Joining:
     def _described(self, places: np.ndarray, count: int | None = None) -> str:
         """Names the first few of `count` places."""
         shown, more = places[:5], (len(places) if count is None else count) - len(places[:5])
-        if self._step_column is None:
+        if self._edges is not None:
+            names = [self._segments.described(*self._edges[place : place + 2]) for place in shown.tolist()]
+        elif self._step_column is None:
             names = [self._episodes.name(episode) for episode in self._first_named[shown].tolist()]
         else:
             names = []
@@ -288,12 +339,15 @@ class _Joining:
                 column.fill(name, lacking, value, isinstance(fill, Mapping))
             elif lacking.any():
                 self._refuse_missing(name, lacking)
-            values = column.values if is_by_step else column.values[self._name_of_episode]
-            labels[name] = Labels(values, None if column.texts is None else objects(list(column.texts)), is_by_step)
+            values = column.values[self._name_of_episode] if self._is_by_episode else column.values
+            texts = None if column.texts is None else objects(list(column.texts))
+            labels[name] = Labels(values, texts, is_by_step, self._edges)
         return labels
 
     def _refuse_missing(self, name: str, lacking: np.ndarray) -> None:
-        if self._step_column is None:
+        if self._edges is not None:
+            lacking &= self._episodes.is_needed[block_of(self._starts, self._edges[:-1])]
+        elif self._step_column is None:
             lacking &= np.isin(np.arange(len(lacking)), self._name_of_episode[self._episodes.is_needed])
         else:
             lacking &= np.repeat(self._episodes.is_needed, self._episodes.lengths)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from grain_robot.core.rows import block_of
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column
 from grain_robot.sources.labels.joining import Labels
@@ -19,6 +20,10 @@ class LabelColumn(Column):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._labels.read(self._starts, rows).astype(self.field.dtype, copy=False)
+
+    def segment_marks(self, rows: np.ndarray) -> np.ndarray:
+        """Neighbouring segments stay apart even if they have the same label."""
+        return self.read(rows) if self._labels.edges is None else block_of(self._labels.edges, rows)
 
 
 class LabelledSource(SourceView):

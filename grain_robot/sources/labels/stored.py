@@ -20,7 +20,7 @@ from grain_robot.sources.lasting_ids import as_name
 from grain_robot.storage import documents
 from grain_robot.storage.stamps import Stamp
 
-_VERSION = "labels-v2"  # Raise this when the same table would be joined or stored in another way.
+_VERSION = "labels-v3"  # Raise this when the same table would be joined or stored in another way.
 _SMALLEST_CACHED = 16 << 20  # bytes; a smaller file is joined in about a second
 
 
@@ -57,8 +57,9 @@ def _load(file: pathlib.Path) -> dict[str, Labels] | None:
     try:
         with file.open("rb") as stream, np.load(stream) as arrays:
             cache_folder.mark_in_use(file, stream.fileno())
+            edges = arrays["edges"] if len(arrays["edges"]) else None
             return {
-                name: Labels(arrays[f"arr_{number}"], None if texts is None else objects(texts), is_by_step)
+                name: Labels(arrays[f"arr_{number}"], None if texts is None else objects(texts), is_by_step, edges)
                 for number, (name, texts, is_by_step) in enumerate(json.loads(arrays["columns"].tobytes()))
             }
     except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
@@ -77,5 +78,7 @@ def _save(file: pathlib.Path, labels: dict[str, Labels]) -> None:
     unfinished = file.with_name(f"{file.name}.{os.getpid()}")  # One that a kill leaves behind is evicted in its turn.
     with unfinished.open("wb") as stream:
         described = np.frombuffer(json.dumps(columns).encode(), np.uint8)
-        np.savez(stream, *(column.values for column in labels.values()), columns=described)
+        edges = next(iter(labels.values())).edges
+        values = [column.values for column in labels.values()]
+        np.savez(stream, *values, columns=described, edges=() if edges is None else edges)
     unfinished.replace(file)
