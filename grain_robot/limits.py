@@ -8,6 +8,7 @@ LIST_ITEMS = 1 << 24  # The length of any list that a setting takes.
 WINDOW_STEPS = 1 << 16
 DIMENSIONS = 1 << 20  # The size to which a key may be padded or tokenised.
 EPISODE_STEPS = 1 << 28
+ELEMENTS = 1 << 28  # Of a random-access source. Each is an episode, and takes about 100 bytes of memory.
 POOLED_RUN = 1 << 10
 POOLED_LANES = 1 << 16
 SECONDS = 1 << 20  # A delay, an age, or an offset in a window.

@@ -86,3 +86,24 @@ class FrameSink:
             self.resize.scale(frame, out)
         else:
             out[...] = frame
+
+
+class AnySizeSink(FrameSink):
+    """Takes frames that each have a size of their own, and resizes them all to one."""
+
+    def __init__(
+        self, channels: int, dtype: np.dtype, places: Sequence[np.ndarray] | np.ndarray, resize: Resize
+    ) -> None:
+        super().__init__((*resize.size, channels), dtype, places, resize)
+        self._resize = resize
+
+    def put(self, i: int, frame: np.ndarray) -> None:
+        self._sink_for(i, frame.shape[:2]).put(0, frame)
+
+    def decode(self, i: int, data: bytes, is_bgr: bool = False) -> None:
+        self._sink_for(i, images.declared_size(data)).decode(0, data, is_bgr)
+
+    def _sink_for(self, i: int, size: tuple[int, ...]) -> FrameSink:
+        shape = (*size, self.shape[2])
+        self._resize.clear_borders(shape, self.places[i][None], slice(None))
+        return FrameSink(shape, self.dtype, [self.places[i]], self._resize)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
+from grain_robot.core.field import holds_pictures
 from grain_robot.core.spec import Spec
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, unknown
@@ -35,7 +36,7 @@ def image_sizes(config: ConfigDict, cameras: Iterable[str]) -> dict[str, tuple[i
 def size_for(source: EpisodeSource, name: str, size: tuple[int, int] | None) -> tuple[int, int] | None:
     """The size if the field is an image, and else None."""
     field = source._column_of(name).field
-    if size is None or field.kind == "image":
+    if size is None or holds_pictures(field):
         return size
     if field.kind == "array" and len(field.shape) in (2, 3) and min(field.shape[:2]) >= _SMALLEST_PICTURE:
         _log.warning(

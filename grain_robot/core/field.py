@@ -65,6 +65,13 @@ def computed_field(shape: Sequence[int], dtype: npt.DTypeLike, kind: str) -> Fie
     return field
 
 
+def holds_pictures(field: Field) -> bool:
+    """Whether it is an image, or a ragged field of pictures, which an `image_size` brings to one size."""
+    if field.kind != "ragged":
+        return field.kind == "image"
+    return len(field.shape) == 3 and field.shape[2] in (1, 3, 4) and field.dtype == np.uint8
+
+
 def step_bytes(field: Field) -> int:
     return math.prod(size for size in field.shape if size is not None) * field.dtype.itemsize
 

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from grain_robot import arguments, threads
 from grain_robot.errors import ConfigError, DatasetError, abridged, describe
+from grain_robot.formats.elements.elements import RandomAccess
+from grain_robot.formats.elements.source import ElementSource, has_elements
 from grain_robot.formats.finding import locate_dataset, readable
 from grain_robot.formats.scan import Scan, SourceScan
 from grain_robot.formats.table import Format, Options
@@ -23,7 +25,7 @@ from grain_robot.storage.paths import locate
 
 _log = logging.getLogger("grain_robot")
 
-DatasetPath: TypeAlias = PathLike | EpisodeSource | Sequence[PathLike | EpisodeSource]
+DatasetPath: TypeAlias = PathLike | EpisodeSource | RandomAccess | Sequence[PathLike | EpisodeSource | RandomAccess]
 _Found: TypeAlias = EpisodeSource | tuple[Location, Format]  # A source, or a place with its format.
 
 
@@ -45,7 +47,8 @@ def open_source(
     Args:
         path: A folder, a Zarr zip, an HDF5 file, a recording, a `gs://`, `s3://` or `hf://datasets/` URL, or a source.
             A list of those is opened as one dataset. An `owner/name` that is not a folder is looked for
-            among the datasets that have already been fetched from the Hugging Face Hub.
+            among the datasets that have already been fetched from the Hugging Face Hub. Any random-access source of
+            dicts, such as a `grain.MapDataset` or a Hugging Face dataset, opens as episodes of one step.
         split: The name of a split, or a TFDS slice such as `train[:95%]`. None opens `train` if the dataset has
             splits, and otherwise everything.
         streams: The fields that the source is to have, each with its address or a `gr.sources.Stream`. None gives all
@@ -104,7 +107,9 @@ def open_whole(
 def listed(path: DatasetPath) -> Sequence[PathLike | EpisodeSource]:
     if isinstance(path, list | tuple) and not path:
         raise ConfigError("The list of datasets is empty. If a pattern made it, check the pattern.")
-    return path if isinstance(path, list | tuple) else [path]  # type: ignore[list-item]
+    is_a_list = isinstance(path, list | tuple) and not has_elements(path)
+    datasets: Any = path if is_a_list else [path]
+    return [ElementSource(given) if has_elements(given) else given for given in datasets]
 
 
 def locate_all(path: DatasetPath) -> list[Location]:

@@ -43,7 +43,7 @@ def layout_of(column: Column, resize: Resize | None) -> Layout:
 def table_name(column: Column, name: str, resize: Resize | None, versions: Mapping[str, object]) -> str | None:
     """Covers all that decides the pixels. None if that cannot be known. `versions` are those of the codecs."""
     stamp = column.stamp()
-    if stamp is None:
+    if stamp is None or column.field.kind == "ragged":
         return None
     data = [stamp, name, str(column.field), column.length, resize and repr(dataclasses.astuple(resize))]
     return documents.digest([*data, PIXELS_VERSION, VERSION, versions, platform.machine()])
@@ -97,7 +97,7 @@ class FrameCache:
         self.folder.count_lookups(looked_for)
         tally.lookups.append(Lookup(looked_for, looked_for - len(missing)))
         if passed_over and self._only is None:
-            message = "frame_cache does not hold %r of %s: it cannot tell when frames that your own code makes change."
+            message = "frame_cache does not hold %r of %s: they vary in size, or your own code makes them."
             self.folder.report(message, name, source.source_info.name)
             tally.lookups.append(Lookup(len(passed_over), 0))
         lacking = sorted(missing + passed_over)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from grain_robot.codecs.resize import Resize
-from grain_robot.codecs.sink import FrameSink
+from grain_robot.codecs.sink import AnySizeSink, FrameSink
 from grain_robot.core.field import Field
 from grain_robot.core.ids import resize_for
 from grain_robot.core.tree import Flat
@@ -44,15 +44,19 @@ class _Distinct:
         self._places: list[np.ndarray] = []
         for _, out, slots in asked:
             self._places += [out[slot] for slot in slots.tolist()]
-            if resize:
+            if resize and field.kind != "ragged":
                 resize.clear_borders(field.shape, out, slice(None) if len(slots) == len(out) else slots)
         rows = np.concatenate([some.rows for some in asked])
         self.rows, firsts, inverse = np.unique(rows, return_index=True, return_inverse=True)
         self._originals = firsts[inverse].tolist()
         places = [self._places[first] for first in firsts.tolist()]
-        self.sink = FrameSink(field.shape, field.dtype, places, resize)
-        if not resize and len(asked) == 1 and len(rows) == len(asked[0].out):
+        self.sink: FrameSink
+        if resize and field.kind == "ragged":
+            self.sink = AnySizeSink(field.shape[2], field.dtype, places, resize)
+        elif not resize and len(asked) == 1 and len(rows) == len(asked[0].out):
             self.sink = _ArraySink(places, asked[0].out, firsts, inverse)
+        else:
+            self.sink = FrameSink(field.shape, field.dtype, places, resize)
 
     def copy_repeats(self) -> None:
         """Once the sink is full, this fills the places whose row was asked for more than once."""

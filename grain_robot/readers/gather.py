@@ -9,7 +9,7 @@ import numpy as np
 from grain_robot import threads
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.corrections import Correction
-from grain_robot.core.field import Field, computed_field
+from grain_robot.core.field import Field, computed_field, holds_pictures
 from grain_robot.core.ids import holds_ids
 from grain_robot.core.spec import check_size
 from grain_robot.errors import ConfigError
@@ -21,12 +21,18 @@ from grain_robot.sources.timed.moments import Moments, column_at
 def batchable_field(source: EpisodeSource, name: str, resize: Resize | None = None) -> Field:
     """What one step of a field is in a batch."""
     field = source._column_of(name).field
-    if field.kind == "ragged":
+    if field.kind == "ragged" and holds_pictures(field):
+        if resize is None:
+            raise ConfigError(
+                f"{source.source_info.name}: the size of {name!r} varies by step, so it cannot be batched as it is. "
+                "Give it an image_size."
+            )
+    elif field.kind == "ragged":
         raise ConfigError(
             f"{source.source_info.name}: {name!r} is {field}. Its size varies by step, so it cannot be batched; "
             "read it with source.episode(), or derive a field of fixed size from it."
         )
-    if resize and field.kind != "image":
+    if resize and not holds_pictures(field):
         raise ConfigError(f"{source.source_info.name}: image_size is for images, and {name!r} is {field}.")
     return computed_field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
 
@@ -78,6 +84,13 @@ class Wanted:
         moments = None if self.moments is None else self.moments[index]
         return Wanted(self.source, self.field, self.names, self.rows[index], choices, self.resize, self.fill, moments)
 
+    def only_in(self, samples: np.ndarray) -> "Wanted":
+        """The same array with `fill` in the samples whose flag is False."""
+        if samples.all():
+            return self
+        is_kept = np.broadcast_to(samples.reshape(-1, *[1] * (self.rows.ndim - 1)), self.rows.shape)
+        return dataclasses.replace(self, choices=np.where(is_kept, 0 if self.choices is None else self.choices, -1))
+
     def allocated(self) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
         """A flat array that has only its `fill` so far, and for each field the slots that it is to give."""
         out = threads.empty((self.rows.size, *self.step_shape), self.field.dtype)
@@ -112,7 +125,7 @@ def read_numbers(found: Mapping[str, np.ndarray | Wanted]) -> tuple[dict[str, An
     arrays: dict[str, Any] = dict(found)
     pending = {}
     for key, value in found.items():
-        if isinstance(value, Wanted) and value.field.kind == "image":
+        if isinstance(value, Wanted) and holds_pictures(value.field):
             pending[key] = value
         elif isinstance(value, Wanted):
             arrays[key] = value.read()
