@@ -19,7 +19,8 @@ from grain_robot.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from grain_robot import checkpoint, configs, experimental, integrations, recipes, sources, transforms
-    from grain_robot.batch.stats import Stats, load_stats, save_stats
+    from grain_robot.batch.stats import Stats
+    from grain_robot.batch.stats_file import load_stats, save_stats
     from grain_robot.conversion.convert import convert
     from grain_robot.formats.opening import open_source
     from grain_robot.inference.chain import serving
@@ -57,11 +58,11 @@ _HOMES = {
     "Stats": "batch.stats",
     "compute_stats": "statistics.compute",
     "convert": "conversion.convert",
-    "load_stats": "batch.stats",
+    "load_stats": "batch.stats_file",
     "make_dataset": "loading.loader",
     "make_loader": "loading.loader",
     "open_source": "formats.opening",
-    "save_stats": "batch.stats",
+    "save_stats": "batch.stats_file",
     "serving": "inference.chain",
 }
 

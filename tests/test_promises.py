@@ -31,9 +31,9 @@ PUBLIC = {
     ".recipes": "Anchors Balanced Chunk Computed Exclude Filter Grow KeySpec Mask Plan Reader Recipe Sampler "
     "StepsToEnd Weighted anchors future_step mix",
     ".sources": "DamagedRowError EpisodeSource Field SourceInfo SourceView Stream register_modality",
-    ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast "
-    "ColorJitter Concatenate DeltaActions Derive Drop EnvActions EveryNth FillCamera GripperFromCommands Join Keep "
-    "KeepRanges Keys NonIdle Normalize PadDimensions PerSample RandomCrop RandomTransform RelativePoses Rename "
+    ".transforms": "AbsoluteActions AbsolutePoses ActionsFromStates AddNoise AgentActions BinarizeGripper Cast Choose "
+    "ColorJitter Concatenate DeltaActions Derive Drop Dropout EnvActions EveryNth FillCamera GripperFromCommands Join "
+    "Keep KeepRanges Keys NonIdle Normalize PadDimensions PerSample RandomCrop RandomTransform RelativePoses Rename "
     "Seconds Select SkipUnlabelled Split TakeDimensions Tokenize Transform Trim Unnormalize Where Window",
 }
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.batch import present
+from grain_robot.batch import masks, present
 from grain_robot.batch.base import Keyed, Writes
 from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.dimensions import with_dimensions
@@ -48,7 +48,12 @@ class _ShiftActions(SpecTransform):
         return [self.state] if self.actions in predicted and any(self.mask) else []
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        return self._shifted(batch, spec, self._SIGN)
+        shifted = self._shifted(batch, spec, self._SIGN)
+        for state in self._references([self.actions]):
+            present.require_reference(self, batch, spec, self.actions, state)
+        if (is_absent := masks.absent_samples(batch, spec, self.actions)) is not None:
+            shifted[self.actions][is_absent] = 0
+        return shifted
 
     def _undo(self, prediction: Flat, before: Flat) -> Flat:
         if self.actions not in prediction:

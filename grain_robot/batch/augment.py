@@ -8,7 +8,9 @@ from typing import Self
 import numpy as np
 
 from grain_robot import arguments, threads
-from grain_robot.batch.base import Keyed, RandomTransform, one_or_several
+from grain_robot.batch import masks
+from grain_robot.batch.base import Keyed, RandomTransform, Writes, one_or_several
+from grain_robot.batch.builtin import KnowsItsInput
 from grain_robot.codecs.resize import cv2
 from grain_robot.core.corrections import Correction
 from grain_robot.core.field import computed_field
@@ -25,7 +27,9 @@ _DRAWS_A_TASK = 1 << 15  # The arrays that so many draws take stay in a core's c
 
 
 @dataclasses.dataclass(frozen=True)
-class _OfKeys(RandomTransform):
+class OfKeys(KnowsItsInput, RandomTransform):
+    """A built-in random transform of one key, or of a list of keys."""
+
     key: Keyed
 
     def __post_init__(self) -> None:
@@ -39,8 +43,19 @@ class _OfKeys(RandomTransform):
         """Names the draws after the first key alone, so that adding further keys does not change them."""
         return f"{type(self).__name__} {self._keys[0]}"
 
+    def _bound_writes(self) -> Writes:
+        return {key: [key] for key in self._keys}
 
-class ImageTransform(_OfKeys):
+    def _keeping_absent(self, batch: Flat, changed: Flat) -> Flat:
+        """The batch with these new arrays, in which a sample that lacks a key still has zeros for it."""
+        if self._spec is not None:
+            for key, values in changed.items():
+                if (is_absent := masks.absent_samples(batch, self._input_spec(batch), key)) is not None:
+                    values[is_absent] = batch[key][is_absent]
+        return batch | changed
+
+
+class ImageTransform(OfKeys):
     """A random transform that changes only the pixels of its keys, and no shape."""
 
     def _frame_axes(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
@@ -58,7 +73,7 @@ class ImageTransform(_OfKeys):
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
         for key in self._keys:
             self._frame_axes(key, spec_of(spec, key).field.shape, spec[key].dtype)
-        return self, spec
+        return self._knowing(spec), spec
 
 
 def _is_rgb(shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -113,8 +128,8 @@ class RandomCrop(ImageTransform):
         return batch | cropped
 
     def _corrections(self, spec: Spec) -> list[Correction]:
-        masks = [key for key in self._keys if is_named_as_mask(key) and _is_rgb(spec[key].shape, spec[key].dtype)]
-        return [Correction("nearest_ids", f"RandomCrop takes the nearest pixel of the mask {key!r}.") for key in masks]
+        of_ids = [key for key in self._keys if is_named_as_mask(key) and _is_rgb(spec[key].shape, spec[key].dtype)]
+        return [Correction("nearest_ids", f"RandomCrop takes the nearest pixel of the mask {key!r}.") for key in of_ids]
 
 
 def _blended_crops(clips: np.ndarray, corners: np.ndarray, sides: np.ndarray) -> np.ndarray:
@@ -197,7 +212,7 @@ class ColorJitter(ImageTransform):
         ranges = np.array([self.brightness, self.contrast, self.saturation, self.hue], np.float64)
         draws = (2 * keys.uniform("colour", (4,)) - 1) * ranges
         maps = _colour_maps(draws)
-        return batch | {key: self._jittered(batch, key, maps) for key in self._keys}
+        return self._keeping_absent(batch, {key: self._jittered(batch, key, maps) for key in self._keys})
 
     def _jittered(self, batch: Flat, key: str, maps: np.ndarray) -> np.ndarray:
         clips = self._clips(batch, key)
@@ -228,7 +243,7 @@ def _colour_maps(draws: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class AddNoise(_OfKeys):
+class AddNoise(OfKeys):
     """Adds Gaussian noise to every number of a key. A key of integers becomes float32.
 
     Args:
@@ -257,13 +272,13 @@ class AddNoise(_OfKeys):
                 raise ConfigError(f"{self} needs numbers, and {key!r} is text.")
             dtype = given.dtype if given.dtype.kind == "f" else np.float32
             noisy[key] = dataclasses.replace(given, field=computed_field(given.field.shape, dtype, given.field.kind))
-        return self, noisy
+        return self._knowing(spec), noisy
 
     def apply(self, batch: Flat, keys: Keys) -> Flat:
-        out = dict(batch)
+        noisy = {}
         for key in self._keys:
-            out[key] = self._noisy(get(batch, key), keys, "noise" if key == self._keys[0] else f"noise of {key}")
-        return out
+            noisy[key] = self._noisy(get(batch, key), keys, "noise" if key == self._keys[0] else f"noise of {key}")
+        return self._keeping_absent(batch, noisy)
 
     def _noisy(self, values: np.ndarray, keys: Keys, purpose: str) -> np.ndarray:
         width = math.prod(values.shape[1:])

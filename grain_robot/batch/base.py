@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import grain
@@ -70,6 +70,14 @@ class BatchStage:
         _, spec = self.with_spec(guess_spec(blank))
         return nest({key: ArraySpec((*size, *each.shape), each.dtype) for key, each in spec.items()})
 
+    def _bound_writes(self) -> Writes | None:
+        """What a built-in transform that `with_spec` returned writes, and from what. None if it does not say."""
+        return None
+
+    def _for_datasets(self, names: Sequence[str]) -> "Sequence[BatchStage] | None":
+        """If it treats each dataset in its own way, the transform for each of these."""
+        return None
+
     def _corrections(self, spec: Spec) -> list[Correction]:
         """The mended defaults that change what this makes of such input. Only the restore of an older state asks."""
         return []
@@ -112,6 +120,10 @@ def declares_its_output(stage: BatchStage) -> bool:
 def declares_its_inverse(stage: BatchStage) -> bool:
     has_undo = getattr(type(stage), "undo", Transform.undo) is not Transform.undo
     return has_undo and _matches_apply(stage, "undo")
+
+
+def has_a_serving_form(stage: object) -> bool:
+    return isinstance(stage, RandomTransform) and type(stage).at_serving is not RandomTransform.at_serving
 
 
 def declared_writes(stage: "Transform", batch: Flat) -> Writes | None:
@@ -218,7 +230,7 @@ class RandomTransform(BatchStage, grain.transforms.RandomMap):
 
     All draws must come from the keys that `apply` is given, so that a resumed run repeats them. The transform must
     treat each sample alone, and must not write into its input. It is a `grain.transforms.RandomMap`, so Grain's
-    operators take it too. `gr.serving` leaves it out.
+    operators take it too. `gr.serving` leaves it out, unless it has an `at_serving`.
 
     Example:
         ```python
@@ -261,6 +273,31 @@ class RandomTransform(BatchStage, grain.transforms.RandomMap):
             ```
         """
         return without_stopping(_on_element, self, element, rng)
+
+    def at_serving(self, batch: Flat) -> Flat:
+        """Transforms one batch without chance, as on the robot. Overriding this is optional.
+
+        `gr.serving` calls it in place of `apply`. If it changes the actions, the class also needs the method `undo`
+        of a `Transform`.
+
+        Args:
+            batch: A flat dict of arrays `[B, ...]`, as for `apply`.
+
+        Returns:
+            A flat batch with the keys and shapes that `apply` gives. By default, the batch as it is.
+
+        Example:
+            ```python
+            class Shift(T.RandomTransform):
+                def apply(self, batch, keys):
+                    lefts = keys.integers("left", 9)
+                    return {**batch, "image": np.stack([one[:, x : x + 24] for one, x in zip(batch["image"], lefts)])}
+
+                def at_serving(self, batch):
+                    return {**batch, "image": batch["image"][:, :, 4:28]}
+            ```
+        """
+        return batch
 
     def draw_name(self) -> str:
         """Gives the name that selects this transform's random draws. Overriding this is optional.

@@ -12,10 +12,24 @@ from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError
 
 
-class SpecTransform(Transform):
-    """A built-in transform. The shapes and types of its output are those that it gives a blank sample."""
+class KnowsItsInput:
+    """A transform that keeps the spec which `with_spec` was given, and so knows each key's masks and time axis."""
 
     _spec: Spec | None = None
+
+    def _knowing(self, spec: Spec) -> Self:
+        bound = copy.copy(self)
+        object.__setattr__(bound, "_spec", spec)
+        return bound
+
+    def _input_spec(self, batch: Flat) -> Spec:
+        is_described = self._spec is not None and self._spec.keys() == batch.keys()
+        return self._spec if self._spec and is_described else guess_spec(batch, self._spec)
+
+
+class SpecTransform(KnowsItsInput, Transform):
+    """A built-in transform. The shapes and types of its output are those that it gives a blank sample."""
+
     _bound_parts: Sequence["SpecTransform"] = ()
     # The settings that may be lists, one entry for each key. Such a transform runs as one transform for each.
     _LISTED: ClassVar[tuple[str, ...]] = ()
@@ -38,10 +52,6 @@ class SpecTransform(Transform):
     def _changes_its_reference(self) -> bool:
         """Whether it overwrites a key that the other keys of its list are measured against, and so must run last."""
         return False
-
-    def _input_spec(self, batch: Flat) -> Spec:
-        is_described = self._spec is not None and self._spec.keys() == batch.keys()
-        return self._spec if self._spec and is_described else guess_spec(batch, self._spec)
 
     @abc.abstractmethod
     def _apply(self, batch: Flat, spec: Spec) -> Flat: ...
@@ -81,20 +91,24 @@ class SpecTransform(Transform):
         return prediction
 
     def _writes(self, batch: Flat) -> Writes:
+        bound, _ = self.with_spec(self._input_spec(batch))
+        return bound._bound_writes()
+
+    def _bound_writes(self) -> Writes:
         writes: dict[str, Collection[str]] = {}
         for part in self._parts() or [self]:
+            assert part._spec is not None
             earlier = dict(writes)  # A part may read what an earlier one wrote.
-            for key, read in part._written(part._input_spec(batch)).items():
+            for key, read in part._written(part._spec).items():
                 writes[key] = set().union(*(earlier.get(name, [name]) for name in read))
-            batch = SpecTransform.apply(part, batch)
         return writes
 
     def _read_to_undo(self, predicted: Collection[str]) -> Collection[str]:
         return set().union(*(part._references(predicted) for part in self._parts() or [self]))
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        bound, bound_parts = copy.copy(self), []
-        object.__setattr__(bound, "_spec", spec)
+        bound = self._knowing(spec)
+        bound_parts = []
         for part in self._parts():
             bound_part, spec = SpecTransform.with_spec(part, spec)
             bound_parts.append(bound_part)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grain_robot import arguments, limits
+from grain_robot.batch import masks
 from grain_robot.batch.base import Keyed, Writes
 from grain_robot.batch.builtin import SpecTransform
 from grain_robot.core.spec import Mask, Spec, check_size, spec_of
@@ -64,6 +65,8 @@ class PadDimensions(SpecTransform):
         padded[..., : value.shape[-1]] = value
         mask = np.zeros((len(value), self.size), bool)
         mask[:, : value.shape[-1]] = batch.get(mask_key, True)
+        if (is_absent := masks.absent_samples(batch, spec, self.key)) is not None:
+            mask[is_absent] = False
         others = {}
         for each in spec[self.key].masks:
             if each.over == "dimension":
@@ -143,8 +146,8 @@ class TakeDimensions(SpecTransform):
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         columns = self._numbers(spec)
-        masks = {mask.key: batch[mask.key] for mask in spec[self.key].masks if mask.over == "dimension"}
-        whole = {self.key: with_dimensions(batch, spec, self.key), **masks}
+        of_dimensions = {mask.key: batch[mask.key] for mask in spec[self.key].masks if mask.over == "dimension"}
+        whole = {self.key: with_dimensions(batch, spec, self.key), **of_dimensions}
         return batch | {key: value.take(columns, axis=-1) for key, value in whole.items()}
 
     def _undo(self, prediction: Flat, before: Flat) -> Flat:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot.core.field import computed_field
-from grain_robot.core.spec import KeySpec, Mask, Spec, common_offsets, fitted, without_lost_masks
+from grain_robot.core.spec import KeySpec, Mask, Spec, common_offsets, fitted, mask_for, without_lost_masks
 from grain_robot.core.tree import Flat
 
 
@@ -31,6 +31,8 @@ def guess_spec(batch: Flat, known: Spec | None = None, before: Flat | None = Non
         value = _outline(given)
         if key in known and known[key].shape == value.shape[1:]:
             spec[key] = fitted(known[key], value)
+            if (presence := mask_for(key, "sample")).key in batch and presence not in known[key].masks:
+                spec[key] = dataclasses.replace(spec[key], masks=(presence, *known[key].masks))
             continue
         masks = _masks(batch, key, known, time_masks)
         if id(given) in earlier_keys:  # The same array under another name.
@@ -80,5 +82,5 @@ def _masks(batch: Flat, key: str, known: Spec, time_masks: set[str]) -> tuple[Ma
         if name not in known or name in time_masks  # A key that is known to be something else is no mask.
     ]
     found = [Mask(name, true_is_pad=name.endswith("_is_pad")) for name in fitting[:1]]
-    others = Mask(f"dimension_masks/{key}", "dimension"), Mask(f"camera_masks/{key}", "camera")
+    others = [mask_for(key, over) for over in ("dimension", "camera", "sample")]
     return (*found, *(mask for mask in others if mask.key in batch))

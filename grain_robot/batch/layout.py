@@ -12,7 +12,7 @@ from grain_robot.batch import masks
 from grain_robot.batch.base import Keyed, Writes
 from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
-from grain_robot.core.spec import KeySpec, Mask, Spec, common_offsets, is_own_key, spec_of
+from grain_robot.core.spec import MASK_GROUPS, KeySpec, Mask, Spec, common_offsets, is_own_key, mask_for, spec_of
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
 
@@ -155,7 +155,7 @@ class Concatenate(_OfKeys):
         writes = {self.into: self.keys}
         parts_masks = list(itertools.chain.from_iterable(spec[key].masks for key in self.keys))
         for joined in self._masks(spec):
-            writes[joined.key] = [mask.key for mask in parts_masks if mask.over == joined.over]
+            writes[joined.key] = [mask.key for mask in parts_masks if mask.over in (joined.over, "sample")]
         return writes
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
@@ -175,9 +175,12 @@ class Concatenate(_OfKeys):
         for mask in self._masks(spec):
             found = [masks.real_parts(batch, spec, key, mask.over) for key in self.keys]
             if mask.over == "dimension":
-                whole = (np.ones((len(part), part.shape[-1]), bool) for part in parts)
-                own = (ones if each is None or each.ndim > 2 else each for each, ones in zip(found, whole, strict=True))
-                joined[mask.key] = np.concatenate(list(own), axis=-1)
+                columns = [
+                    _real_columns(batch, spec, key, part.shape[-1]) for key, part in zip(self.keys, parts, strict=True)
+                ]
+                joined[mask.key] = np.concatenate(columns, axis=-1)
+            elif mask.over == "sample":
+                joined[mask.key] = np.logical_or.reduce(found)  # type: ignore[arg-type]
             else:
                 joined[mask.key] = np.logical_and.reduce([each for each in found if each is not None])
         return masks.without(batch, spec, self.keys) | joined
@@ -198,12 +201,11 @@ class Concatenate(_OfKeys):
 
     def _masks(self, spec: Spec) -> tuple[Mask, ...]:
         kinds = {mask.over for key in self.keys for mask in spec[key].masks if mask.over != "time" or spec[key].steps}
-        every = (
-            Mask(f"masks/{self.into}"),
-            Mask(f"dimension_masks/{self.into}", "dimension"),
-            Mask(f"camera_masks/{self.into}", "camera"),
-        )
-        return tuple(mask for mask in every if mask.over in kinds)
+        if "sample" in kinds:  # A sample may lack only some of the keys, whose dimensions then count as padding.
+            kinds.add("dimension")
+        if not all(any(mask.over == "sample" for mask in spec[key].masks) for key in self.keys):
+            kinds.discard("sample")
+        return tuple(mask_for(self.into, over) for over in MASK_GROUPS if over in kinds)
 
     def _meanings(self, spec: Spec) -> Spec:
         model = next((spec[key] for key in self.keys if spec[key].steps is not None), spec[self.keys[0]])
@@ -212,6 +214,15 @@ class Concatenate(_OfKeys):
         offsets = common_offsets(spec[key] for key in self.keys)
         names = names if any(names) else ()
         return {self.into: dataclasses.replace(model, masks=self._masks(spec), names=names, offsets=offsets)}
+
+
+def _real_columns(batch: Flat, spec: Spec, key: str, width: int) -> np.ndarray:
+    """Which of a key's dimensions are real in each sample."""
+    is_real = masks.real_parts(batch, spec, key, "dimension")
+    if is_real is None or is_real.ndim > 2:
+        is_real = np.ones((len(batch[key]), width), bool)
+    is_absent = masks.absent_samples(batch, spec, key)
+    return is_real if is_absent is None else is_real & ~is_absent[:, None]
 
 
 class JoinParts(Concatenate):
@@ -262,6 +273,8 @@ class FillCamera(SpecTransform):
         if self.present is not None:
             return self._masked_by(self.present, batch, spec)
         added: Flat = {f"camera_masks/{self.key}": np.full(len(model), self.key in batch)}
+        if self.key in batch and (is_absent := masks.absent_samples(batch, spec, self.key)) is not None:
+            added[f"camera_masks/{self.key}"] = ~is_absent
         if self.key not in batch:
             added[self.key] = np.zeros(model.shape, model.dtype)
             for old, mask in masks.time_masks_for(spec, self.like, self.key).items():

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from grain_robot.core.spec import KeySpec, Mask, Spec, spec_of
+from grain_robot.core.spec import MASK_GROUPS, KeySpec, Mask, Spec, spec_of
 from grain_robot.core.tree import Flat
 
-_GROUPS = ("masks/", "dimension_masks/", "camera_masks/")
+_GROUPS = tuple(f"{group}/" for group in MASK_GROUPS.values())
 _SUFFIXES = ("_is_pad", "_mask")
 
 
@@ -42,6 +42,24 @@ def without(batch: Flat, spec: Spec, names: Collection[str]) -> Flat:
     needed = {mask.key for key, each in spec.items() if key not in keys for mask in each.masks}
     masks = {mask for name in names for mask in masks_named_after(spec, name)} - needed
     return {key: value for key, value in batch.items() if key not in keys and key not in masks}
+
+
+def own_masks(spec: Spec, keys: Collection[str]) -> list[Mask]:
+    """The masks of these keys that no other key has."""
+    shared = {mask.key for key, other in spec.items() if key not in keys for mask in other.masks}
+    declared = dict.fromkeys(mask for key in keys for mask in spec[key].masks)
+    return [mask for mask in declared if mask.key not in shared]
+
+
+def by_sample(flags: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Flags `[B]`, shaped to broadcast over an array `[B, ...]`."""
+    return flags.reshape(len(flags), *[1] * (like.ndim - 1))
+
+
+def absent_samples(batch: Flat, spec: Spec, key: str) -> np.ndarray | None:
+    """Which samples lack a key, as it was dropped or their dataset has none. None if they all have it."""
+    is_present = real_parts(batch, spec, key, "sample")
+    return None if is_present is None or is_present.all() else ~is_present
 
 
 def time_masks_for(spec: Spec, key: str, new_key: str) -> dict[str, Mask]:

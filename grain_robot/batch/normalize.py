@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from grain_robot.batch import scales
 from grain_robot.batch.base import Writes
 from grain_robot.batch.builtin import SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
-from grain_robot.batch.masks import real_dimensions
+from grain_robot.batch.masks import absent_samples, real_dimensions
 from grain_robot.batch.scales import Scales
-from grain_robot.batch.stats import Stats, rule_of
+from grain_robot.batch.stats import Stats, is_by_dataset, of_datasets, rule_of
 from grain_robot.core.corrections import Correction
-from grain_robot.core.spec import Spec
+from grain_robot.core.spec import KeySpec, Spec
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.warn_once import WarnOnce
@@ -26,7 +27,7 @@ _warnings_by_stats: weakref.WeakKeyDictionary[Stats, WarnOnce] = weakref.WeakKey
 
 def warn_if_constant(key: str, stats: Stats, spreads: np.ndarray, are_zeroed: bool = False) -> None:
     """Warns of what openpi's rule does to a tiny spread, only once however many transforms have these statistics."""
-    dimensions = np.flatnonzero(spreads < scales.TINY).tolist()
+    dimensions = np.unique(np.nonzero(spreads < scales.TINY)[-1]).tolist()
     warn_once = _warnings_by_stats.setdefault(stats, WarnOnce()) if isinstance(stats, Stats) else WarnOnce()
     if rule_of(stats) == "openpi":
         warn_once(
@@ -43,7 +44,7 @@ def warn_if_constant(key: str, stats: Stats, spreads: np.ndarray, are_zeroed: bo
 class Affine(SpecTransform):
     """Scales and shifts keys by their statistics. A subclass normalises, unless it overrides `_undo`."""
 
-    stats: Mapping[str, Stats]
+    stats: Mapping[str, Any]
     method: str = "z_score"
     masks: Mapping[str, Sequence[bool]] | None = None
     zero_constant: bool = dataclasses.field(default=False, kw_only=True)
@@ -52,16 +53,35 @@ class Affine(SpecTransform):
     def __repr__(self) -> str:
         masks = "" if self.masks is None else f", masks={self.masks!r}"
         zero_constant = ", zero_constant=True" if self.zero_constant else ""
-        return f"{type(self).__name__}(<statistics of {list(self.stats)}>, {self.method!r}{masks}{zero_constant})"
+        clip = "" if self._limit is None else f", clip={self._limit}"
+        return f"{type(self).__name__}(<statistics of {list(self.stats)}>, {self.method!r}{masks}{zero_constant}{clip})"
+
+    @property
+    def _limit(self) -> float | None:
+        """How far from 0 a normalised value may lie."""
+        return None
 
     def __post_init__(self) -> None:
         if not isinstance(self.stats, Mapping):
             raise ConfigError(f"stats must be a dict of gr.Stats, as gr.load_stats gives, not {self.stats!r:.80}.")
-        if strays := sorted(arguments.mapping("masks", self.masks).keys() - self.stats.keys()):
-            raise ConfigError(f"`masks` has a key without statistics. {unknown('key', strays[0], self.stats)}")
         arguments.flag("zero_constant", self.zero_constant)
-        for key in self.stats:
-            self._scales(key)
+        keys = set(self.stats)
+        if is_by_dataset(self.stats):
+            keys = set().union(*(own.stats for own in self._for_datasets(list(self.stats)) or ()))
+        else:
+            for key in self.stats:
+                self._scales(key)
+        if strays := sorted(arguments.mapping("masks", self.masks).keys() - keys):
+            raise ConfigError(f"`masks` has a key without statistics. {unknown('key', strays[0], keys)}")
+
+    def _for_datasets(self, names: Sequence[str]) -> Sequence[Self] | None:
+        if not is_by_dataset(self.stats):
+            return None
+        stages = []
+        for own in of_datasets(self.stats, names):
+            masks = {key: mask for key, mask in arguments.mapping("masks", self.masks).items() if key in own}
+            stages.append(dataclasses.replace(self, stats=own, masks=masks or None))
+        return stages
 
     def _scales(self, key: str, rule: str | None = None) -> Scales:
         """By the rule of the key's statistics, or by another. A dimension whose mask is False stays as it is."""
@@ -70,10 +90,12 @@ class Affine(SpecTransform):
             raise ConfigError(f"The statistics of {key!r} lack {scales.METHODS[method]}, which {method} needs.")
         by_rule = scales.plain_scales if (rule or rule_of(stats)) == "openpi" else scales.guarded_scales
         found = by_rule(stats, method, self._EPSILON)
-        mask = np.asarray((self.masks or {}).get(key, np.ones(found.scale.shape)), bool)
-        if mask.shape != found.scale.shape:
-            raise ConfigError(f"The mask of {key!r} has {mask.size} entries, and its statistics {found.scale.size}.")
-        return found.where(mask, scales.UNCHANGED)
+        width = found.scale.shape[-1]
+        given = (self.masks or {}).get(key, getattr(stats, "mask", None))
+        mask = np.ones(width, bool) if given is None else np.asarray(given, bool)
+        if mask.shape not in ((width,), found.scale.shape):
+            raise ConfigError(f"The mask of {key!r} has {mask.size} entries, and its statistics {width}.")
+        return found.where(np.broadcast_to(mask, found.scale.shape), scales.UNCHANGED)
 
     @functools.cached_property
     def _scales_of_key(self) -> dict[str, Scales]:
@@ -82,11 +104,15 @@ class Affine(SpecTransform):
     def _fitted(self, batch: Flat, spec: Spec, key: str, inverse: bool) -> Scales:
         """The scales for a key's last axis. Statistics and key may differ in width only by padding."""
         value, found = batch[key], self._scales_of_key[key]
+        if found.scale.ndim > 1:
+            found = _for_steps(found, key, value, spec[key])
+            if found.scale.ndim == value.ndim:  # One number a step.
+                return found.at(np.s_[..., 0])
         described, is_guessed = found.scale.shape[-1], isinstance(spec[key], GuessedKeySpec)
         is_padded = f"dimension_masks/{key}" in batch or any(mask.over == "dimension" for mask in spec[key].masks)
         # A prediction has no masks, so its last axis may be the time axis of a key with one number a step.
         may_be_scalar = not spec[key].field.shape or (inverse and is_guessed and not is_padded)
-        if found.scale.size == 1 and may_be_scalar:
+        if found.scale.shape == (1,) and may_be_scalar:
             return found
         width = value.shape[-1] if spec[key].field.shape or is_guessed else 1
         if width == described:
@@ -105,15 +131,23 @@ class Affine(SpecTransform):
         return found.resized(width)
 
     def _scaled(self, batch: Flat, spec: Spec, keys: Iterable[str], inverse: bool) -> Flat:
+        if is_by_dataset(self.stats):
+            raise ConfigError(
+                f"{self} serves a mixture's `transforms`. For a batch, give it one dataset's stats[name]."
+            )
         out = dict(batch)
         for key in keys:
             value = get(batch, key)
             if value.dtype.hasobject:
                 raise ConfigError(f"{key!r} is text, and cannot be normalised.")
-            centre, scale, is_constant = self._fitted(batch, spec, key, inverse)
+            centre, scale, is_constant, is_scaled = self._fitted(batch, spec, key, inverse)
             result = value * scale + centre if inverse else (value - centre) / scale
             if self.zero_constant:
                 result = np.where(is_constant, centre if inverse else 0, result)
+            if self._limit is not None and not inverse:
+                result = np.where(is_scaled, np.clip(result, -self._limit, self._limit), result)
+            if not inverse and (is_absent := absent_samples(batch, spec, key)) is not None:
+                result[is_absent] = 0
             is_real = None if rule_of(self.stats[key]) == "openpi" else real_dimensions(batch, spec[key], value.shape)
             if is_real is not None:
                 result = np.where(is_real, result, value)
@@ -161,20 +195,37 @@ class Affine(SpecTransform):
         return [Correction("guarded_statistics", change, setting)]
 
 
+def _for_steps(found: Scales, key: str, value: np.ndarray, spec: KeySpec) -> Scales:
+    """Checks statistics for each step against their key, and cuts them to the steps that a robot or a model gave."""
+    *described, width = found.scale.shape
+    is_scalar = width == 1 and len(spec.shape) == len(described)
+    if list(spec.shape if is_scalar else spec.shape[:-1]) != described or value.ndim != 1 + len(spec.shape):
+        raise ConfigError(
+            f"The statistics of {key!r} are {list(found.scale.shape)}, for each of {described[0]} steps, and the "
+            f"key is {list(value.shape[1:])}. Compute them with the window that it has now, or without per_step."
+        )
+    if value.shape[1] > described[0]:
+        raise ConfigError(f"{key!r} has {value.shape[1]} steps, and its statistics only {described[0]}.")
+    return found.at(slice(value.shape[1]))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Normalize(Affine):
-    """Normalises every key that it has statistics for. Nothing is clipped.
+    """Normalises every key that it has statistics for.
 
     A dimension whose spread is tiny is scaled by its range, or by 1 if that is tiny too, and padded dimensions stay 0.
     Statistics that have the rule `openpi` get openpi's formulas instead, which do neither.
 
     Args:
-        stats: The statistics of each key, from `gr.compute_stats` or `gr.load_stats`.
+        stats: The statistics of each key, from `gr.compute_stats` or `gr.load_stats`. Given such a dict for each of a
+            mixture's datasets by name, it normalises each by its own.
         method: `z_score` subtracts the mean and divides by the standard deviation. `quantile` maps the 1% and 99%
             quantiles to -1 and 1, and `min_max` does that with the smallest and largest values.
         masks: For any of the keys, one bool for each dimension, which says whether to normalise it. The other
             dimensions stay as they are.
         zero_constant: Whether a dimension that was constant in the statistics becomes 0, whatever its value.
             `Unnormalize` then gives its centre back.
+        clip: Normalised values are kept between minus this and this. None clips nothing.
 
     Example:
         ```python
@@ -185,9 +236,17 @@ class Normalize(Affine):
         ```
     """
 
+    clip: float | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def _limit(self) -> float | None:
+        return self.clip
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in self.stats:
+        if self.clip is not None and arguments.number("Normalize's clip", self.clip) <= 0:
+            raise ConfigError(f"Normalize's clip must be above 0, or None, not {self.clip}.")
+        for key in () if is_by_dataset(self.stats) else self.stats:
             warn_if_constant(key, self.stats[key], self._scales(key).scale, self.zero_constant)
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:

@@ -67,6 +67,7 @@ class _PoseTransform(SpecTransform):
     def _meanings(self, spec: Spec) -> Spec:
         into = self.into or self.key
         own = tuple(masks.time_masks_for(spec, self.key, into).values())
+        own += tuple(mask for mask in spec[self.key].masks if mask.over == "sample")
         return {into: dataclasses.replace(spec[self.key], masks=own)}
 
     def _written(self, spec: Spec) -> Writes:
@@ -80,6 +81,10 @@ class _PoseTransform(SpecTransform):
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
         into, poses = self.into or self.key, self._converted(get(batch, self.key), batch, spec)
+        for base in self._references([into]):
+            present.require_reference(self, batch, spec, self.key, base)
+        if (is_absent := masks.absent_samples(batch, spec, self.key)) is not None:
+            poses[is_absent] = 0
         return {**batch, into: poses, **masks.copied_masks(batch, masks.time_masks_for(spec, self.key, into))}
 
     def _converted(self, value: np.ndarray, batch: Flat, spec: Spec) -> np.ndarray:

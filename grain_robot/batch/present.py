@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from grain_robot.batch import masks
 from grain_robot.core.corrections import Correction
 from grain_robot.core.spec import Spec
+from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, abridged
 
 
@@ -25,6 +27,19 @@ def step_of(stage: object, window: np.ndarray, spec: Spec, key: str, slot: int |
     if not 0 <= slot < window.shape[1]:
         raise ConfigError(f"{stage} has a slot outside the {window.shape[1]} steps of {key!r}.")
     return window[:, slot]
+
+
+def require_reference(stage: object, batch: Flat, spec: Spec, key: str, reference: str) -> None:
+    """Refuses to measure a key against one that some of its samples lack, and have zeros for."""
+    lacks_reference = masks.absent_samples(batch, spec, reference)
+    if lacks_reference is None:
+        return
+    lacks_key = masks.absent_samples(batch, spec, key)
+    if lacks_key is None or (lacks_reference & ~lacks_key).any():
+        raise ConfigError(
+            f"{stage} measures {key!r} against {reference!r}, which some samples lack. Put Dropout after it, and give "
+            f"it only to datasets that have {reference!r}."
+        )
 
 
 def corrections(stage: object, spec: Spec, keys: Iterable[str], slot: int | None) -> list[Correction]:

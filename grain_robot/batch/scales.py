@@ -1,6 +1,6 @@
 """The centre and the scale of each dimension of a key, by the rule that its statistics carry."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Scales(NamedTuple):
     centre: np.ndarray
     scale: np.ndarray
     is_constant: np.ndarray
+    is_scaled: np.ndarray = np.array(True)  # False where a value stays as it is.
 
     def where(self, is_kept: np.ndarray, other: "Scales") -> "Scales":
         return Scales(*(np.where(is_kept, own, theirs) for own, theirs in zip(self, other, strict=True)))
@@ -30,8 +31,11 @@ class Scales(NamedTuple):
         pairs = zip(self, UNCHANGED, strict=True)
         return Scales(*(np.pad(own, added, constant_values=fill)[..., :width] for own, fill in pairs))
 
+    def at(self, index: Any) -> "Scales":
+        return Scales(*(own[index] for own in self))
 
-UNCHANGED = Scales(np.array(0.0), np.array(1.0), np.array(False))
+
+UNCHANGED = Scales(np.array(0.0), np.array(1.0), np.array(False), np.array(False))
 
 
 def has_method(stats: Stats, method: str) -> bool:

@@ -29,6 +29,7 @@ def mix(
     changes: Mapping[int, Weights] | None = None,
     *,
     size_power: float = 0.0,
+    fill_missing: bool = False,
     block: int = USUAL_BLOCK,
 ) -> ConfigDict:
     """Mixes several datasets into one endless stream. Each keeps its own filters, windows and transforms.
@@ -43,6 +44,8 @@ def mix(
         changes: For any position in the stream, the weights to use from there on. To add a dataset to a run, append it
             with the weight 0, and give it its weight in a change.
         size_power: Each weight is multiplied by the dataset's number of anchors to this power.
+        fill_missing: Whether a dataset gets zeros or empty text for the keys that only others have. `present/<key>`
+            then says which samples have such a key.
         block: The number of positions within which the shares hold: exactly where they divide it, and otherwise to one
             sample. With the batch size, every batch has them.
 
@@ -60,12 +63,13 @@ def mix(
     return make_config("mix", locals())
 
 
-def concat(configs: Sequence[ConfigDict] | Mapping[str, ConfigDict]) -> ConfigDict:
+def concat(configs: Sequence[ConfigDict] | Mapping[str, ConfigDict], *, fill_missing: bool = False) -> ConfigDict:
     """Joins several datasets into one, in which an epoch visits every anchor once. This suits evaluation.
 
     Args:
         configs: One config for each dataset, in a list or in a dict by name. Their batches must agree in keys and
             shapes.
+        fill_missing: As for `mix`.
 
     Returns:
         A locked config for `gr.make_loader`, which holds these arguments and settings such as `batch_size`.

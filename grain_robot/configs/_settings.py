@@ -46,6 +46,16 @@ class _UnknownSettingError(ConfigError, AttributeError, KeyError):
         return str(self.args[0])
 
 
+class _Stages(tuple[Any, ...]):
+    """A config keeps its lists of stages as tuples. These take a list too, as in `config.filters += [...]`."""
+
+    def __add__(self, later: Any) -> tuple[Any, ...]:
+        return (*self, *later)
+
+    def __radd__(self, earlier: Any) -> tuple[Any, ...]:
+        return (*earlier, *self)
+
+
 class _Config(ConfigDict):
     """If a config wraps another, as a pooled one does, the inner config's settings can be read and set through it."""
 
@@ -54,7 +64,8 @@ class _Config(ConfigDict):
         return inner if isinstance(inner, ConfigDict) and key in inner else None
 
     def __getitem__(self, key: str) -> Any:
-        return super().__getitem__(key) if (inner := self._inner_with(key)) is None else inner[key]
+        value = super().__getitem__(key) if (inner := self._inner_with(key)) is None else inner[key]
+        return _Stages(value) if key in ("derived", "filters", "transforms") and type(value) is tuple else value
 
     def __setitem__(self, key: str, value: Any) -> None:
         if (inner := self._inner_with(key)) is not None:

@@ -20,6 +20,7 @@ class Mask:
     Args:
         key: The mask's own key in the batch.
         over: `time` for a mask `[B, T]`, `dimension` for a mask over the last axis, and `camera` for a mask `[B]`.
+            `sample` is for `present/<key>`, a mask `[B]` that says which samples have the key at all.
         true_is_pad: Whether the mask is True on padding, as LeRobot's masks are, instead of on real data.
 
     Example:
@@ -30,12 +31,13 @@ class Mask:
     """
 
     key: str
-    over: Literal["time", "dimension", "camera"] = "time"
+    over: Literal["time", "dimension", "camera", "sample"] = "time"
     true_is_pad: bool = False
 
     def __post_init__(self) -> None:
         arguments.name("A mask's key", self.key)
-        object.__setattr__(self, "over", arguments.choice("kind of mask", self.over, ("time", "dimension", "camera")))
+        kinds = "time", "dimension", "camera", "sample"
+        object.__setattr__(self, "over", arguments.choice("kind of mask", self.over, kinds))
         arguments.flag("true_is_pad", self.true_is_pad)
 
 
@@ -94,12 +96,18 @@ class KeySpec:
 
 Spec: TypeAlias = Mapping[str, KeySpec]
 
+MASK_GROUPS = {"time": "masks", "dimension": "dimension_masks", "camera": "camera_masks", "sample": "present"}
 FLAG = Field((), bool)
 # Every batch has these, and no stage may change them.
 OWN_KEYS: Spec = {
     **dict.fromkeys(["origin/dataset", "origin/episode", "origin/step"], KeySpec(Field((), np.int64))),
     "valid": KeySpec(FLAG),
 }
+
+
+def mask_for(key: str, over: Any) -> Mask:
+    """The mask of this kind that is named after a key."""
+    return Mask(f"{MASK_GROUPS[over]}/{key}", over)
 
 
 def is_own_key(key: str) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from grain_robot.batch.base import RandomTransform, Transform, declares_its_inverse, is_built_in
+from grain_robot.batch.base import RandomTransform, Transform, declares_its_inverse, has_a_serving_form, is_built_in
 from grain_robot.batch.layout import Cast
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.core.spec import OWN_KEYS, Spec
 from grain_robot.core.tree import Flat, checked_batch
 from grain_robot.errors import ConfigError, abridged, without_stopping
+from grain_robot.inference.at_serving import served
 from grain_robot.pipeline import steps as training
 
 
@@ -90,6 +91,8 @@ def steps_of(anchor_spec: Spec, trained: Sequence[training.Step]) -> Iterator[St
             yield Step([key for key in step.spec if key not in before])
         elif step.stage is not None and step.site is None:
             yield Step(transform=step.stage if step.function is None else PerSample(step.function))  # type: ignore[arg-type]
+        elif has_a_serving_form(step.stage):
+            yield Step(transform=served(step.stage, before, step.spec))
         else:
             if step.stage is not None:
                 _require_same_shapes(step, before)
@@ -105,7 +108,7 @@ def _require_same_shapes(step: training.Step, before: Spec) -> None:
     if changed := [key for key, spec in before.items() if key not in after or after[key].shape != spec.shape]:
         raise ConfigError(
             f"{step.stage!r} is random, so serving leaves it out, but it also reshapes or removes "
-            f"{abridged(map(repr, changed))}. In the config that you serve, put a fixed transform in its place."
+            f"{abridged(map(repr, changed))}. Give it the method at_serving(batch), its form without chance."
         )
 
 

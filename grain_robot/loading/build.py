@@ -185,13 +185,15 @@ def _mixture(config: ConfigDict, run: _Run) -> Pipeline:
         raise ConfigError(_ENDLESS_MIXTURE)
     power = arguments.number("size_power", config.size_power, -8, 8)
     members, names = _members(config, pipeline_of)
-    pipeline = mixture(members, names, config.weights, config.changes, run.seed, block=config.block, size_power=power)
+    settings = {"block": config.block, "fill_missing": config.fill_missing, "size_power": power}
+    pipeline = mixture(members, names, config.weights, config.changes, run.seed, **settings)
     return building.with_masked_samples_blank(with_transforms(pipeline, config.transforms))
 
 
 def _concatenation(config: ConfigDict, run: _Run) -> Pipeline:
     members, names = _members(config, lambda member: _pipeline(member, run._replace(is_ordered=False)))
-    pipeline = combining.concatenation(members, names, run.seed, run.shuffle and run.is_ordered)
+    fills_missing = arguments.flag("fill_missing", config.fill_missing)
+    pipeline = combining.concatenation(members, names, run.seed, run.shuffle and run.is_ordered, fills_missing)
     if run.is_ordered:
         pipeline = building.repeated(pipeline, run.epochs)
     return building.with_masked_samples_blank(with_transforms(pipeline, config.transforms))

@@ -20,9 +20,10 @@ from grain_robot.order.samplers import Sampler
 from grain_robot.order.shuffled import Shuffled
 from grain_robot.order.sliced import Sliced
 from grain_robot.pipeline.branch import Branch
-from grain_robot.pipeline.combining import layout_of
+from grain_robot.pipeline.combining import layout_of, with_joined_steps
 from grain_robot.pipeline.dataset import Dataset
-from grain_robot.pipeline.pipeline import Pipeline
+from grain_robot.pipeline.names import naming
+from grain_robot.pipeline.pipeline import AsOneDataset, Pipeline
 from grain_robot.pipeline.steps import BlankMasked, Call, Read, Step
 from grain_robot.pipeline.transforms import Drawing, OnBatch, OnEachSample, is_ours
 from grain_robot.readers.base import Reader
@@ -157,9 +158,25 @@ def _call_of(reader: Reader) -> Call:
 
 
 def with_transform(pipeline: Pipeline, stage: BatchStage, seed: int | None = None) -> Pipeline:
+    if (own_stages := stage._for_datasets(pipeline.names)) is not None:
+        return _with_one_for_each_dataset(pipeline, own_stages)
     draw_name = stage.draw_name() if isinstance(stage, RandomTransform) else None
     drawing_pipeline, drawing = _with_drawing(pipeline, stage, draw_name, seed)
     return _with_change(drawing_pipeline, OnBatch(pipeline, stage, drawing), seed)
+
+
+def _with_one_for_each_dataset(pipeline: Pipeline, stages: Sequence[BatchStage]) -> Pipeline:
+    """The datasets are then merged only after these, so each takes the mixture's earlier steps by itself."""
+    if pipeline.meeting is None:
+        return with_transform(pipeline, stages[0])
+    branches = []
+    for number, (branch, stage) in enumerate(zip(pipeline.branches, stages, strict=True)):
+        with naming(pipeline.names[number]):
+            step = OnBatch(AsOneDataset(pipeline, number), stage, None)
+        branches.append(with_joined_steps(branch, pipeline).with_step(step))
+    meeting = pipeline.meeting._replace(layout=layout_of(branches, pipeline.names), steps=())
+    text = f"map({adapters.label_of(stages[0])} for each dataset)"
+    return with_call(dataclasses.replace(pipeline, branches=tuple(branches), meeting=meeting), Call(text, [text]))
 
 
 def with_function(

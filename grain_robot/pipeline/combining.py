@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
+from grain_robot.batch.fill import fillers_for
 from grain_robot.core.randomness import hash_of
 from grain_robot.core.stage import ENDLESS
 from grain_robot.episodes.derive import Derive
@@ -22,6 +23,7 @@ from grain_robot.pipeline.layout import Layout, require_one_order_of_joints
 from grain_robot.pipeline.names import default_names, distinct, label_of
 from grain_robot.pipeline.pipeline import Meeting, Pipeline, Seeds
 from grain_robot.pipeline.steps import Call, Widen
+from grain_robot.pipeline.transforms import OnBatch
 
 _log = logging.getLogger("grain_robot")
 
@@ -33,6 +35,7 @@ def mixture(
     changes: Mapping[int, Sequence[int]],
     seed: int | None,
     block: int,
+    fills_missing: bool,
 ) -> Pipeline:
     """With no `seed`, it takes the one that its members share, or one made from their different seeds."""
     for member in members:
@@ -49,12 +52,14 @@ def mixture(
     if block != USUAL_BLOCK:
         settings.append(f"block={block}")
     text = f"mix({', '.join(settings)})"
-    pipeline = _combined(members, names, order, seed, text)
+    pipeline = _combined(members, names, order, seed, text, fills_missing)
     _log_shares(pipeline)
     return pipeline
 
 
-def concatenation(members: Sequence[Pipeline], names: Sequence[str] | None, seed: int, shuffles: bool) -> Pipeline:
+def concatenation(
+    members: Sequence[Pipeline], names: Sequence[str] | None, seed: int, shuffles: bool, fills_missing: bool
+) -> Pipeline:
     for member in members:
         if member.order.epoch_length is None:
             raise ConfigError(
@@ -68,7 +73,7 @@ def concatenation(members: Sequence[Pipeline], names: Sequence[str] | None, seed
                 f"{grown[0]} cannot have a Grow in a concatenation, whose epochs are of all its datasets."
             )
     order = Concatenated([member.order for member in members], shuffles)
-    return _combined(members, names, order, seed, f"concat(seed={seed}, shuffle={shuffles})")
+    return _combined(members, names, order, seed, f"concat(seed={seed}, shuffle={shuffles})", fills_missing)
 
 
 def member_names(members: Sequence[Pipeline]) -> list[str]:
@@ -93,14 +98,22 @@ def _keeps_names(branch: Branch) -> bool:
 
 
 def _combined(
-    members: Sequence[Pipeline], names: Sequence[str] | None, order: Order, seed: int | None, text: str
+    members: Sequence[Pipeline],
+    names: Sequence[str] | None,
+    order: Order,
+    seed: int | None,
+    text: str,
+    fills_missing: bool,
 ) -> Pipeline:
     if any(member.order.find(InLanes) for member in members):
         raise ConfigError(
             "A contiguous order cannot be part of another: each slot of the batch must follow one episode, and a "
             "mixture would give it other datasets' samples in between. Open a list of paths as one dataset instead."
         )
-    branches = [branch for member in members for branch in _flattened(member)]
+    branches = []
+    for member, filler in zip(members, fillers_for([member.spec for member in members], fills_missing), strict=True):
+        for branch in _flattened(member):
+            branches.append(branch if filler is None else branch.with_step(OnBatch(member, filler, None)))
     dataset_names = _dataset_names(members, names)
     meeting = Meeting(dataset_names, layout_of(branches, dataset_names), calls=(Call(text, [text]),))
     corrections = tuple(correction for member in members for correction in member.corrections)
@@ -114,10 +127,16 @@ def _flattened(member: Pipeline) -> list[Branch]:
     branches = []
     for branch in member.branches:
         if member.meeting.steps:
-            for step in (Widen(member, member.merged_spec), *member.meeting.steps):
-                branch = branch.with_step(step)
+            branch = with_joined_steps(branch, member)
         branches.append(branch.with_calls(*member.meeting.calls))
     return branches
+
+
+def with_joined_steps(branch: Branch, pipeline: Pipeline) -> Branch:
+    """One of a pipeline's branches, which also takes the steps that come after the merging."""
+    for step in (Widen(pipeline, pipeline.merged_spec), *pipeline.joined_steps):
+        branch = branch.with_step(step)
+    return branch
 
 
 def _dataset_names(members: Sequence[Pipeline], names: Sequence[str] | None) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ class Layout:
         return ConfigError(
             f"Dataset {self._labels[first]} and dataset {self._labels[second]} disagree: {abridged(lines, 12)}. Bring "
             "them to one layout with image_size, and with Rename, Select, PadDimensions and FillCamera in each one's "
-            "`transforms`."
+            "`transforms`. With fill_missing=True, a dataset gets zeros for the keys that it lacks."
         )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.batch.fill import FillMissing
 from grain_robot.core.corrections import Correction
 from grain_robot.core.spec import Spec
 from grain_robot.core.tally import Tally
@@ -24,6 +25,7 @@ from grain_robot.pipeline.layout import Layout
 from grain_robot.pipeline.merging import Merge
 from grain_robot.pipeline.names import default_names, label_of, naming
 from grain_robot.pipeline.steps import Call, Step, Widen, run_steps
+from grain_robot.pipeline.unseen import Unseen
 
 
 class Seeds(NamedTuple):
@@ -37,6 +39,24 @@ class Seeds(NamedTuple):
         first = seed if self.first is None else self.first
         own = self.later if seed is None else seed
         return Seeds(first, self.later), None if own == first else own
+
+
+class AsOneDataset(NamedTuple):
+    """A pipeline as a step that is added to just one of its datasets sees it."""
+
+    pipeline: "Pipeline"
+    number: int
+
+    @property
+    def spec(self) -> Spec:
+        return self.pipeline.spec
+
+    @property
+    def datasets(self) -> Sequence[Dataset]:
+        return [self.pipeline.datasets[self.number]]
+
+    def stored_samples(self, dataset: int, numbers: np.ndarray, decode: Decode | None = None) -> Batch:
+        return self.pipeline.stored_samples(self.number, numbers, decode)
 
 
 class Meeting(NamedTuple):
@@ -82,7 +102,18 @@ class Pipeline:
 
     def read(self, picks: Picks, decode: Decode, report: Tally) -> Batch:
         """One dataset's numbers and text. Its images stay pending, unless a step needs them to go on reading."""
-        return run_steps(self.branch_of(picks).reading, Batch.at_anchors(picks, report), decode)
+        batch = Batch.at_anchors(picks, report)
+        steps = self.branch_of(picks).reading
+        if (unseen := self._unseen[picks.dataset]) is None:
+            return run_steps(steps, batch, decode)
+        needed = unseen.needed(picks)
+        for step in steps:
+            batch = unseen.left_out(run_steps([step], batch, decode), needed)
+        return batch
+
+    @functools.cached_property
+    def _unseen(self) -> list[Unseen | None]:
+        return [Unseen.if_any([*branch.steps, *self.joined_steps]) for branch in self.branches]
 
     @functools.cached_property
     def decode(self) -> Decode:
@@ -151,6 +182,20 @@ class Pipeline:
         """All the steps that one dataset's samples pass. Merging counts as one, as it may widen their types."""
         merging = [] if self.meeting is None else [Widen(self, self.merged_spec)]
         return [*self.branches[dataset].steps, *merging, *self.joined_steps]
+
+    def lacking_keys(self, dataset: int) -> set[str]:
+        """The keys of a batch that are only filled in for one dataset, as far as its steps declare that."""
+        lacking: set[str] = set()
+        for step in [*self.branches[dataset].steps, *self.joined_steps]:
+            writes = step.writes()
+            if writes is None:
+                lacking = set()
+                continue
+            made_of_nothing = {key for key, read in writes.items() if read and lacking.issuperset(read)}
+            lacking = lacking.difference(writes) | made_of_nothing
+            if isinstance(step.stage, FillMissing):
+                lacking |= step.stage.lacking
+        return lacking
 
     def blank_samples_after(self, step: Step, dataset: int, numbers: np.ndarray) -> Flat:
         """These samples of one dataset's epoch as one of its own steps gives them, with blank images."""

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -67,6 +67,10 @@ class Step(abc.ABC):
     def corrections(self) -> list[Correction]:
         """The mended defaults that change what this step gives."""
         return []
+
+    def writes(self) -> Mapping[str, Collection[str]] | None:
+        """For each key whose values it adds or changes, the keys that they come from. None if that is not declared."""
+        return {}
 
     def fields_read(self) -> list[str]:
         return [name for bound in self.readers for name in bound.reader._fields_read()]

@@ -11,7 +11,7 @@ import numpy as np
 
 from grain_robot.batch import adapters
 from grain_robot.batch.augment import ImageTransform
-from grain_robot.batch.base import BatchStage, call, declares_its_output, is_built_in, overrides_with_spec
+from grain_robot.batch.base import BatchStage, Writes, call, declares_its_output, is_built_in, overrides_with_spec
 from grain_robot.batch.guess import guess_spec
 from grain_robot.batch.per_sample import for_each_sample
 from grain_robot.core.corrections import Correction
@@ -20,7 +20,7 @@ from grain_robot.core.spec import OWN_KEYS, Spec, checked_spec, differences
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import checked_batch, nest
 from grain_robot.errors import ConfigError, DatasetError, abridged, without_stopping
-from grain_robot.order.picks import DrawSite, KeySource
+from grain_robot.order.picks import DrawSite, KeySource, Picks
 from grain_robot.pipeline.batch import Batch, Decode, own_key_error, own_keys, with_own_keys
 from grain_robot.pipeline.decoding import BLANK
 from grain_robot.pipeline.steps import Before, Step
@@ -59,10 +59,15 @@ class Change(Step):
         self._drawing = drawing
         self.site = None if drawing is None else drawing.site
 
+    def writes(self) -> Writes | None:
+        return None
+
     def _keys(self, batch: Batch) -> Keys | None:
-        if self._drawing is None:
-            return None
-        keys = batch.picks.key_sources[self._drawing.site].keys(self._drawing.seed)
+        return None if self._drawing is None else self.keys_for(batch.picks)
+
+    def keys_for(self, picks: Picks) -> Keys:
+        assert self._drawing is not None
+        keys = picks.key_sources[self._drawing.site].keys(self._drawing.seed)
         for purpose in self._drawing.purposes:
             keys = keys.fold(purpose)
         return keys
@@ -138,6 +143,9 @@ class OnBatch(Change):
         if self._declared is not None and self.is_declared:
             return self._declared
         return self._traced(self._declared or self.before.spec)
+
+    def writes(self) -> Writes | None:
+        return None if self.runs_user_code else self.stage._bound_writes()
 
     def verify(self) -> None:
         if not isinstance(self.stage, adapters.GrainMap):

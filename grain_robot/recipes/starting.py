@@ -49,6 +49,7 @@ def mix(
     changes: Mapping[int, Weights] | None = None,
     *,
     seed: int | None = None,
+    fill_missing: bool = False,
     block: int = USUAL_BLOCK,
 ) -> grain.MapDataset:
     """Mixes several chains into one endless chain, which gives the same stream as `gr.configs.mix`.
@@ -63,6 +64,7 @@ def mix(
             gives all the same weight.
         changes: For any position in the stream, the weights to use from there on.
         seed: The seed of the mixture. None is the seed that the members share, or one made from their different seeds.
+        fill_missing: Whether a chain gets zeros or empty text for the keys that only others have.
         block: The number of positions within which the shares hold.
 
     Returns:
@@ -86,9 +88,11 @@ def mix(
     if len(chains) == len(datasets):
         seed = None if seed is None else arguments.integer("seed", seed, None)
         members = [chain._pipeline for chain in chains]
-        return Chain(mixture(members, names, weights, changes, seed, block=block), chains)
-    if changes or seed is not None or block != USUAL_BLOCK:
-        raise ConfigError("changes, seed and block need every member to be a chain from gr.recipes.anchors.")
+        return Chain(mixture(members, names, weights, changes, seed, block=block, fill_missing=fill_missing), chains)
+    if changes or seed is not None or fill_missing or block != USUAL_BLOCK:
+        raise ConfigError(
+            "changes, seed, fill_missing and block need every member to be a chain from gr.recipes.anchors."
+        )
     endless = []
     used_weights = []
     for dataset, weight in zip(

@@ -24,6 +24,7 @@ def mixture(
     seed: int | None,
     *,
     block: Any,
+    fill_missing: Any,
     size_power: float = 0,
 ) -> Pipeline:
     member_names = names or combining.member_names(members)
@@ -39,7 +40,8 @@ def mixture(
         start = arguments.integer("A position in changes", position, 0, LAST_POSITION)
         later[start] = scaled(f"changes[{position}]", given, start)
     block = arguments.integer("block", block, 1, limits.MIXTURE_BLOCK)
-    return combining.mixture(members, names, scaled("weights", weights, 0), later, seed, block)
+    fills_missing = arguments.flag("fill_missing", fill_missing)
+    return combining.mixture(members, names, scaled("weights", weights, 0), later, seed, block, fills_missing)
 
 
 def checked_weights(setting: str, given: Any, names: Sequence[str]) -> list[float]:

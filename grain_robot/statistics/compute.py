@@ -1,7 +1,9 @@
 """`compute_stats`: two passes over every anchor of a config."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,8 @@ from ml_collections import ConfigDict
 from grain_robot import arguments
 from grain_robot.batch.accumulators import Histogram, Moments
 from grain_robot.batch.normalize import warn_if_constant
-from grain_robot.batch.stats import RULES, Stats
-from grain_robot.core.spec import Spec, sample_bytes
+from grain_robot.batch.stats import ARRAYS, RULES, Stats
+from grain_robot.core.spec import sample_bytes
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
 from grain_robot.loading.build import build_pipeline
 from grain_robot.loading.concurrency import thread_count
@@ -36,7 +38,9 @@ def compute_stats(
     dataset: int | str | None = None,
     padding: bool | None = None,
     rule: str = "guarded",
-) -> dict[str, Stats]:
+    per_step: bool = False,
+    per_dataset: bool = False,
+) -> dict[str, Any]:
     """Computes the statistics of a batch's keys as the model sees them, after filters, windows and transforms.
 
     Every anchor counts once, with all the real steps of its window. With a sampler, every draw of one epoch counts.
@@ -52,9 +56,11 @@ def compute_stats(
         padding: Whether the steps that pad a window count. None is False, but True with the rule `openpi`.
         rule: The rule that the statistics carry; see `gr.Stats`. `openpi` also computes them as openpi does: padded
             steps and dimensions count, and transforms get black images.
+        per_step: Whether a key that has a time axis gets statistics `[T, D]`, for each step by itself.
+        per_dataset: Whether to describe each dataset of a mixture by itself, for the keys that it has.
 
     Returns:
-        The statistics of each key.
+        The statistics of each key. With `per_dataset`, such a dict for each dataset's name.
 
     Example:
         ```python
@@ -70,47 +76,73 @@ def compute_stats(
     counting = Counting(
         padded_steps=is_openpis if padding is None else arguments.flag("padding", padding),
         padded_dimensions=is_openpis,
+        per_step=arguments.flag("per_step", per_step),
         borrows_masks=not is_openpis,
     )
     if not keys:
         raise ConfigError("keys is empty. Name the keys to describe, such as ['actions'].")
     for key in keys:
-        _check_key(pipeline.spec, key, abridged(each.name for each in pipeline.datasets))
+        _check_key(pipeline, key, counting)
+    describe = functools.partial(_described, pipeline, keys, counting, rule, padding is None, thread_count(config))
+    if arguments.flag("per_dataset", per_dataset):
+        if dataset is not None:
+            raise ConfigError("Give either dataset= for one dataset, or per_dataset=True for each, not both.")
+        return {name: describe({number: 1.0}) for number, name in enumerate(pipeline.names)}
     _, first_shares = shares_before(pipeline.order, 1)[-1]
-    shares = dict(enumerate(first_shares))
+    shares = {number: share for number, share in enumerate(first_shares) if share}
     if dataset is not None:
         shares = {number_of(dataset, pipeline.names): 1.0}
-    sizes = {number: pipeline.one_epoch(number).order.length for number, share in shares.items() if share}
-    weights = {number: shares[number] / size for number, size in sizes.items()}
-    from_pixels = {number: set() if is_openpis else keys_made_from_pixels(pipeline, number, keys) for number in weights}
+    stats = describe(shares)
+    if lacking := [key for key in keys if key not in stats]:
+        names = abridged(repr(pipeline.names[number]) for number in shares)
+        raise ConfigError(f"{lacking[0]!r} has no statistics: no sample of {names} has it.")
+    return stats
+
+
+def _described(
+    pipeline: Pipeline,
+    keys: Sequence[str],
+    counting: Counting,
+    rule: str,
+    padding_is_default: bool,
+    threads: int,
+    shares: Mapping[int, float],
+) -> dict[str, Stats]:
+    """The statistics of some datasets together, for those of the keys that any of them has."""
+    numbers = [number for number in shares if not pipeline.lacking_keys(number).issuperset(keys)]
+    sizes = {number: pipeline.one_epoch(number).order.length for number in numbers}
+    from_pixels: dict[int, set[str]] = {}
+    for number in numbers:
+        from_pixels[number] = set() if rule == "openpi" else keys_made_from_pixels(pipeline, number, keys)
     corrected = set().union(*from_pixels.values())
-    size = thread_count(config)
     with progress_bar("Statistics", 2 * sum(sizes.values()), "sample") as bar:
 
         def feed(accumulators: dict[str, Any]) -> None:
-            for number, weight in weights.items():
-                for count, batch in _batches(pipeline, number, keys, counting, bool(from_pixels[number]), size):
+            for number in numbers:
+                for count, batch in _batches(pipeline, number, keys, counting, bool(from_pixels[number]), threads):
                     for key, counted in batch.items():
-                        if counted.hides_values or (counted.hides_steps and padding is None):
+                        if counted.hides_values or (counted.hides_steps and padding_is_default):
                             corrected.add(key)
                         if len(counted.rows):
                             accumulator = accumulators.setdefault(key, Moments(counted.rows.shape[1]))
-                            accumulator.add(counted.rows, weight, counted.is_real)
+                            accumulator.add(counted.rows, shares[number] / sizes[number], counted.is_real)
                     bar.update(count)
 
         moments: dict[str, Moments] = {}
         feed(moments)
-        if empty := [key for key in keys if key not in moments]:
-            names = abridged(pipeline.datasets[number].name for number in weights)
-            masked = "" if counting.padded_steps else f", or has only padding in {empty[0]!r}"
-            raise DatasetError(f"Every sample of {names} is damaged or excluded{masked}.")
+        for key in keys:
+            if key not in moments and not any(mask.over == "sample" for mask in pipeline.spec[key].masks):
+                names = abridged(pipeline.datasets[number].name for number in numbers)
+                masked = "" if counting.padded_steps else f", or has only padding in {key!r}"
+                raise DatasetError(f"Every sample of {names} is damaged or excluded{masked}.")
         histograms = {key: Histogram(own) for key, own in moments.items()}
         feed(histograms)
     stats = {}
-    for key in keys:
+    for key in filter(moments.__contains__, keys):
         is_partly_padding = not np.isin(moments[key].counts, [0, moments[key].count]).all()
-        is_corrected = key in corrected or is_partly_padding
-        stats[key] = dataclasses.replace(histograms[key].stats(rule), _is_corrected=is_corrected)
+        flat = histograms[key].stats(rule)
+        arrays = {name: getattr(flat, name).reshape(counting.shape_of(pipeline.spec[key])) for name in ARRAYS}
+        stats[key] = dataclasses.replace(flat, _is_corrected=key in corrected or is_partly_padding, **arrays)
         warn_if_constant(key, stats[key], stats[key].std)
     return stats
 
@@ -121,12 +153,18 @@ def float_keys(config: ConfigDict) -> list[str]:
     return [key for key, each in spec.items() if each.dtype.kind == "f" and each.field.kind == "array"]
 
 
-def _check_key(spec: Spec, key: str, name: str) -> None:
+def _check_key(pipeline: Pipeline, key: str, counting: Counting) -> None:
+    spec = pipeline.spec
     if key not in spec:
-        raise ConfigError(f"{name}: {unknown('key', key, spec)}")
+        raise ConfigError(f"{abridged(dataset.name for dataset in pipeline.datasets)}: {unknown('key', key, spec)}")
     if spec[key].field.kind != "array" or spec[key].field.shape[-1:] > (_MOST_DIMENSIONS,):
         raise ConfigError(
             f"{key!r} is text, an image, or has over {_MOST_DIMENSIONS} dimensions, so it has no statistics."
+        )
+    if math.prod(counting.shape_of(spec[key])) > _MOST_DIMENSIONS:
+        raise ConfigError(
+            f"{key!r} is {spec[key]}, over the limit of {_MOST_DIMENSIONS} numbers for per_step. Describe it before it "
+            "is padded, or without per_step."
         )
 
 

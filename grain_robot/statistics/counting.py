@@ -1,6 +1,7 @@
 """Which values of a batch count towards a key's statistics."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,13 @@ import numpy as np
 from grain_robot.batch import masks
 from grain_robot.batch.dimensions import with_dimensions
 from grain_robot.batch.guess import GuessedKeySpec
-from grain_robot.core.spec import Spec
+from grain_robot.core.spec import KeySpec, Spec
 from grain_robot.core.tree import Flat
 from grain_robot.errors import DatasetError
 
 
 class Counted(NamedTuple):
-    rows: np.ndarray  # `[N, D]`: all axes but the last are pooled. A key of one number a step has one dimension.
+    rows: np.ndarray  # `[N, D]`, with a column for each number of the statistics.
     is_real: np.ndarray | None  # Which of those values count. None is all.
     hides_steps: bool  # Whether masks left a row out.
     hides_values: bool  # Whether other keys' masks did, or masks left out a value other than 0 in the rows that count.
@@ -26,11 +27,17 @@ class Counting:
 
     padded_steps: bool
     padded_dimensions: bool
+    per_step: bool
     borrows_masks: bool  # Whether a window without a mask of time goes by those of other windows.
+
+    def shape_of(self, spec: KeySpec) -> tuple[int, ...]:
+        """That of a key's statistics. All other axes are pooled, and one number a step is one dimension."""
+        of_a_step = spec.field.shape or (1,)
+        return (spec.steps, *of_a_step) if self.per_step and spec.steps is not None else of_a_step[-1:]
 
     def of(self, batch: Flat, spec: Spec, key: str, dataset_name: str) -> Counted:
         value = with_dimensions(batch, spec, key)
-        rows = value.reshape(-1, value.shape[-1])
+        rows = value.reshape(-1, math.prod(self.shape_of(spec[key])))
         rows_of_sample = len(rows) // len(value)
         is_valid = np.repeat(batch["valid"], rows_of_sample)
         borrowed = _borrowed_steps(batch, spec, key, value.shape) if self.borrows_masks else None
@@ -50,8 +57,13 @@ class Counting:
                 is_step &= is_real_step
             if not self.padded_dimensions and not real_dimensions.all():
                 is_real = np.broadcast_to(real_dimensions, value.shape).reshape(rows.shape)
+        if (is_absent := masks.absent_samples(batch, spec, key)) is not None:  # Even where padding counts.
+            is_step[is_absent] = False
+        if is_step.size > len(rows):  # A row has several steps.
+            of_real_steps = np.broadcast_to(is_step, value.shape).reshape(rows.shape)
+            is_real = of_real_steps if is_real is None else is_real & of_real_steps
 
-        kept = np.flatnonzero(is_valid & is_step.ravel())
+        kept = np.flatnonzero(is_valid & is_step.reshape(len(rows), -1).any(axis=1))
         if len(kept) < len(rows):
             rows = rows.take(kept, axis=0)
             is_real = None if is_real is None else is_real.take(kept, axis=0)

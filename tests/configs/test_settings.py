@@ -71,3 +71,12 @@ def test_an_image_size_for_each_camera(data):
     config.image_size = {"top": (8, 8)}
     with pytest.raises(gr.ConfigError, match="Did you mean 'observation.images.top'"):
         gr.make_loader(config)
+
+
+def test_stages_can_be_added_as_lists_or_tuples():
+    first, second, third = (gr.transforms.Trim(end=steps) for steps in (1, 2, 3))
+    config = gr.configs.chunks("nowhere", {"action": 0})
+    config.filters += [second]
+    config.filters += (third,)
+    config.filters = [first] + config.filters  # noqa: RUF005
+    assert config.filters == (first, second, third)

@@ -38,6 +38,26 @@ def droid(data, size):
     )
 
 
+def for_each_step_and_dataset(data, size):
+    robots = {
+        "slow": gr.configs.droid(data.droid, image_size=size),
+        "fast": gr.configs.droid(data.store, image_size=size),
+    }
+    robots["captions"] = gr.configs.chunks([{"prompt": "what is it?", "answer": "a cup"}], {"prompt": 0, "answer": 0})
+    config = gr.configs.mix(robots, [1, 1, 1], fill_missing=True)
+    config.transforms = (T.DeltaActions([True] * 7, state="observation/joint_position"),)
+    keys = ["actions", "observation/joint_position"]
+    config.transforms += (
+        T.Normalize(gr.compute_stats(config, keys, per_step=True, per_dataset=True), clip=9),
+        T.PadDimensions(keys, 32),
+        # With these rates and weights, training does what serving does.
+        T.Choose(["observation/image", "observation/wrist_image"], "image", weights=[1, 0]),
+        T.Choose(["answer", "prompt"], "text"),
+        T.Dropout(["image", "text"], 0),
+    )
+    return config
+
+
 # Each takes the data and an image size, and gives a config and the keys of its actions in the batch.
 PRESETS = {
     "chunks": lambda data, size: (
@@ -45,6 +65,7 @@ PRESETS = {
         ["action"],
     ),
     "droid": lambda data, size: (droid(data, size), ["actions"]),
+    "for each step and dataset": lambda data, size: (for_each_step_and_dataset(data, size), ["actions"]),
     "diffusion_policy": lambda data, size: (
         normalised(
             gr.configs.diffusion_policy(data.pusht, image_size=size),
@@ -132,7 +153,8 @@ def test_inputs_equal_the_training_sample_and_outputs_restore_the_actions(served
     read = trained.decode(trained.read(picks, trained.decode, Tally()))
     (picks,) = unsized.pick(np.array([position]))
     unsized_read = unsized.decode(unsized.read(picks, unsized.decode, Tally()))
-    sample, raw = ({k: v[0] for k, v in each.flat().items()} for each in (trained.transform(read), unsized_read))
+    transformed = trained.transform_merged(trained.transform(read))
+    sample, raw = ({k: v[0] for k, v in each.flat().items()} for each in (transformed, unsized_read))
     observation = {key: value for key, value in raw.items() if not is_action(key) and key != "work/gripper"}
     inputs = flatten(chain.inputs(nest(observation)))
     wanted = {key for key in sample if not is_action(key) and key != "valid" and not key.startswith("origin/")}

@@ -74,7 +74,7 @@ def test_the_file(data, tmp_path):
     edit_json(file, lambda content: content["norm_stats"]["actions"]["std"].pop())
     with pytest.raises(gr.DatasetError, match="norm_stats.json: 'actions'"):
         gr.load_stats(file)
-    edit_json(file, lambda content: content.update(version=3))
+    edit_json(file, lambda content: content.update(version=4))
     with pytest.raises(gr.DatasetError, match="Upgrade"):
         gr.load_stats(file)
 

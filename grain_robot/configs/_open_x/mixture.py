@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
+from grain_robot.configs import _combine
 from grain_robot.configs._open_x.finding import find_datasets, octo_episodes
 from grain_robot.configs._open_x.preset import (
     derivations_of,
@@ -21,7 +22,7 @@ from grain_robot.configs._open_x.preset import (
 from grain_robot.configs._open_x.statistics import standardised
 from grain_robot.configs._open_x.table import ACTION, MIXES, PROPRIO, entry_of
 from grain_robot.configs._open_x.training import counted_episodes
-from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, register
+from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, register, with_settings
 from grain_robot.configs._sized import ImageSize
 from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.formats.opening import DatasetPath
@@ -155,9 +156,7 @@ def _expand(config: ConfigDict) -> ConfigDict:
         current = current | _weights(given)
         changes[position] = scaled(current)
     own = {key: config[key] for key in (*RUN_SETTINGS, *CACHE_SETTINGS, "transforms")}
-    return make_config(
-        "mix", own | {"configs": members, "weights": scaled(weights), "changes": changes, "size_power": 0}
-    )
+    return with_settings(_combine.mix(members, scaled(weights), changes), own)
 
 
 def _stored_size(view: str, sources: Mapping[str, EpisodeSource]) -> tuple[int, int] | None:

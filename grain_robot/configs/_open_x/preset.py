@@ -9,7 +9,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
-from grain_robot.batch.stats import Stats, load_stats
+from grain_robot.batch.stats import Stats, is_by_dataset, of_datasets
+from grain_robot.batch.stats_file import load_stats
 from grain_robot.configs._open_x.colours import BgrChunk, bgr_cameras
 from grain_robot.configs._open_x.columns import no_text
 from grain_robot.configs._open_x.corrections import corrections_of, corrects_all, corrects_goal_and_angles
@@ -234,6 +235,8 @@ def _normalisation(
         rule = "guarded" if corrects_all(config) else "openpi"
         stats = statistics_of(config.name, whole, episodes, derivations_of(config, source), rule)
     stats = load_stats(stats) if isinstance(stats, str | os.PathLike) else arguments.mapping("stats", stats)
+    if is_by_dataset(stats):
+        (stats,) = of_datasets(stats, [config.name])
     if missing := [key for key in FIELD_OF_KEY if key not in stats]:
         raise ConfigError(f"stats must have the keys {list(FIELD_OF_KEY)}, and it lacks {missing[0]!r}.")
     for key, field in FIELD_OF_KEY.items():

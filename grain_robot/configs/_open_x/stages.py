@@ -119,12 +119,12 @@ class OctoNormalize(Affine):
 
     _EPSILON = 1e-8
 
+    @property
+    def _limit(self) -> float | None:
+        return 1 if self.method == "quantile" else None
+
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        scaled = self._scaled(batch, spec, self.stats, inverse=False)
-        if self.method == "quantile":
-            for key in self.stats:
-                scaled[key] = np.where((self.masks or {}).get(key, True), np.clip(scaled[key], -1, 1), scaled[key])
-        return scaled
+        return self._scaled(batch, spec, self.stats, inverse=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.batch.accumulators import Histogram, Moments
-from grain_robot.batch.stats import Stats, load_stats, save_stats
+from grain_robot.batch.stats import Stats
+from grain_robot.batch.stats_file import load_stats, save_stats
 from grain_robot.caches import folder as cache_folder
 from grain_robot.configs._open_x.table import ACTION, PROPRIO, entry_of, places_in_table
 from grain_robot.core.rows import block_of, expand
