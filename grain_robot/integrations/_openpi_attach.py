@@ -1,6 +1,8 @@
 """Puts openpi's transforms at the end of a config, and stops it reading what their repack drops."""
 
+import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +11,9 @@ from ml_collections import ConfigDict
 from grain_robot import arguments
 from grain_robot.configs._settings import members_of
 from grain_robot.errors import ConfigError, abridged
+from grain_robot.integrations._openpi_absent import Absences, with_late_dropouts
 from grain_robot.integrations._openpi_configs import copied
-from grain_robot.integrations._openpi_samples import SampleTransforms, is_openpis_own, is_ours
+from grain_robot.integrations._openpi_samples import SampleTransforms, Transforms, is_openpis_own, is_ours
 from grain_robot.integrations._openpi_stage import OpenpiTransforms
 from grain_robot.loading.build import build_pipeline
 from grain_robot.pipeline.pipeline import Pipeline
@@ -19,9 +22,10 @@ from grain_robot.recipes.recipe import Recipe
 _log = logging.getLogger("grain_robot")
 
 
-def resize_while_decoding(config: ConfigDict, transforms: list[Any]) -> None:
+def resize_while_decoding(config: ConfigDict, transforms: Transforms) -> None:
     """Each dataset that has no `image_size` yet gets the size of openpi's resize."""
-    resize = next((each for each in transforms if type(each).__name__ == "ResizeImages"), None)
+    every: list[Any] = [*transforms.inputs, *transforms.of_the_model]
+    resize = next((each for each in every if type(each).__name__ == "ResizeImages"), None)
     if resize is None:
         return
     for dataset in _datasets(config):
@@ -31,16 +35,19 @@ def resize_while_decoding(config: ConfigDict, transforms: list[Any]) -> None:
             dataset.image_size = resize.height, resize.width
 
 
-def attach(config: ConfigDict, transforms: list[Any], data_config: Any) -> None:
+def attach(
+    config: ConfigDict, transforms: Transforms, data_config: Any, normalizers: Iterator[Any] | None = None
+) -> None:
     """Adds openpi's transforms to the config, in place.
 
     openpi's transforms follow all of the user's. In a mixture that has none of its own they go into each dataset, so
-    that the datasets need not agree in image size or in the keys that openpi drops.
+    that the datasets need not agree in image size or in the keys that openpi drops. `normalizers` has a
+    normalisation for each dataset in turn, to take the place of the one in `transforms`.
     """
     own = arguments.as_tuple(config.transforms)
-    if not own and (members := members_of(config)):
+    if not own and not config.get("fill_missing") and (members := members_of(config)):
         for member in members:
-            attach(member, transforms, data_config)
+            attach(member, transforms, data_config, normalizers)
         return
     presets = {dataset.preset for dataset in _datasets(config)}
     is_lerobot = presets == {"lerobot"}
@@ -52,8 +59,10 @@ def attach(config: ConfigDict, transforms: list[Any], data_config: Any) -> None:
 
     built = _pipeline_without_cache(config)
     _require_keys(built, needed, data_config.prompt_from_task)
-    cameras = [key for key, spec in built.spec.items() if spec.field.kind == "image" and spec.dtype == "uint8"]
-    cameras = [key for key in cameras if needed is None or key in needed]
+    used = [key for key in built.spec if needed is None or key in needed]
+    cameras = [key for key in used if built.spec[key].field.kind == "image" and built.spec[key].dtype == "uint8"]
+    earlier, late_keys = with_late_dropouts(own, built.spec)
+    absences = Absences.of(built.spec, used, late_keys)
     takes_bytes = _first_is_openpis_own(data_config)
     pipeline = SampleTransforms(
         transforms,
@@ -62,11 +71,21 @@ def attach(config: ConfigDict, transforms: list[Any], data_config: Any) -> None:
         prompt_from_task=data_config.prompt_from_task,
         text_as_bytes=is_droid,
         float_images=not takes_bytes,
+        absences=absences,
     )
     stage = OpenpiTransforms(pipeline)
     if cameras and not takes_bytes:
         stage = OpenpiTransforms(pipeline, is_lerobot, may_leave_out, built.example())
-    config.transforms = (*own, stage)
+    if normalizers is not None:
+        stage = dataclasses.replace(stage, normalizers=[next(normalizers) for _ in built.datasets])
+    config.transforms = (*earlier, stage)
+
+
+def attached_pipeline(config: ConfigDict, transforms: Transforms, data_config: Any) -> Pipeline:
+    """A mixture may have a pipeline only with openpi's transforms, which bring its datasets to one layout."""
+    trial = copied(config)
+    attach(trial, transforms, data_config)
+    return _pipeline_without_cache(trial)
 
 
 def _read_only(config: ConfigDict, needed: set[str]) -> None:

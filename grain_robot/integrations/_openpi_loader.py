@@ -13,6 +13,8 @@ import jax
 import numpy as np
 
 from grain_robot import arguments
+from grain_robot.batch import stats_file
+from grain_robot.batch.stats import ByDataset
 from grain_robot.errors import ConfigError, StateError
 from grain_robot.integrations._openpi_configs import openpi_module
 from grain_robot.loading.iterator import LoaderIterator
@@ -51,8 +53,16 @@ class DataLoader:
     """
 
     def __init__(
-        self, data_config: Any, loader: Loader, start: int, checkpoint: Any, num_batches: int | None, framework: str
+        self,
+        data_config: Any,
+        loader: Loader,
+        start: int,
+        checkpoint: Any,
+        num_batches: int | None,
+        framework: str,
+        dataset_stats: ByDataset,
     ) -> None:
+        self._dataset_stats = dataset_stats
         self._data_config, self._loader, self._start = data_config, loader, start
         self._num_batches, self._framework = num_batches, framework
         self.iterator = iter(loader)
@@ -124,6 +134,9 @@ class DataLoader:
         def write(assets: Any) -> None:
             assets.mkdir(parents=True, exist_ok=True)
             (assets / _STATE_FILE).write_text(text)
+            for name, stats in self._dataset_stats.items():
+                (assets / name).mkdir(parents=True, exist_ok=True)
+                (assets / name / stats_file.FILE).write_text(stats_file.text_of(stats))
 
         return write
 
@@ -144,6 +157,11 @@ def _go_to_start(iterator: LoaderIterator, step: int, checkpoint: Any) -> None:
             f"you give as edit=. {error}"
         ) from error
     _log.info("The first batch is that of step %d, at position %d, from %s.", step, iterator._position, file)
+
+
+def _are_all_true(flags: Any) -> bool:
+    pieces = [shard.data for shard in flags.addressable_shards] if isinstance(flags, jax.Array) else [flags]
+    return all(np.asarray(piece).all() for piece in pieces)
 
 
 class _Batches:
@@ -173,15 +191,19 @@ class _Batches:
         batch = next(it)
         self.count += 1
         self.ends.append(it._position)
-        self._warn_of_invalid_rows(batch["valid"])
+        self._warn_of_rows_without_data(batch)
         if self._framework == "pytorch":
             as_tensor = importlib.import_module("torch").as_tensor
             batch = jax.tree.map(lambda x: x if x.dtype.hasobject else as_tensor(x), batch)
         return observation.from_dict(batch), batch["actions"]
 
-    def _warn_of_invalid_rows(self, valid: Any) -> None:
-        pieces = [shard.data for shard in valid.addressable_shards] if isinstance(valid, jax.Array) else [valid]
-        if not all(np.asarray(piece).all() for piece in pieces):
+    def _warn_of_rows_without_data(self, batch: dict[str, Any]) -> None:
+        if not _are_all_true(batch.get("present", {}).get("actions", True)):
+            self._warn_once(
+                "A batch has rows without actions, and openpi's loss trains on their zeros as on any others. To mask "
+                "them, read present/actions in one of openpi's transforms, and hand it to your loss.",
+            )
+        if not _are_all_true(batch["valid"]):
             self._warn_once(
                 "A batch has rows with valid=False, and openpi trains on them as on any other. If they stand for "
                 "damaged records, use on_damage='redraw' and not 'mask'."

@@ -1,6 +1,8 @@
 """The stage that runs openpi's transforms, and whether a state from before its corrections can go on with it."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +17,7 @@ _EVERY_CAMERA = Correction(
     "openpi's transforms get every camera that the repack keeps. A camera that they used for only a few samples could "
     "be black. If they never use it, no sample changes.",
 )
+_CAMERA_MASKS = Correction("openpi_image_masks", "A camera that FillCamera made black has image_mask False.")
 _CHANNELS_FIRST = Correction(
     "openpi_channels",
     "Transforms that were written for a LeRobot dataset get every dataset's images as LeRobot gives them: float32 with "
@@ -30,11 +33,21 @@ class OpenpiTransforms(PerSample):
     is_lerobot: bool = dataclasses.field(default=False, repr=False)
     could_skip_cameras: bool = dataclasses.field(default=False, repr=False)
     example: Flat | None = dataclasses.field(default=None, repr=False)
+    # If each dataset has statistics of its own, openpi's normalisation for each.
+    normalizers: Sequence[Any] = dataclasses.field(default=(), repr=False)
+
+    def _for_datasets(self, names: Sequence[str]) -> Sequence[Self] | None:
+        stages = []
+        for normalize in self.normalizers:
+            transforms = self.function.transforms._replace(normalize=normalize)
+            function = dataclasses.replace(self.function, transforms=transforms)
+            stages.append(dataclasses.replace(self, function=function, normalizers=()))
+        return stages or None
 
     def _corrections(self, spec: Spec) -> list[Correction]:
+        found = [_CAMERA_MASKS] if self.function.absences.cameras else []
         if self.example is None:
-            return []
-        found = []
+            return found
         if self.could_skip_cameras and self._ignores_a_camera(self.example):
             found.append(_EVERY_CAMERA)
         if self.function.channels_first and not self.is_lerobot:

@@ -10,13 +10,14 @@ import jax
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.batch.stats import Stats
+from grain_robot.batch.stats import ByDataset, of_datasets
 from grain_robot.errors import ConfigError
-from grain_robot.integrations._openpi_attach import attach, resize_while_decoding
+from grain_robot.integrations._openpi_attach import attach, attached_pipeline, resize_while_decoding
 from grain_robot.integrations._openpi_configs import Edit, chosen_config, openpi_module
 from grain_robot.integrations._openpi_loader import DataLoader, resume_point
+from grain_robot.integrations._openpi_samples import Transforms
+from grain_robot.integrations._openpi_stats import norm_stats_of, normalizer, without_stats
 from grain_robot.loading.loader import make_loader
-from grain_robot.statistics.compute import compute_stats
 
 __all__ = ["compute_norm_stats", "create_data_loader", "save_state"]
 
@@ -39,6 +40,7 @@ def create_data_loader(
     frame_cache_gb: float | None = None,
     data: ConfigDict | None = None,
     edit: Edit | None = None,
+    dataset_stats: ByDataset | None = None,
 ) -> Any:
     """Takes the place of openpi's `create_data_loader`. It runs on any number of processes, and resumes exactly.
 
@@ -68,6 +70,8 @@ def create_data_loader(
             keys that openpi's transforms take. It is copied, and the copy gets the run's batch size, seed and shuffle.
         edit: Gets the config that is about to be read, and changes it or returns another, such as a mixture. openpi's
             transforms are added afterwards, after any that the config has.
+        dataset_stats: Statistics for each dataset of a mixture by name, to take the place of the config's. `save_state`
+            writes each one's to the checkpoint's `assets/<name>`, where openpi serves it by that `asset_id`.
 
     Returns:
         An iterable of `(Observation, actions)` with openpi's `data_config()`. It also has `iterator`, for `metrics()`
@@ -92,7 +96,10 @@ def create_data_loader(
         own = openpi_module("training.data_loader").create_data_loader
         return own(config, sharding=sharding, shuffle=shuffle, num_batches=num_batches, framework=framework)
 
-    transforms = _transforms(data_config, skip_norm_stats or (is_fake and data_config.norm_stats is None))
+    if dataset_stats is not None:
+        data_config = without_stats(data_config)
+    has_no_stats = data_config.norm_stats is None and (is_fake or dataset_stats is not None)
+    transforms = _transforms(config, data_config, skip_norm_stats or has_no_stats)
     # Where these are not given, those of `data` stay.
     speed = {"num_workers": num_workers, "frame_cache_gb": frame_cache_gb}
     settings = _run_settings(config) | {name: value for name, value in speed.items() if value is not None}
@@ -102,7 +109,12 @@ def create_data_loader(
     ours = chosen_config(config, data_config, data, edit, settings | {"shuffle": shuffle})
     if fast_resize:
         resize_while_decoding(ours, transforms)
-    attach(ours, transforms, data_config)
+    own_stats: ByDataset = {}
+    if dataset_stats is not None and not skip_norm_stats:
+        names = attached_pipeline(ours, transforms, data_config).names
+        own_stats = dict(zip(names, of_datasets(arguments.mapping("dataset_stats", dataset_stats), names), strict=True))
+    normalizers = [normalizer(config, data_config, stats) for stats in own_stats.values()]
+    attach(ours, transforms, data_config, iter(normalizers) if normalizers else None)
 
     if framework == "pytorch":
         distributed = importlib.import_module("torch").distributed
@@ -117,7 +129,7 @@ def create_data_loader(
         start, checkpoint = resume_point(config, framework)
     else:
         start, checkpoint = arguments.integer("start_step", start_step), None
-    return DataLoader(data_config, loader, start, checkpoint, num_batches, framework)
+    return DataLoader(data_config, loader, start, checkpoint, num_batches, framework, own_stats)
 
 
 def _trained_config(config: Any) -> ConfigDict:
@@ -128,7 +140,7 @@ def _trained_config(config: Any) -> ConfigDict:
     ours = chosen_config(
         config, data_config, None, None, _run_settings(config) | {"shuffle": True, "decode_in_full": True}
     )
-    attach(ours, _transforms(data_config, data_config.norm_stats is None), data_config)
+    attach(ours, _transforms(config, data_config, data_config.norm_stats is None), data_config)
     return ours
 
 
@@ -136,15 +148,17 @@ def _run_settings(config: Any) -> dict[str, Any]:
     return {name: getattr(config, name) for name in ("batch_size", "seed") if hasattr(config, name)}
 
 
-def _transforms(data_config: Any, skip_norm_stats: bool) -> list[Any]:
+def _transforms(config: Any, data_config: Any, skip_norm_stats: bool) -> Transforms:
     if not skip_norm_stats and data_config.norm_stats is None:
         raise _MissingStatsError(
             "Normalization stats not found. Write them with grain_robot.integrations.openpi.compute_norm_stats(config)."
         )
-    stats = {} if skip_norm_stats else data_config.norm_stats
-    normalize = openpi_module("transforms").Normalize(stats, use_quantiles=data_config.use_quantile_norm)
-    groups = data_config.repack_transforms, data_config.data_transforms
-    return [*(each for group in groups for each in group.inputs), normalize, *data_config.model_transforms.inputs]
+    normalize = normalizer(config, data_config, {} if skip_norm_stats else data_config.norm_stats)
+    return Transforms(_inputs(data_config), normalize, data_config.model_transforms.inputs)
+
+
+def _inputs(data_config: Any) -> list[Any]:
+    return [*data_config.repack_transforms.inputs, *data_config.data_transforms.inputs]
 
 
 class _MissingStatsError(ConfigError, ValueError):
@@ -185,7 +199,14 @@ def save_state(checkpoint_manager: Any, state: Any, data_loader: Any, step: int)
     save(types.SimpleNamespace(save=save_items), state, data_loader, step)
 
 
-def compute_norm_stats(config: Any, *, data: ConfigDict | None = None, edit: Edit | None = None) -> dict[str, Stats]:
+def compute_norm_stats(
+    config: Any,
+    *,
+    data: ConfigDict | None = None,
+    edit: Edit | None = None,
+    per_step: bool = False,
+    per_dataset: bool = False,
+) -> dict[str, Any]:
     """Computes the statistics that openpi's `compute_norm_stats.py` does, without reading an image.
 
     As there, the repeated actions past an episode's end count. A quantile is off by at most 1/8192 of its
@@ -195,9 +216,12 @@ def compute_norm_stats(config: Any, *, data: ConfigDict | None = None, edit: Edi
         config: openpi's `TrainConfig`.
         data: The same `data` as `create_data_loader` will get.
         edit: The same `edit` as `create_data_loader` will get.
+        per_step: Whether the actions get statistics for each step of their chunk.
+        per_dataset: Whether to describe each dataset of a mixture by itself.
 
     Returns:
-        A `gr.Stats` for each of `state` and `actions`, which `gr.save_stats` writes in openpi's format.
+        A `gr.Stats` for each of `state` and `actions`, which `gr.save_stats` writes in openpi's format. With
+        `per_dataset`, such a dict for each dataset's name, as `create_data_loader` takes it for `dataset_stats`.
 
     Example:
         ```python
@@ -206,11 +230,7 @@ def compute_norm_stats(config: Any, *, data: ConfigDict | None = None, edit: Edi
         ```
     """
     data_config = config.data.create(config.assets_dirs, config.model)
-    transforms = [*data_config.repack_transforms.inputs, *data_config.data_transforms.inputs, _state_and_actions]
     ours = chosen_config(config, data_config, data, edit, _run_settings(config))
-    attach(ours, transforms, data_config)
-    return compute_stats(ours, ["state", "actions"], rule="openpi")
-
-
-def _state_and_actions(data: dict[str, Any]) -> dict[str, Any]:
-    return {"state": data["state"], "actions": data["actions"]}
+    return norm_stats_of(
+        ours, _inputs(data_config), data_config, per_step, config.model.action_dim if per_dataset else None
+    )

@@ -232,3 +232,33 @@ def test_alohas_own_transforms_take_hdf5_data(tmp_path, monkeypatch):
     config = training.TrainConfig("test", model=pi0_config.Pi0Config(action_horizon=5), data=factory, batch_size=4)
     ((observation, _),) = batches_of(config, 1, data=given, skip_norm_stats=True)
     assert observation.images["base_0_rgb"][0, 112, 112].tolist() == [1, -1, -1]
+
+
+def test_a_dropped_camera_is_masked_and_a_dropped_state_leaves_the_actions(case):
+    config, raw = case
+    wrist, state = (
+        (STILL, "observation.state")
+        if raw.preset == "lerobot"
+        else ("observation/wrist_image", "observation/joint_position")
+    )
+    config = dataclasses.replace(with_stats(config), batch_size=32)
+    dropouts = [gr.transforms.Dropout(wrist, 0.5), gr.transforms.Dropout(state, 0.5)]
+    ((plain, plain_actions),) = batches_of(config, 1)
+    ((seen, actions),) = batches_of(config, 1, edit=lambda ours: having(ours, transforms=dropouts))
+    kept = flatten(gr.make_loader(having(raw, transforms=dropouts, batch_size=32)).batch(0))
+    assert 5 < kept[f"present/{wrist}"].sum() < 27
+    assert (seen.image_masks["left_wrist_0_rgb"] == kept[f"present/{wrist}"]).all()
+    assert seen.image_masks["base_0_rgb"].all() and not seen.image_masks["right_wrist_0_rgb"].any()
+    assert (actions == plain_actions).all()
+    assert (seen.state[:, 0] == np.where(kept[f"present/{state}"], plain.state[:, 0], 0)).all()
+
+
+def test_statistics_for_each_step_and_dataset_are_those_that_openpi_loads_by_asset_id(case, tmp_path):
+    config, raw = case
+    data = gr.configs.mix({"all": raw, "again": raw}, [1, 1])
+    stats = compute_norm_stats(config, data=data, per_step=True, per_dataset=True)
+    loader = create_data_loader(config, data=data, dataset_stats=stats)
+    assert np.abs(next(iter(loader))[1]).max() < 20
+    loader.write_state(tmp_path, 1)
+    loaded = checkpoints.load_norm_stats(tmp_path / "assets", "all")
+    assert loaded["actions"].mean.shape[0] == 5 and (loaded["actions"].mean == stats["all"]["actions"].mean).all()

@@ -4,16 +4,16 @@ import sys
 import pytest
 
 import grain_robot as gr
-from grain_robot.integrations._openpi_samples import SampleTransforms
+from grain_robot.integrations._openpi_samples import SampleTransforms, Transforms
 
 
 def test_droid_text_is_bytes_as_in_openpi():
-    pipeline = SampleTransforms([], [], channels_first=False, prompt_from_task=False, text_as_bytes=True)
+    pipeline = SampleTransforms(Transforms([]), [], channels_first=False, prompt_from_task=False, text_as_bytes=True)
     assert pipeline({"prompt": "é", "origin": {"step": 1}}) == {"prompt": "é".encode()}
 
 
 def test_only_the_loaders_own_keys_are_withheld():
-    pipeline = SampleTransforms([], [], channels_first=False, prompt_from_task=False)
+    pipeline = SampleTransforms(Transforms([]), [], channels_first=False, prompt_from_task=False)
     assert pipeline({"valid": True, "validity": 3, "masks": {"actions": True}}) == {"validity": 3}
 
 
