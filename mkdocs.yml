@@ -31,7 +31,7 @@ nav:
   - Start: index.md
   - My format: [lerobot.md, rlds.md, open-x.md, hdf5.md, recordings.md, zarr.md, minestudio.md, many.md, cloud.md, hub.md]
   - Choose samples: [windows.md, time.md, curating.md, statistics.md, clips.md]
-  - Mix: [mixing.md]
+  - Mix: [mixing.md, co-training.md]
   - Train on many hosts: [multi-host.md, openpi.md, pytorch.md]
   - Serve: [serving.md]
   - Go faster: [tuning.md, convert.md, decoding-less.md, performance.md]

@@ -14,6 +14,7 @@ from grain_robot.storage.hub import repository
 from tests.hub import FakeHub
 from tests.servers import FakeBucket
 from tests.writers import hdf5, layouts, lerobot, minestudio, recordings, replay_buffer
+from tests.writers.captions import write_co_training
 from tests.writers.open_x import SCHEMAS, write_open_x
 from tests.writers.robots import write_robots
 
@@ -107,6 +108,7 @@ def data(tmp_path_factory):
         "minecraft.use:door": [("a", 140)],
     }
     write_robots(root)
+    write_co_training(root)
     layouts.lab(root / "lab", [9, 14, 6])
     for name in SCHEMAS:
         write_open_x(root / "open_x", name, [5, 6, 4], val=int(name == "bridge_dataset"))

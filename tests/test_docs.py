@@ -95,6 +95,22 @@ def test_a_folder_of_bags_gives_a_batch_in_under_fifteen_lines(shared, tmp_path,
     assert len(code.splitlines()) < 15 and names["batch"]["action"].shape == (32, 16, 7)
 
 
+def test_two_robots_and_captions_are_co_trained_and_served_in_under_thirty_lines(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.symlink(data.root, "data")
+    code, names = example("co-training.md", "fill_missing"), {}
+    exec(code, names)
+    assert len(code.splitlines()) < 30 and "class " not in code
+    rows = take(names["config"], 4)
+    assert (np.bincount(rows["origin/dataset"][:32]) == [16, 8, 8]).all()
+    assert {"", "reach", "lift", "how bright?"} < set(rows["prompt"])
+    assert 0.5 < rows["present/wrist"][rows["origin/dataset"] == 0].mean() < 0.9
+    assert not rows["masks/actions"][rows["origin/dataset"] == 2].any() and np.abs(rows["actions"]).max() <= 1.5
+    assert names["inputs"]["prompt"] == "fold the towel" and not names["inputs"]["present"]["wrist"]
+    stats = names["stats"]["bridge"]["actions"]
+    np.testing.assert_allclose(names["command"]["actions"], (stats.q01 + stats.q99)[:, :7] / 2, atol=1e-3)
+
+
 def test_a_lab_s_layout_is_described_in_under_ten_lines():
     assert len(example("hdf5.md", "files=").splitlines()) < 10
 
