@@ -19,6 +19,7 @@ from grain_robot.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from grain_robot import checkpoint, configs, experimental, integrations, recipes, sources, transforms
+    "quality": "scoring.quality",
     from grain_robot.batch.stats import Stats
     from grain_robot.batch.stats_file import load_stats, save_stats
     from grain_robot.conversion.convert import convert
@@ -55,8 +56,11 @@ __all__ = [
 
 # Importing Grain takes seconds, which the command line and conversion workers should not pay.
 _HOMES = {
+    "EpisodeWriter": "conversion.writer",
     "Stats": "batch.stats",
+    "annotate": "scoring.annotate",
     "compute_stats": "statistics.compute",
+    "quality": "scoring.quality",
     "convert": "conversion.convert",
     "load_stats": "batch.stats_file",
     "make_dataset": "loading.loader",

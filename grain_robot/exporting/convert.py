@@ -1,0 +1,5 @@
+"""`convert`."""
+
+from grain_robot.conversion.convert import convert
+
+__all__ = ["convert"]
