@@ -9,9 +9,9 @@ import google_crc32c
 import numpy as np
 
 from grain_robot import arguments
-from grain_robot.codecs import images
 from grain_robot.codecs.resize import Resize
-from grain_robot.core.field import Field, step_bytes
+from grain_robot.conversion.encoding import Encoder, column_for, wants_jpeg
+from grain_robot.core.field import Field
 from grain_robot.errors import ConfigError, DatasetError, describe, may_pass, unknown
 from grain_robot.formats.opening import DatasetPath, listed, locate_all, open_scan
 from grain_robot.formats.rlds.scan import RldsScan
@@ -51,6 +51,10 @@ class Job:
     def shards(self) -> list[int]:
         """The numbers of the shards to convert."""
         return [shard for shard in range(len(self.scan.shards)) if not self.base or self.episodes_of(shard)]
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.scan.fields, self.columns, self.jpeg, self.resize, self.scan.videos)
 
     @property
     def description(self) -> dict[str, Any]:
@@ -110,7 +114,7 @@ def plan_job(
     src: DatasetPath, destination: Location, image_size: Any, image_format: str | None, fields: Sequence[str] | None
 ) -> Job:
     resize = None if image_size is None else Resize(arguments.image_size(image_size), "fit")
-    jpeg = image_format is not None and bool(arguments.choice("image_format", image_format, ("jpeg", "jpg")))
+    jpeg = wants_jpeg(image_format)
     wanted = None if fields is None else [str(name) for name in arguments.as_tuple(fields)]
     scan = open_scan(src, wanted, keep_all=True)
     names = sorted(scan.fields if wanted is None else set().union(*(_matching(name, scan) for name in wanted)))
@@ -138,15 +142,11 @@ def _column(scan: Scan, name: str, resize: Resize | None) -> StoredField:
     field = scan.fields[name]
     if field.kind == "image":
         resized = Field(resize.output_shape(field.shape), field.dtype, "image") if resize else field
-        encoding = "image" if images.can_encode(field.shape, field.dtype, "png") else "zlib"
         is_bgr = resized == field and isinstance(scan, SourceScan) and _starts_with_bgr_files(scan.source, name)
-        return StoredField(resized, encoding, field.dtype, is_bgr)
+        return dataclasses.replace(column_for(resized), is_bgr=is_bgr)
     if field.kind == "ragged" and scan.holds_image_files(name):
         return StoredField(field, "image", field.dtype)
-    stored = scan.stored_dtype(name) if isinstance(scan, RldsScan) else field.dtype
-    if field.kind == "array" and step_bytes(field) >= manifest.RECORD_STEP_BYTES:
-        return StoredField(field, "zlib", stored)
-    return manifest.table_column(field, stored)
+    return column_for(field, scan.stored_dtype(name) if isinstance(scan, RldsScan) else None)
 
 
 def _starts_with_bgr_files(source: EpisodeSource, name: str) -> bool:

@@ -22,6 +22,20 @@ _FRAME = struct.Struct("<QQI")  # the sizes of an episode's header and cells, an
 _MOST_REMEMBERED = 1 << 21  # Distinct strings. This bounds memory where each step has a text of its own.
 
 
+def packed(columns: Mapping[str, StoredField], values: Mapping[str, np.ndarray]) -> tuple[list[bytes], list[str]]:
+    """One episode's cells of each column, and the distinct strings that its cells of text count from 0."""
+    strings: dict[str, int] = {}
+    cells = []
+    for name, column in columns.items():
+        value = values[name]
+        if column.encoding in ("text", "json"):
+            texts = value.ravel().tolist() if column.encoding == "text" else list(map(encode_values, value))
+            ids = {text: strings.setdefault(text, len(strings)) for text in dict.fromkeys(texts)}
+            value = np.fromiter(map(ids.__getitem__, texts), STRING_ID, len(texts))
+        cells.append(value.astype(column.cell[0], copy=False).tobytes())
+    return cells, list(strings)
+
+
 class PartWriter:
     """Appends episodes to a part, holding none of them."""
 
@@ -31,18 +45,9 @@ class PartWriter:
 
     def add(self, length: int, metadata: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> None:
         """`values` holds each field's steps; for a field stored as records, their ranges."""
-        strings: dict[str, int] = {}
-        cells = []
-        columns = self._columns if length else {}  # An episode without steps has no values.
-        for name, column in columns.items():
-            value = values[name]
-            if column.encoding in ("text", "json"):
-                texts = value.ravel().tolist() if column.encoding == "text" else list(map(encode_values, value))
-                ids = {text: strings.setdefault(text, len(strings)) for text in dict.fromkeys(texts)}
-                value = np.fromiter(map(ids.__getitem__, texts), STRING_ID, len(texts))
-            cells.append(value.astype(column.cell[0], copy=False).tobytes())
+        cells, strings = packed(self._columns if length else {}, values)  # An episode without steps has no values.
         encoded = {key: encode_values(value) for key, value in metadata.items()}
-        header = json.dumps({"length": length, "metadata": encoded, "strings": list(strings)}).encode()
+        header = json.dumps({"length": length, "metadata": encoded, "strings": strings}).encode()
         body = b"".join([header, *cells])
         self._file.write(_FRAME.pack(len(header), len(body) - len(header), google_crc32c.value(body)))
         self._file.write(body)
