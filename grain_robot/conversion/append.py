@@ -16,7 +16,7 @@ from grain_robot.conversion.job import Job
 from grain_robot.core.rows import block_of, groups, starts_of
 from grain_robot.errors import ConfigError, DatasetError, abridged
 from grain_robot.formats.scan import Episode, SourceScan
-from grain_robot.formats.store import manifest
+from grain_robot.formats.store import log, manifest
 from grain_robot.formats.store.contents import Contents
 from grain_robot.formats.store.manifest import RECORD_ENCODINGS, TABLES
 from grain_robot.formats.store.parts import PartWriter
@@ -30,12 +30,17 @@ from grain_robot.storage import documents
 
 _MOST_COMPARED = 64  # episodes of each split
 _PLACE_KEYS = ("dataset", "dataset_index", "file")  # These say where an episode is, and not what it is.
+_WAY_OUT = "Add the new episodes with gr.EpisodeWriter, or convert into a new folder and open a list of both."
 _APPENDED_FILE = re.compile(r".+-\d{5}-[0-9a-f]{8}\.array_record|tables(-[0-9a-f]{8})?\.bin")
 
 
 def appending(job: Job) -> Job:
     """The job that adds what the destination lacks. Refuses a source that does not begin with the store's episodes."""
     base = manifest.read_manifest(job.destination)
+    if not manifest.is_converted(base):
+        raise ConfigError(
+            f"Cannot append {job.scan.name} to {job.destination}, which an EpisodeWriter made. {_WAY_OUT}"
+        )
     store = StoreSource(Contents(job.destination, job.destination))
     # A later release may read more of a dataset than the one that wrote the store.
     columns = {
@@ -70,6 +75,15 @@ def appending(job: Job) -> Job:
         stored.append(min(max(len(in_store.get(shard.split, [])) - shard.first, 0), shard.episodes))
     signature = documents.digest([base, job.signature, encode_values(places)])
     return dataclasses.replace(job, stored=stored, places=places, signature=signature)
+
+
+def require_none_added(job: Job) -> None:
+    """Added episodes follow the converted ones, so more of those would give them other numbers."""
+    if log.has_episodes(job.destination):
+        raise ConfigError(
+            f"Cannot append {job.scan.name} to {job.destination}: an EpisodeWriter has added episodes to it, which "
+            f"must keep their places. {_WAY_OUT}"
+        )
 
 
 def old_shards(job: Job) -> list[dict[str, Any]]:

@@ -10,8 +10,16 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grain_robot import arguments, subprocesses, threads
-from grain_robot.conversion.append import appending, delete_leftovers, is_up_to_date, old_shards, write_old_part
+from grain_robot.conversion.append import (
+    appending,
+    delete_leftovers,
+    is_up_to_date,
+    old_shards,
+    require_none_added,
+    write_old_part,
+)
 from grain_robot.conversion.beam import run_on_beam
+from grain_robot.conversion.claiming import require_empty
 from grain_robot.conversion.job import Job, plan_job
 from grain_robot.conversion.shard import convert_shard, part_name, summary_name
 from grain_robot.errors import ConfigError, DatasetError, Error, abridged, describe
@@ -23,12 +31,11 @@ from grain_robot.formats.store.manifest import MANIFEST, TABLES, UNFINISHED
 from grain_robot.formats.store.parts import merge_parts
 from grain_robot.progress import progress_bar
 from grain_robot.storage import documents
-from grain_robot.storage.local import SCRATCH_PREFIX, Local
+from grain_robot.storage.local import Local
 from grain_robot.storage.location import PathLike
 from grain_robot.storage.paths import locate
 
 _log = logging.getLogger("grain_robot")
-_STRAY_FILES = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
 def convert(
@@ -122,10 +129,7 @@ def _claim(job: Job) -> bool:
             f"{destination} holds an unfinished conversion of other data or with other options. Finish that one, "
             "delete the folder, or choose another."
         )
-    others = [*files, *work, *(name for name in folders if name != UNFINISHED)]
-    others += [name for name in job.work.folders() if not name.startswith(SCRATCH_PREFIX)]
-    if others := [name for name in others if name not in _STRAY_FILES]:
-        raise ConfigError(f"{destination} is not empty (it holds {abridged(others)}). Choose a new or empty folder.")
+    require_empty(destination, [*files, *work, *(name for name in folders if name != UNFINISHED), *job.work.folders()])
     job.work.write(mark, b"")
     return True
 
@@ -135,6 +139,7 @@ def _claim_to_append(job: Job) -> bool:
     if is_up_to_date(job):
         _log.warning("%s already holds every episode of %s.", job.destination, job.scan.name)
         return False
+    require_none_added(job)
     if (mark := f"job-{job.signature}") not in job.work.files():
         job.work.delete()
         job.work.write(mark, b"")
@@ -212,6 +217,8 @@ def _publish(job: Job, summaries: dict[int, dict[str, Any]]) -> None:
     }
     if sizes := job.rlds_sizes:
         content["rlds_sizes"] = sizes
+    if job.base:
+        require_none_added(job)  # On a mount that cannot lock a folder, a writer has not waited.
     manifest.write_manifest(job.destination, content | job.description)
     if job.base:
         delete_leftovers(job)

@@ -96,10 +96,10 @@ def _scan_minestudio(roots: Sequence[Location], options: Options) -> Scan | None
 
 
 def _open_store(roots: Sequence[Location], options: Options) -> EpisodeSource:
-    from grain_robot.formats.store.source import open_store
+    from grain_robot.formats.store.grown import open_store
 
     store = open_store(roots[0])
-    has_modalities = union.MODALITIES_KEY in store._contents.metadata_keys
+    has_modalities = union.MODALITIES_KEY in store._converted_keys
     return union.join(store, options.modalities) if has_modalities and not options.keep_all else store
 
 

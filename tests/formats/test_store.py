@@ -56,8 +56,8 @@ def test_a_flipped_bit_is_an_error_or_harmless(data, tmp_path_factory, name, pla
 
 def test_a_newer_version_says_to_upgrade(data, copy):
     root = copy(data.store)
-    edit_json(root / "manifest.json", lambda manifest: manifest.update(version=3))
-    with pytest.raises(gr.DatasetError, match="version 3.*Upgrade"):
+    edit_json(root / "manifest.json", lambda manifest: manifest.update(version=4))
+    with pytest.raises(gr.DatasetError, match="version 4.*Upgrade"):
         gr.open_source(root)
 
 

@@ -11,7 +11,7 @@ from grain_robot.codecs.sink import FrameSink
 from grain_robot.core.field import Field, empty_rows, objects
 from grain_robot.errors import DatasetError, describe
 from grain_robot.formats.store.arrays import decode_array
-from grain_robot.formats.store.contents import Contents
+from grain_robot.formats.store.contents import Readable
 from grain_robot.formats.store.tables import BlockError
 from grain_robot.formats.store.values import decode_values
 from grain_robot.sources.column import Column, EncodedColumn, RowFault, Sampling
@@ -21,7 +21,7 @@ _RECORDS_A_TASK = 16
 
 
 class StoreColumn(Column):
-    def __init__(self, contents: Contents, name: str, field: Field) -> None:
+    def __init__(self, contents: Readable, name: str, field: Field) -> None:
         self.field = field
         self.length = contents.length
         self._contents = contents

@@ -17,7 +17,8 @@ MANIFEST = "manifest.json"
 TABLES = "tables.bin"
 UNFINISHED = "unfinished"  # The folder that holds a conversion's work until its manifest is written.
 _FORMAT = "grain_robot.store"
-_NEWEST_VERSION = 2
+_NEWEST_VERSION = 3
+ADDED = "added"  # The key that says that the store has the files of added episodes.
 
 RANGE = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc", "<u4")])
 STRING_ID = np.dtype("<u4")
@@ -76,16 +77,31 @@ def table_column(field: Field, stored: np.dtype | None = None) -> StoredField:
 
 
 def write_manifest(folder: Location, content: dict[str, Any]) -> None:
-    """Writes the manifest as version 1, unless it holds something that a reader of version 1 would get wrong."""
+    """Writes the manifest as the oldest version whose readers get nothing in it wrong."""
     encodings = {column["encoding"] for column in content["fields"].values()}
     is_newer = (
         {"named_only", "subsets"}.intersection(content)
-        or "file" in content["tables"]
+        or "file" in content.get("tables", {})
         or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
         or any("bgr" in column for column in content["fields"].values())
     )
-    content = {"format": _FORMAT, "version": 2 if is_newer else 1, **content}
+    version = 3 if ADDED in content else 2 if is_newer else 1
+    content = {"format": _FORMAT, "version": version, **content}
     folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())
+
+
+def is_converted(manifest: dict[str, Any]) -> bool:
+    """Whether the store has shards and tables. One that a writer made has only added episodes."""
+    return "tables" in manifest
+
+
+def has_added_files(manifest: dict[str, Any]) -> bool:
+    return ADDED in manifest
+
+
+def content_of(manifest: dict[str, Any]) -> dict[str, Any]:
+    """What a manifest says of the converted episodes, which adding others does not change."""
+    return {key: value for key, value in manifest.items() if key not in ("format", "version", ADDED)}
 
 
 def is_foreign(folder: Location) -> bool:

@@ -1,6 +1,6 @@
 """The source over a store: a converted dataset, or RLDS shards with their index."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,22 +18,28 @@ from grain_robot.storage import documents
 from grain_robot.storage.location import Entry, Location
 
 _EPISODES_AT_ONCE = 1024
+FORMAT = "ArrayRecord store"
 
 
-def open_store(root: Location, listing: Mapping[str, Entry] | None = None) -> "StoreSource":
-    """Opens a store. A worker passes its parent's listing, so that a shard changed since is not called damaged."""
-    contents = Contents(root, root)
+def open_converted(
+    root: Location, listing: Mapping[str, Entry] | None = None, manifest: dict[str, Any] | None = None
+) -> "StoreSource":
+    """Opens a store without its added episodes.
+
+    A worker passes its parent's listing, so that a shard changed since is not called damaged.
+    """
+    contents = Contents(root, root, manifest)
     source = StoreSource(contents)
     contents.listing = listing or root.entries([*(shard["file"] for shard in contents.shards), MANIFEST])
     lost = dict(source.source_info.lost)
     for number, shard in enumerate(contents.shards):
-        if reason := _why_lost(root / shard["file"], shard["size"], contents.listing.get(shard["file"])):
+        if reason := why_lost(root / shard["file"], shard["size"], contents.listing.get(shard["file"])):
             lost.update(dict.fromkeys(range(*contents.first_episodes[number : number + 2]), reason))
     source._set_info(lost=lost)
     return source
 
 
-def _why_lost(file: Location, size: int, entry: Entry | None) -> str | None:
+def why_lost(file: Location, size: int, entry: Entry | None) -> str | None:
     def message(reason: str) -> str:
         return f"Cannot read {file}: {documents.explain(file, ValueError(reason))}."
 
@@ -49,6 +55,7 @@ class StoreSource(StoredSource):
         self._contents = contents
         self._root = contents.root
         self._identity = contents.identity
+        self._converted_keys: Sequence[str] = contents.metadata_keys
         manifest = contents.manifest
         fields = {name: stored.field for name, stored in contents.stored_fields.items()}
         super().__init__(fields, contents.episode_lengths, manifest["fps"], str(contents.root))
@@ -57,7 +64,7 @@ class StoreSource(StoredSource):
             splits.setdefault(shard["split"], []).append(np.arange(*contents.first_episodes[number : number + 2]))
         subsets = {name: [np.array(episodes, np.int64)] for name, episodes in manifest.get("subsets", {}).items()}
         self._set_info(
-            format="ArrayRecord store",
+            format=FORMAT,
             remote=contents.root.remote,
             splits=subsets | splits,
             named_only=frozenset(manifest.get("named_only", [])),
@@ -67,7 +74,7 @@ class StoreSource(StoredSource):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (str(self._root), self._identity, open_store, self._root, self._contents.listing)
+        return reopen, (str(self._root), self._identity, open_converted, self._root, self._contents.listing)
 
     def _make_column(self, name: str) -> Column:
         encoding = self._contents.stored_fields[name].encoding

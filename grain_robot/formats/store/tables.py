@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import mmap
 import pathlib
 from collections.abc import Callable, Mapping
@@ -39,35 +40,44 @@ class BlockError(ValueError):
 
 
 class Tables:
+    _may_copy = True
+    _may_keep_open = True
+
     def __init__(self, folder: Location, layout: Mapping[str, Any]) -> None:
         self.file = folder / layout.get("file", TABLES)
         self._folder = folder
         self._layout = layout
         self._size = layout["size"]
         self._replacement: Tables | None = None
-        blocks = -(-self._size // BLOCK)
         with documents.parsing(self.file):
-            (checksums,) = folder.read_ranges([(self.file.name, self._size, 4 * blocks)])
-            if isinstance(checksums, OSError):
-                raise checksums
-            if google_crc32c.value(checksums) != layout["checksums_crc"]:
-                raise ValueError("the file is cut short or damaged")
-        self._checksums = np.frombuffer(checksums, "<u4")
-        self._marks = bytearray(blocks)  # One for each block that has been checked.
+            self._checksums = np.frombuffer(self._read_checksums(), "<u4")
+        self._marks = bytearray(len(self._checksums))  # One for each block that has been checked.
         self._ready = np.frombuffer(self._marks, bool)
         self._mirror = Mirror(documents.digest([self.file.path, layout]), self._size) if folder.remote else None
         # Cutting a mapped file during a read kills the process, so only one that is too large to copy is mapped.
-        self._is_copy = not self._mirror and self._size <= _MOST_COPIED_BYTES
+        self._is_copy = self._may_copy and not self._mirror and self._size <= _MOST_COPIED_BYTES
         if self._mirror:
             self._map = self._mirror.map
             self._watched = self._mirror.file
         else:
             self._map, self._watched = self._open_local()
 
+    def _read_checksums(self) -> bytes:
+        """One for each block. Raises an OSError or a ValueError."""
+        (checksums,) = self._folder.read_ranges([(self.file.name, self._size, 4 * -(-self._size // BLOCK))])
+        if isinstance(checksums, OSError):
+            raise checksums
+        if google_crc32c.value(checksums) != self._layout["checksums_crc"]:
+            raise ValueError("the file is cut short or damaged")
+        return checksums
+
+    def _require_unwritten(self) -> None:
+        self._watched.require_unwritten(self._size)
+
     def _open_local(self) -> tuple[mmap.mmap, WatchedFile]:
         with open(self.file.path, "rb", buffering=0) as file:
             descriptor = file.fileno()
-            watched = WatchedFile(self.file.path, descriptor, may_keep_open=not self._is_copy)
+            watched = WatchedFile(self.file.path, descriptor, self._may_keep_open and not self._is_copy)
             if self._folder.is_within(Local(str(cache_folder.path_of("index")))):
                 cache_folder.mark_in_use(pathlib.Path(self._folder.path), descriptor)
                 with contextlib.suppress(OSError):  # Some mounts cannot map files.
@@ -83,6 +93,10 @@ class Tables:
         """Rows of the table of this shape that begins at `offset`."""
         return self._from_good_copy(Tables._take, offset, dtype, shape, rows)
 
+    def take_at(self, starts: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        """The values of this type and shape that begin at these offsets."""
+        return self._from_good_copy(Tables._take_at, starts, dtype, shape)
+
     def slices(self, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
         return self._from_good_copy(Tables._slices, starts, stops)
 
@@ -93,7 +107,7 @@ class Tables:
         except BlockError:
             with contextlib.suppress(DatasetError, OSError, ValueError):
                 if not self._mirror:
-                    tables = Tables(self._folder, self._layout)
+                    tables = type(self)(self._folder, self._layout)
                     result = tables._while_unchanged(read, *given)
                     self._replacement = tables
                     return result
@@ -107,9 +121,9 @@ class Tables:
             if self._mirror:  # It is written all the time, but only by us.
                 self._mirror.require_size(self._size)
                 return read(self, *given)
-            self._watched.require_unwritten(self._size)
+            self._require_unwritten()
             result = read(self, *given)
-            self._watched.require_unwritten(self._size)
+            self._require_unwritten()
             return result
         except OSError as error:
             raise BlockError(error, 0) from error
@@ -118,13 +132,18 @@ class Tables:
         table = np.ndarray(shape, dtype, self._map, offset)
         if self._is_ready(offset, offset + table.nbytes):  # In a shuffled run, this is soon the usual case.
             return table.take(rows, axis=0)
-        size = table[:1].nbytes
-        starts = offset + rows * size
-        loose = self._require(starts, starts + size)
-        if not loose:
-            return table.take(rows, axis=0)
-        data = bytearray().join(self._patched(start, start + size, loose) for start in starts.tolist())
-        return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
+        return self._take_at(offset + rows * table[:1].nbytes, dtype, shape[1:])
+
+    def _take_at(self, starts: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        size = dtype.itemsize * math.prod(shape)
+        if not size:
+            return np.empty((len(starts), *shape), dtype)
+        loose = {} if self._is_ready(0, self._size) else self._require(starts, starts + size)
+        if loose:
+            data = bytearray().join(self._patched(start, start + size, loose) for start in starts.tolist())
+            return np.frombuffer(data, dtype).reshape(len(starts), *shape)
+        from_each_byte = np.ndarray((self._size - size + 1,), f"V{size}", self._map, strides=(1,))
+        return from_each_byte[starts].view(dtype).reshape(len(starts), *shape)
 
     def _is_ready(self, start: int, stop: int) -> bool:
         """Whether every block of a byte range has been checked. The search stops at the first that has not."""
@@ -167,13 +186,12 @@ class Tables:
 
     def _mismatch(self, block: int) -> Exception:
         reason = f"checksum mismatch near byte {block * BLOCK}"
-        if self._mirror:
-            (checksums,) = self._folder.read_ranges([(self.file.name, self._size, self._checksums.nbytes)])
-            is_same = checksums == self._checksums.tobytes()
-        else:
-            is_same = False
-            with contextlib.suppress(OSError):
-                self._watched.require_unwritten(self._size)
+        is_same = False
+        with contextlib.suppress(OSError, ValueError):
+            if self._mirror:
+                is_same = self._read_checksums() == self._checksums.tobytes()
+            else:
+                self._require_unwritten()
                 is_same = True
         return ValueError(reason) if is_same else FileChangedError(f"{reason}, and ")
 
