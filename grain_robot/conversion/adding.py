@@ -66,7 +66,7 @@ class Destination:
         may_create = not manifest.has_added_files(self.manifest())
         with appending.holding((self.root / log.INDEX).path, may_create) as index:
             count, last = self._end_of(index)
-            with contextlib.nullcontext() if count else self.root.locked():
+            with contextlib.nullcontext() if count else appending.holding_folder(self.root):
                 if self.columns() not in (None, episode.columns):
                     return False
                 if last is None:
@@ -98,7 +98,7 @@ class Destination:
             appending.sync_folder(str(folder.parent))
         with appending.holding((self.root / log.INDEX).path, may_create=True):
             if (self.root / MANIFEST).size() is None:
-                with self.root.locked():
+                with appending.holding_folder(self.root):
                     if not self._is_made():
                         self._publish({"container": "array_record", "fps": fps, "fields": {}, "shards": []})
 

@@ -6,8 +6,11 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 
+from grain_robot.storage.local import Local
+
 _held: set[int] = set()  # The descriptors of this process that hold a lock, or wait for one.
 _changing_held = threading.Lock()
+_forking = threading.Lock()
 
 
 def _let_go_in_child() -> None:
@@ -20,6 +23,14 @@ def _let_go_in_child() -> None:
 os.register_at_fork(
     before=_changing_held.acquire, after_in_parent=_changing_held.release, after_in_child=_let_go_in_child
 )
+os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release)
+
+
+@contextlib.contextmanager
+def holding_folder(folder: Local) -> Iterator[None]:
+    """`Local.locked`, during which no other thread forks: its child would keep the lock, and then wait for it."""
+    with _forking, folder.locked():
+        yield
 
 
 @contextlib.contextmanager

@@ -202,10 +202,8 @@ def test_a_first_episode_that_is_overtaken_is_checked_against_the_one_that_won(t
         gr.EpisodeWriter(tmp_path / "other").add({"y": [2.0]})
     monkeypatch.setattr(Destination, "add", overtaken)
     gr.EpisodeWriter(tmp_path / "same").add({"x": [2.0]})
-    assert [gr.open_source(tmp_path / name).read("x", [-1 + count]) for name, count in (("other", 1), ("same", 2))] == [
-        1,
-        2,
-    ]
+    assert len(gr.open_source(tmp_path / "other")) == 1
+    assert gr.open_source(tmp_path / "same").read("x", np.arange(2)).tolist() == [1, 2]
 
 
 # The parent forks while it holds the lock, and ends without letting go. Its child then adds through the same writer.
@@ -226,4 +224,27 @@ os._exit(0)
 
 def test_a_fork_does_not_keep_the_lock_of_a_parent_that_died(tmp_path):
     run(FORKING, tmp_path)
+    assert len(open_whole(tmp_path)) == 1
+
+
+# One thread forks while another is making the store. The child adds the first episode.
+FORKING_MEANWHILE = """
+import os, signal, sys, threading, time
+import grain_robot as gr
+from grain_robot.conversion.adding import Destination
+
+publish, has_begun = Destination._publish, threading.Event()
+Destination._publish = lambda *given: (has_begun.set(), time.sleep(0.1), publish(*given))
+threading.Thread(target=gr.EpisodeWriter, args=[sys.argv[1]]).start()
+has_begun.wait()
+if not os.fork():
+    signal.alarm(60)
+    gr.EpisodeWriter(sys.argv[1]).add({"x": [1]})
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_fork_does_not_keep_the_lock_of_a_thread_that_was_making_the_store(tmp_path):
+    run(FORKING_MEANWHILE, tmp_path)
     assert len(open_whole(tmp_path)) == 1
