@@ -20,7 +20,7 @@ from benchmarks import measuring
 
 FEW = 100
 MANY = 100_000
-TIMED_ADDS = 30
+TIMED_ADDS = 100
 
 
 def small_episode(number: int) -> dict[str, Any]:

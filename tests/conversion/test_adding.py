@@ -56,7 +56,11 @@ for turn in range(25):
                 os._exit(0)
     os.close(notes)
     with open(reading) as stream:
-        lines = [stream.readline() for _ in range(chance.randrange(6))]  # So that a slow machine gets as far.
+        # So that a slow machine gets as far, the kills wait for some episodes, and at times for the disk to be full.
+        lines, wanted = [], chance.randrange(4)
+        while len(lines) - lines.count("full\\n") < wanted or (turn % 5 == 4 and "full\\n" not in lines):
+            lines.append(stream.readline())
+            assert lines[-1], lines
         if lines:
             during = open_whole(store)
         for child in chance.sample(children, 3):
@@ -74,7 +78,7 @@ for turn in range(25):
     if "during" in globals():
         assert_holds(during, numbers[: len(during.episode_lengths)])
     seen = numbers
-assert len(returned) > 20 and full, (returned, full)
+assert len(returned) > 20 and full >= 5, (returned, full)
 """
 
 
@@ -94,7 +98,8 @@ class Killed(BaseException):
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), Killed()], ids=["full", "kill"])
 @pytest.mark.parametrize("had", [[], [3]])
 def test_a_failure_at_any_write_loses_only_the_episode_in_hand(tmp_path, monkeypatch, failure, had):
-    write, sync = os.pwrite, os.fsync
+    write = os.pwrite
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No power is cut here, and a busy disk is slow.
     for failing in itertools.count():
         root = tmp_path / str(failing)
         writer = add_rollouts(root, had)
@@ -109,7 +114,6 @@ def test_a_failure_at_any_write_loses_only_the_episode_in_hand(tmp_path, monkeyp
         def failing_sync(descriptor, calls=calls, failing=failing):
             if next(calls) == failing:
                 raise failure
-            sync(descriptor)
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "pwrite", half_write)
