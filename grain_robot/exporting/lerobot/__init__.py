@@ -1,0 +1,1 @@
+"""Writes any source as a LeRobot v3 dataset."""

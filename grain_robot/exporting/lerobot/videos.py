@@ -1,0 +1,74 @@
+"""Writes one camera's videos for some episodes."""
+
+import contextlib
+import itertools
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from grain_robot import threads
+from grain_robot.codecs import encoding, remuxing
+from grain_robot.codecs.container import Container
+from grain_robot.exporting.lerobot.copying import copied_pieces
+from grain_robot.exporting.lerobot.features import Feature
+from grain_robot.exporting.lerobot.frames import frames_of
+from grain_robot.exporting.lerobot.plan import VIDEO_PATH, Plan, Shard, place_of_file
+from grain_robot.exporting.lerobot.records import Written, stats_columns
+from grain_robot.exporting.lerobot.stats import PixelSample
+
+_FRAMES_AT_ONCE = 2048  # Their video is held in memory.
+
+
+def write_videos(plan: Plan, shard: Shard, scratch: str, cores: int, episode_done: Callable[[], object]) -> Written:
+    """Episodes share a file while one decoder fits them. A file has the number of its first episode."""
+    camera = shard.camera
+    assert camera is not None
+    written = Written({}, [])
+    video = None
+    with contextlib.ExitStack() as open_file:
+        for episode in shard.episodes:
+            sample = PixelSample(len(plan.rows_of(episode)))
+            batches = _pieces_of(plan, camera, episode, sample, cores)
+            first = next(batches)
+            if video is None or not video.takes(first):
+                open_file.close()
+                place = place_of_file(episode)
+                video = remuxing.JoinedVideo(pathlib.Path(scratch, f"{episode}.mp4"), first, plan.rate)
+                open_file.callback(video.close)
+                written.files[VIDEO_PATH.format(video_key=camera.name, **place)] = video.path
+            start = video.frames
+            for piece in itertools.chain(first, itertools.chain.from_iterable(batches)):
+                video.add(piece)
+            times = {"from_timestamp": float(start / plan.rate), "to_timestamp": float(video.frames / plan.rate)}
+            record = {f"videos/{camera.name}/{key}": value for key, value in (place | times).items()}
+            written.records.append(record | stats_columns(camera.name, sample.stats()))
+            episode_done()
+    return written._replace(facts=_facts_of(next(iter(written.files.values()))))
+
+
+def _pieces_of(
+    plan: Plan, camera: Feature, episode: int, sample: PixelSample, cores: int
+) -> Iterator[list[remuxing.Piece]]:
+    """An episode's video, in batches that all fit the file which the first one fits."""
+    copied = None if camera.is_resized else copied_pieces(plan.source, camera.field_name, int(plan.episodes[episode]))
+    if copied:
+        for _ in frames_of(plan, camera, episode, sample.steps, sample):
+            pass  # Only the statistics need pixels.
+        yield copied
+        return
+    assert camera.codec is not None
+    steps = np.arange(len(plan.rows_of(episode)))
+    for some in threads.pieces(len(steps), _FRAMES_AT_ONCE):
+        arrays = (frames for _, frames in frames_of(plan, camera, episode, steps[some], sample))
+        file = encoding.encode(itertools.chain.from_iterable(arrays), camera.field.shape[:2], camera.codec, cores)
+        piece = remuxing.whole(file)
+        if piece is None or len(piece.packets) != len(steps[some]):
+            raise ValueError(f"the {camera.codec} encoder did not give every frame of {camera.name!r}")
+        yield [piece]
+
+
+def _facts_of(file: pathlib.Path) -> dict[str, Any]:
+    with file.open("rb") as stream, contextlib.closing(Container(stream)) as container:
+        return {"video.codec": container.codec, "video.pix_fmt": container.pixel_format()}
