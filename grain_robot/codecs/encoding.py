@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 _PIXEL_FORMAT = "yuv420p"
-_SMALLEST_SIDE = 16
+_SMALLEST_SIDE = 64  # In a smaller picture the encoder passes over motion, so a frame may look like the one before it.
 _LARGEST_SIDE = 8192
 _RATE = (
     30  # At a constant quality it decides nothing, and the encoders refuse some rates. `remuxing` sets the real one.

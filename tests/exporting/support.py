@@ -8,6 +8,7 @@ import numpy as np
 import grain_robot as gr
 from grain_robot.exporting.lerobot.names import COUNTERS, feature_names
 from grain_robot.sources import Field
+from tests.writers import pictures
 
 # For each format, its name in the fixture `data`, and the field or metadata with its task.
 FORMATS = {
@@ -45,6 +46,10 @@ class Arrays(gr.sources.EpisodeSource):
 def export(src, dst, **options):
     gr.convert(src, dst, **{"format": "lerobot", "num_workers": 1, **options})
     return gr.open_source(dst, "all")
+
+
+def numbered_frames(lengths):
+    return np.concatenate([pictures.frames(episode, length, (64, 96)) for episode, length in enumerate(lengths)])
 
 
 def with_a_rate(path):

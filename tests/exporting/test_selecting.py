@@ -79,7 +79,7 @@ def test_a_presets_own_filters_count_and_anchors_past_the_end_do_not(data):
 
 
 def test_only_lerobot_gets_what_a_preset_derives_as_a_store_may_be_read_by_the_same(data):
-    config = gr.configs.umi(data.umi)
+    config = gr.configs.umi(data.umi, repeat_frame_prob=0.5)
     config.derived = [T.Derive("mine", ["robot0_eef_pos"], np.copy)]
     stored = set(gr.open_source(data.umi).fields)
     assert set(select(config, for_store=True).dataset.fields) == stored | {"mine"}

@@ -40,7 +40,7 @@ def test_every_format_keeps_its_numbers_tasks_and_frames(data, tmp_path, name, t
     assert (found.episode_lengths.tolist(), found.fps) == (source.episode_lengths.tolist(), source.fps)
     assert everything_of(found, "task").tolist() == tasks_of(source, task)
     assert_holds(source, lambda name: everything_of(found, name))
-    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["data", "meta", "videos"]
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) in (["data", "meta"], ["data", "meta", "videos"])
 
 
 def test_depth_masks_and_pictures_that_video_cannot_hold_stay_exact(tmp_path):

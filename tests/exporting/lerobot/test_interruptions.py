@@ -19,7 +19,7 @@ from grain_robot.storage.local import Local
 
 publish = Local.publish
 def publish_or_die(self, finished):
-    if "videos" not in self.path and "/data/" in self.path.removeprefix(sys.argv[2][:-1]):
+    if self.path.endswith(".parquet"):
         os.kill(os.getpid(), signal.SIGKILL)
     publish(self, finished)
 Local.publish = publish_or_die
@@ -30,7 +30,7 @@ gr.convert(sys.argv[1], sys.argv[2], format="lerobot", num_workers=1)
 def arrays(action=0.0, colour=0, **options):
     actions = np.arange(18.0)
     actions[5] += action
-    return Arrays([9, 9], {"action": actions, "image": pictures.frames(colour, 18)}, **options)
+    return Arrays([9, 9], {"action": actions, "image": pictures.frames(colour, 18, (64, 64))}, **options)
 
 
 def fill_the_disk(monkeypatch, after):

@@ -5,11 +5,13 @@ import pytest
 
 import grain_robot as gr
 from grain_robot import transforms as T
+from grain_robot.exporting.parts import PartsSource
 from tests.exporting.support import (
     FORMATS,
     Arrays,
     assert_holds,
     export,
+    numbered_frames,
     odd_fields,
     pairs_of_names,
     tasks_of,
@@ -68,7 +70,10 @@ def test_it_reads_the_export_of_every_format(data, tmp_path, name, task):
 
 @pytest.mark.parametrize(("name", "task"), REAL.items())
 def test_it_reads_the_export_of_real_data(shared, tmp_path, name, task):
-    check(gr.sources.SourceView(with_a_rate(shared / "real" / name), [0]), task, tmp_path / "out")
+    """lerobot is slow to read video with few key frames, so this takes the start of one episode."""
+    first = np.zeros(1, np.int64)
+    source = with_a_rate(shared / "real" / name)
+    check(PartsSource(source, first, first, np.minimum(source.episode_lengths[:1], 16)), task, tmp_path / "out")
 
 
 def test_it_reads_depth_masks_and_odd_arrays_exactly(tmp_path):
@@ -85,15 +90,16 @@ def test_it_reads_depth_masks_and_odd_arrays_exactly(tmp_path):
 def test_both_decoders_find_every_frame_of_copied_cut_and_fractional_video(tmp_path, backend):
     if backend == "torchcodec":
         try:
-            import torchcodec.decoders  # noqa: F401
-        except (ImportError, RuntimeError, OSError):
+            torchcodec = pytest.importorskip("torchcodec.decoders")
+            torchcodec.VideoDecoder(pictures.video(numbered_frames([2])))
+        except (RuntimeError, OSError):
             pytest.skip("torchcodec finds no FFmpeg")
     root = write_lerobot(tmp_path / "in", [14, 15, 20, 8], "v2.1")
     keep = T.Keep("observation.state", lambda state: (state[:, 0] != 2) | (state[:, 1] != 6))
     export(having(gr.configs.lerobot(root), filters=[keep]), tmp_path / "cut")
     _, read = reader(tmp_path / "cut", backend)
     assert (np.stack(pictures.read_back(read(VIDEO)), 1) == read("observation.state")).all()
-    frames = np.concatenate([pictures.frames(0, 21), pictures.frames(1, 1), pictures.frames(2, 8)])
+    frames = numbered_frames([21, 1, 8])
     export(Arrays([21, 1, 8], {"image": frames}, 30000 / 1001), tmp_path / "ntsc")
     _, read = reader(tmp_path / "ntsc", backend)
     assert np.array_equal(pictures.read_back(read("observation.images.image")), pictures.read_back(frames))
@@ -101,8 +107,8 @@ def test_both_decoders_find_every_frame_of_copied_cut_and_fractional_video(tmp_p
 
 def test_its_own_writer_and_statistics_give_what_we_wrote(tmp_path):
     camera = "observation.images.top"
-    actions = np.random.default_rng(0).normal(size=(300, 3)).astype(np.float32)
-    frames = np.concatenate([pictures.frames(0, 180, (32, 48)), pictures.frames(5, 120, (32, 48))])
+    actions = np.random.default_rng(0).uniform(size=(300, 3)).astype(np.float32)
+    frames = numbered_frames([180, 120])
     frames[..., 1] //= 2
     export(Arrays([180, 120], {"action": actions, camera: frames}), tmp_path / "ours", task="fold")
     ours, _ = reader(tmp_path / "ours")
@@ -126,12 +132,13 @@ def test_its_own_writer_and_statistics_give_what_we_wrote(tmp_path):
         np.testing.assert_allclose(ours.meta.stats["action"][kind], expected, atol=0.02 * np.ptp(actions), err_msg=kind)
 
 
-def test_its_tools_edit_an_export(data, tmp_path):
+def test_its_tools_edit_an_export(tmp_path):
     from lerobot.datasets import dataset_tools
 
-    source = with_a_rate(data.aloha)
+    source = Arrays([9, 14, 6], {"action": np.arange(29.0), "image": numbered_frames([9, 14, 6])})
     export(source, tmp_path / "out", task="fold")
     dataset, _ = reader(tmp_path / "out")
-    fewer = dataset_tools.delete_episodes(dataset, [1], tmp_path / "fewer", "lab/fewer")
-    dataset_tools.merge_datasets([fewer, dataset], "lab/merged", tmp_path / "merged")
-    assert_holds(gr.sources.SourceView(source, [0, 2, 0, 1, 2]), reader(tmp_path / "merged")[1])
+    dataset_tools.delete_episodes(dataset, [1], tmp_path / "fewer", "lab/fewer")
+    assert_holds(gr.sources.SourceView(source, [0, 2]), reader(tmp_path / "fewer")[1])
+    dataset_tools.merge_datasets([dataset, dataset], "lab/merged", tmp_path / "merged")
+    assert_holds(gr.sources.SourceView(source, [0, 1, 2] * 2), reader(tmp_path / "merged")[1])

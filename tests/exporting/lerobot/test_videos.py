@@ -5,7 +5,7 @@ import grain_robot as gr
 from grain_robot import sources as S
 from grain_robot import transforms as T
 from grain_robot.exporting.lerobot import videos
-from tests.exporting.support import Arrays, assert_same_frames, everything_of, export, meta, packets_in
+from tests.exporting.support import Arrays, assert_same_frames, everything_of, export, meta, numbered_frames, packets_in
 from tests.formats.recordings.test_cameras import CODECS, packets_and_frames
 from tests.support import having
 from tests.writers import pictures, recordings
@@ -71,17 +71,17 @@ def test_video_that_is_turned_or_has_its_colours_exchanged_is_written_as_it_is_r
 @pytest.mark.parametrize("fps", [30000 / 1001, 12.5, 0.5, 1000])
 def test_any_rate_gives_the_right_frames_however_long_an_episode_is(tmp_path, monkeypatch, fps):
     monkeypatch.setattr(videos, "_FRAMES_AT_ONCE", 8)
-    frames = np.concatenate([pictures.frames(0, 21), pictures.frames(1, 1), pictures.frames(2, 8)])
+    frames = numbered_frames([21, 1, 8])
     found = export(Arrays([21, 1, 8], {"image": frames}, fps), tmp_path / "out")
-    assert found.fps == fps and not found._check(0)
+    assert found.fps == fps and found.source_info.videos and not found._check(0)
     assert np.array_equal(pictures.read_back(everything_of(found, CAMERA)), pictures.read_back(frames))
 
 
 def test_pictures_are_resized_or_kept_as_files(data, tmp_path):
-    small = export(data.lerobot, tmp_path / "small", image_size=(32, 64), fields=[VIDEO])
-    assert small.fields[VIDEO].shape == (32, 48, 3)
+    resized = export(data.lerobot, tmp_path / "resized", image_size=(96, 200), fields=[VIDEO])
+    assert resized.fields[VIDEO].shape == (96, 144, 3)
     expected = pictures.read_back(everything_of(gr.open_source(data.lerobot), VIDEO))
-    assert np.array_equal(pictures.read_back(everything_of(small, VIDEO)), expected)
+    assert np.array_equal(pictures.read_back(everything_of(resized, VIDEO)), expected)
     source = gr.open_source(data.bags, streams={"image": recordings.FRONT})
     stills = export(source, tmp_path / "stills", image_format="jpeg")
     assert stills.read_encoded(CAMERA, np.arange(9)) == source.read_encoded("image", np.arange(9))
