@@ -43,7 +43,12 @@ def pieces_of(encoded: Encoded | None) -> list[Piece] | None:
         file = _file_of_messages(clips)
         found = [None if file is None else whole(file)]
     else:
-        found = [None if clip.file is None else _cut(clip.file, clip.wanted) for clip in clips]
+        found = []
+        # A stored file may hold several episodes. Two files in memory may have the same bytes, and are still two.
+        for _, group in itertools.groupby(clips, lambda clip: clip.file if _is_stored(clip) else object()):
+            first, *others = group
+            times = list(itertools.chain(first.wanted, *(clip.wanted for clip in others)))
+            found.append(None if first.file is None else _cut(first.file, times))
     pieces = [piece for piece in found if piece is not None]
     if len(pieces) < len(found) or len({piece.setup for piece in pieces}) > 1:
         return None
@@ -52,6 +57,20 @@ def pieces_of(encoded: Encoded | None) -> list[Piece] | None:
 
 def whole(file: bytes) -> Piece | None:
     return _cut(file, video_files.timing_of(file, mp4.index_in(file)).times.tolist())
+
+
+def needs_earlier_frames(frame: Encoded | None) -> bool:
+    """Whether this one frame is known to lie in a stored file at a place where no copy can begin."""
+    clip = None if frame is None else frame.units[0]
+    if not isinstance(clip, Clip) or clip.packets is None or not _is_stored(clip):
+        return False
+    time, packet = clip.packets.runs[0][0]
+    decoder, extradata, *_ = clip.packets.format
+    return time != clip.wanted[0] or not _starts_afresh(packet, decoder, extradata)
+
+
+def _is_stored(clip: Clip) -> bool:
+    return isinstance(clip.file, StoredFile)
 
 
 def _is_shown_as_stored(clip: Clip) -> bool:
@@ -74,20 +93,20 @@ def _cut(file: bytes | StoredFile, times: Sequence[int]) -> Piece | None:
     places = [place_of_time.get(packet.pts, -1) for packet in packets]
     if sorted(places) != list(range(len(times))) or list(times) != sorted(times) or places[0]:
         return None
-    if any(packet.is_corrupt for packet in packets) or not _starts_afresh(packets[0], setup[0], setup[1]):
+    if any(packet.is_corrupt for packet in packets) or not packets[0].is_keyframe:
         return None
-    return Piece(file, setup, packets, places)
+    return Piece(file, setup, packets, places) if _starts_afresh(bytes(packets[0]), *setup[:2]) else None
 
 
-def _starts_afresh(packet: Any, codec: str, extradata: bytes | None) -> bool:
+def _starts_afresh(key_frame: bytes, codec: str, extradata: bytes | None) -> bool:
     """In H.264 and H.265, only an IDR frame makes a decoder forget those before it. Other key frames do not."""
     if codec not in ("h264", "hevc"):
-        return bool(packet.is_keyframe)
+        return True
     if not extradata or extradata[0] != 1 or len(extradata) < (5 if codec == "h264" else 22):
         return False
     if codec == "h264":
-        return any(header & 0x1F == 5 for header in _unit_headers(bytes(packet), extradata[4] % 4 + 1))
-    return any(header >> 1 in (19, 20) for header in _unit_headers(bytes(packet), extradata[21] % 4 + 1))
+        return any(header & 0x1F == 5 for header in _unit_headers(key_frame, extradata[4] % 4 + 1))
+    return any(header >> 1 in (19, 20) for header in _unit_headers(key_frame, extradata[21] % 4 + 1))
 
 
 def _unit_headers(packet: bytes, length_bytes: int) -> Iterator[int]:

@@ -5,17 +5,40 @@ import simplejpeg
 
 from grain_robot.codecs import images, remuxing
 from grain_robot.codecs.encoded import ImageFile
+from grain_robot.core.rows import expand
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import RowFault
 
 _RGB_OF_BYTES = b"\x08\x02"  # The depth and the colour type in a PNG's header.
 
 
-def copied_pieces(source: EpisodeSource, name: str, episode: int) -> list[remuxing.Piece] | None:
-    """An episode's video, or None if it is no video, is changed, or cannot be cut from the frames around it."""
+def runs_of(source: EpisodeSource, name: str, episodes: np.ndarray) -> list[range]:
+    """Cuts these episodes into runs, by their places. The video of a run can only be copied as one.
+
+    An episode joins the run before it if it goes on with that run's frames, and does not begin at a key frame.
+    """
+    if name not in source.source_info.videos:
+        return [range(place, place + 1) for place in range(len(episodes))]
+    column = source._column_of(name)
+    firsts = []
+    following = None  # The stored column and row that come after the last episode's.
+    for place, episode in enumerate(episodes.tolist()):
+        rows = source._rows_of_episode(episode)
+        stored, *others = column.located(rows)
+        is_steady = not others and bool((np.diff(stored.rows) == 1).all())
+        goes_on = is_steady and following == (stored.column, stored.rows[0])
+        with source._wording_faults(name, rows):
+            if not (goes_on and remuxing.needs_earlier_frames(column.fetch(rows[:1]))):
+                firsts.append(place)
+        following = (stored.column, stored.rows[-1] + 1) if is_steady else None
+    return list(map(range, firsts, [*firsts[1:], len(episodes)]))
+
+
+def copied_pieces(source: EpisodeSource, name: str, episodes: np.ndarray) -> list[remuxing.Piece] | None:
+    """A run's video, or None if it is no video, is changed, or cannot be cut from the frames around it."""
     if name not in source.source_info.videos:
         return None
-    rows = source._rows_of_episode(episode)
+    rows = expand(source.episode_starts[episodes], source.episode_lengths[episodes])
     column = source._column_of(name)
     with source._wording_faults(name, rows):
         try:
@@ -24,6 +47,11 @@ def copied_pieces(source: EpisodeSource, name: str, episode: int) -> list[remuxi
             return None
         except OSError as error:
             raise RowFault(0, source._file_of_row(name, int(rows[0])), error) from error
+
+
+def can_copy_all(source: EpisodeSource, name: str) -> bool:
+    episodes = np.flatnonzero(source.episode_lengths)
+    return all(copied_pieces(source, name, episodes[run]) for run in runs_of(source, name, episodes))
 
 
 def copied_files(source: EpisodeSource, name: str, rows: np.ndarray, codec: str | None) -> list[bytes | None]:

@@ -1,13 +1,12 @@
 """The columns of `meta/episodes` that no shard writes: each episode's place, lasting id, splits and metadata."""
 
-import json
 import logging
 from typing import Any
 
 import numpy as np
 
 from grain_robot.errors import abridged
-from grain_robot.exporting.lerobot.plan import Plan
+from grain_robot.exporting.lerobot.plan import Plan, as_json
 from grain_robot.sources import lasting_ids
 from grain_robot.sources.parquet import pa
 
@@ -91,8 +90,4 @@ def _column(values: list[Any]) -> Any:
             return array
     except (pa.ArrowException, OverflowError, UnicodeError):
         pass
-    return pa.array([None if value is None else json.dumps(value, default=_plain) for value in plain], pa.string())
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+    return pa.array([None if value is None else as_json(value) for value in plain], pa.string())

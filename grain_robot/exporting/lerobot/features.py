@@ -13,7 +13,7 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, computed_field
 from grain_robot.core.ids import holds_ids
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
-from grain_robot.exporting.lerobot.copying import copied_pieces
+from grain_robot.exporting.lerobot.copying import can_copy_all
 from grain_robot.exporting.lerobot.names import COUNTERS, feature_names
 from grain_robot.sources.base import EpisodeSource
 
@@ -161,9 +161,7 @@ def _camera(source: EpisodeSource, name: str, field_name: str, options: Options,
     video = dataclasses.replace(still, form="video", codec="av1" if is_resized else _codec_like(source, field_name))
     if encoding.can_encode(shape, stored.dtype) and not must_be_exact:
         return video
-    episodes = np.flatnonzero(source.episode_lengths).tolist()
-    is_copied = is_video and not is_resized and all(copied_pieces(source, field_name, episode) for episode in episodes)
-    return video if is_copied else still
+    return video if not is_resized and can_copy_all(source, field_name) else still
 
 
 def _codec_like(source: EpisodeSource, field_name: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,6 +14,7 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import step_bytes
 from grain_robot.core.rows import groups, starts_of
 from grain_robot.errors import ConfigError, DatasetError, abridged
+from grain_robot.exporting.lerobot.copying import runs_of
 from grain_robot.exporting.lerobot.features import Feature, Options, features_of
 from grain_robot.exporting.lerobot.names import COUNTERS
 from grain_robot.exporting.lerobot.tasks import Tasks, as_text
@@ -45,7 +47,11 @@ class Shard(NamedTuple):
 
     camera: Feature | None
     number: int  # Among the tables, or among this camera's shards.
-    episodes: range  # By their numbers in the export.
+    runs: Sequence[range]  # The episodes, by their numbers in the export. Those of a run share frames of a video.
+
+    @property
+    def episodes(self) -> range:
+        return range(self.runs[0].start, self.runs[-1].stop)
 
 
 @dataclasses.dataclass
@@ -88,12 +94,24 @@ class Plan:
 
     def _cut(self, camera: Feature | None, row_bytes: int, largest: int) -> list[Shard]:
         size = min(largest, max(_SMALLEST_SHARD, int(self.starts[-1]) * row_bytes // _FEWEST_SHARDS))
-        members = groups(self.starts[:-1] * row_bytes // size)
-        return [Shard(camera, number, range(some[0], some[-1] + 1)) for number, (_, some) in enumerate(members)]
+        if camera is None or camera.is_resized:
+            runs = [range(episode, episode + 1) for episode in range(len(self.episodes))]
+        else:
+            runs = runs_of(self.source, camera.field_name, self.episodes)
+        members = groups(self.starts[[run.start for run in runs]] * row_bytes // size)
+        return [Shard(camera, number, runs[some[0] : some[-1] + 1]) for number, (_, some) in enumerate(members)]
 
 
 def place_of_file(number: int) -> dict[str, int]:
     return {"chunk_index": number // FILES_A_CHUNK, "file_index": number % FILES_A_CHUNK}
+
+
+def as_json(metadata: Any) -> str:
+    return json.dumps(metadata, default=_plain, skipkeys=True)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def plan_export(source: EpisodeSource, destination: Location, options: Options) -> Plan:
@@ -103,13 +121,16 @@ def plan_export(source: EpisodeSource, destination: Location, options: Options) 
             f"{name} does not say how many steps it has in a second, which LeRobot needs. Give that as stored_fps."
         )
     episodes = _episodes_of(source)
-    is_lerobot = {"episode_index", "length"} <= source.episode_metadata(int(episodes[0])).keys()
-    tasks = Tasks(source, is_lerobot, options.task)
+    metadata = list(source._metadata_of_episodes(episodes))
+    is_lerobot = {"episode_index", "length"} <= metadata[0].keys() and (
+        "tasks" in metadata[0] or "frame_index" in source.fields
+    )
+    tasks = Tasks(source, metadata, is_lerobot, options.task)
     features = features_of(source, options, is_lerobot, [*tasks.covered, *(COUNTERS if is_lerobot else ())])
     lengths = source.episode_lengths[episodes]
     content = _surveyed(source, episodes, features, tasks)
     described = [[feature.field_name, feature.name, feature.codec, feature.description()] for feature in features]
-    signature = documents.digest([VERSION, float(source.fps), lengths.tolist(), described, content])
+    signature = documents.digest([VERSION, float(source.fps), lengths.tolist(), described, content, as_json(metadata)])
     rate = Fraction(float(source.fps)).limit_denominator(100_000)
     plan = Plan(
         source, destination, episodes, starts_of(lengths), rate, features, tasks, options.resize, is_lerobot, signature

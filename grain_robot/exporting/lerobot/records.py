@@ -62,4 +62,4 @@ def records_of(plan: Plan, shard: Shard) -> Any:
 
 def _read_table(file: Location) -> Any:
     with file.stream() as stream:
-        return pq.read_table(pa.BufferReader(stream.read()), use_threads=False)
+        return pq.ParquetFile(pa.BufferReader(stream.read())).read(use_threads=False)

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,23 +13,25 @@ from grain_robot.formats.lerobot.schema import _CODE_OF_TEXT
 from grain_robot.sources.base import EpisodeSource
 
 _log = logging.getLogger("grain_robot")
-_NAMES = ("task", "prompt", "language_instruction", "natural_language_instruction", "instruction", "language")
+_NAMES = ("task", "prompt", "language_instruction", "natural_language_instruction", "instruction")
 _LAST_WORD = re.compile(r"(?:.*[/.])??(\w+)(?:\.data)?")  # A ROS message holds its text in `data`.
 
 
 class Tasks:
     """Tasks are numbered as they first appear. Those of a LeRobot dataset keep their order."""
 
-    def __init__(self, source: EpisodeSource, is_lerobot: bool, fallback: str) -> None:
+    def __init__(
+        self, source: EpisodeSource, metadata: Iterable[Mapping[str, Any]], is_lerobot: bool, fallback: str
+    ) -> None:
         """`fallback` is the task of the steps that have no text."""
         self._source = source
         self._fallback = fallback
         texts = [name for name, field in source.fields.items() if field.kind == "text" and field.shape in ((), (1,))]
         self._field = _named_as_task(texts)
-        self._key = None
-        if self._field is None:
-            metadata = source.episode_metadata(0)
-            self._key = _named_as_task(key for key, value in metadata.items() if isinstance(value, str | bytes))
+        keys: set[str] = set()
+        for entries in metadata:
+            keys.update(key for key, value in entries.items() if isinstance(value, str | bytes))
+        self._key = _named_as_task(keys)  # Of the metadata. It is used if no field holds the task.
         # For each field that points into the source's own table, the field with its text.
         self.codes = _codes_of(source) if is_lerobot else {}
         self._has_old_numbers = is_lerobot and "task_index" in source.fields
@@ -51,7 +54,7 @@ class Tasks:
             texts = self._source._read_by_column(self._field, rows).ravel()
         else:
             text = self._source.episode_metadata(episode).get(self._key) if self._key else None
-            texts = objects([text or ""] * len(rows))
+            texts = objects([text if isinstance(text, str | bytes) else ""] * len(rows))
         texts = as_text(texts, f"{self._source._label_of_episode(episode)}: its task")
         return np.where(texts == "", self._fallback, texts)
 

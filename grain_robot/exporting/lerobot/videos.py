@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,36 +28,48 @@ def write_videos(plan: Plan, shard: Shard, scratch: str, cores: int, episode_don
     written = Written({}, [])
     video = None
     with contextlib.ExitStack() as open_file:
-        for episode in shard.episodes:
-            sample = PixelSample(len(plan.rows_of(episode)))
-            batches = _pieces_of(plan, camera, episode, sample, cores)
+        for run, copied in _with_copies(plan, camera, shard.runs):
+            samples = [PixelSample(len(plan.rows_of(episode))) for episode in run]
+            batches = iter([copied]) if copied else _encoded(plan, camera, run.start, samples[0], cores)
             first = next(batches)
             if video is None or not video.takes(first):
                 open_file.close()
-                place = place_of_file(episode)
-                video = remuxing.JoinedVideo(pathlib.Path(scratch, f"{episode}.mp4"), first, plan.rate)
+                place = place_of_file(run.start)
+                video = remuxing.JoinedVideo(pathlib.Path(scratch, f"{run.start}.mp4"), first, plan.rate)
                 open_file.callback(video.close)
                 written.files[VIDEO_PATH.format(video_key=camera.name, **place)] = video.path
             start = video.frames
             for piece in itertools.chain(first, itertools.chain.from_iterable(batches)):
                 video.add(piece)
-            times = {"from_timestamp": float(start / plan.rate), "to_timestamp": float(video.frames / plan.rate)}
-            record = {f"videos/{camera.name}/{key}": value for key, value in (place | times).items()}
-            written.records.append(record | stats_columns(camera.name, sample.stats()))
-            episode_done()
+            for episode, sample in zip(run, samples, strict=True):
+                if copied:
+                    for _ in frames_of(plan, camera, episode, sample.steps, sample):
+                        pass  # Only the statistics need pixels.
+                stop = start + len(plan.rows_of(episode))
+                times = {"from_timestamp": float(start / plan.rate), "to_timestamp": float(stop / plan.rate)}
+                record = {f"videos/{camera.name}/{key}": value for key, value in (place | times).items()}
+                written.records.append(record | stats_columns(camera.name, sample.stats()))
+                start = stop
+                episode_done()
     return written._replace(facts=_facts_of(next(iter(written.files.values()))))
 
 
-def _pieces_of(
+def _with_copies(
+    plan: Plan, camera: Feature, runs: Sequence[range]
+) -> Iterator[tuple[range, list[remuxing.Piece] | None]]:
+    """Each run with its stored video. A run that cannot be copied falls apart, so None comes with one episode."""
+    for run in runs:
+        copied = None if camera.is_resized else copied_pieces(plan.source, camera.field_name, plan.episodes[run])
+        if copied or len(run) == 1:
+            yield run, copied
+        else:
+            yield from _with_copies(plan, camera, [range(episode, episode + 1) for episode in run])
+
+
+def _encoded(
     plan: Plan, camera: Feature, episode: int, sample: PixelSample, cores: int
 ) -> Iterator[list[remuxing.Piece]]:
-    """An episode's video, in batches that all fit the file which the first one fits."""
-    copied = None if camera.is_resized else copied_pieces(plan.source, camera.field_name, int(plan.episodes[episode]))
-    if copied:
-        for _ in frames_of(plan, camera, episode, sample.steps, sample):
-            pass  # Only the statistics need pixels.
-        yield copied
-        return
+    """An episode's video, a piece at a time. All have the same settings, and so fit one file."""
     assert camera.codec is not None
     steps = np.arange(len(plan.rows_of(episode)))
     for some in threads.pieces(len(steps), _FRAMES_AT_ONCE):

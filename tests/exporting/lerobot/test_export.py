@@ -29,6 +29,7 @@ from tests.exporting.support import (
 )
 from tests.support import having
 from tests.writers import pictures
+from tests.writers.lerobot import write_lerobot
 
 ACTION = {"action": np.arange(12, dtype=np.float32).reshape(6, 2)}
 
@@ -179,3 +180,18 @@ def test_the_command_exports_with_workers_and_imports_neither_grain_nor_jax(data
     found = gr.open_source(tmp_path / "out")
     assert (found.fps, found[0]["task"]) == (50, "fold")
     assert_holds(gr.open_source(data.aloha), lambda name: everything_of(found, name))
+
+
+def test_columns_that_point_into_the_table_of_tasks_keep_their_text(tmp_path):
+    root = write_lerobot(tmp_path / "in", [3, 4], "v2.1")
+    for episode, file in enumerate(sorted(root.glob("data/*/*.parquet"))):
+        table = pq.read_table(file)
+        pq.write_table(table.append_column("annotation.validity", [[2 + episode] * len(table)]), file)
+    with (root / "meta/tasks.jsonl").open("a") as file:
+        file.write('{"task_index": 2, "task": "good"}\n{"task_index": 3, "task": "bad"}\n')
+    whole = export(root, tmp_path / "whole")
+    assert everything_of(whole, "annotation.validity").tolist() == [2] * 3 + [3] * 4
+    second = export(gr.configs.lerobot(root, episodes=[1]), tmp_path / "second").episode(
+        0, ["task", "annotation.validity.text"]
+    )
+    assert [texts[0] for texts in second.values()] == ["öffne die Tür", "bad"]

@@ -1,10 +1,12 @@
+import hypothesis
+import hypothesis.strategies as st
 import numpy as np
 import pytest
 
 import grain_robot as gr
 from grain_robot import sources as S
 from grain_robot import transforms as T
-from grain_robot.exporting.lerobot import videos
+from grain_robot.exporting.lerobot import plan, videos
 from tests.exporting.support import Arrays, assert_same_frames, everything_of, export, meta, numbered_frames, packets_in
 from tests.formats.recordings.test_cameras import CODECS, packets_and_frames
 from tests.support import having
@@ -15,10 +17,20 @@ CAMERA = "observation.images.image"
 
 
 @pytest.mark.parametrize(
-    ("version", "codec"), [("v2.1", "libx264"), ("v2.1", "libx265"), ("v2.1", "mpeg4"), ("v3.0", "libsvtav1")]
+    ("version", "codec"),
+    [
+        ("v2.1", "libx264"),
+        ("v2.1", "libx265"),
+        ("v2.1", "mpeg4"),
+        ("v3.0", "libsvtav1"),
+        ("v3.0", "libx264"),
+        ("v3.0", "libx265"),
+    ],
 )
-def test_whole_video_is_copied(tmp_path, version, codec):
-    root = write_lerobot(tmp_path / "in", [14, 6, 20, 8], version, codec)
+def test_whole_video_is_copied(tmp_path, monkeypatch, version, codec):
+    """In v3, these episodes do not begin at key frames, so the shards must not part them."""
+    monkeypatch.setattr(plan, "_SMALLEST_SHARD", 1)
+    root = write_lerobot(tmp_path / "in", [13, 6, 20, 8], version, codec)
     found = export(root, tmp_path / "out")
     assert packets_in(tmp_path / "out") == packets_in(root)
     for name in (VIDEO, STILL):
@@ -96,3 +108,14 @@ def test_damaged_video_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:200])
     with pytest.raises(gr.DatasetError, match=file.name):
         export(root, tmp_path / "out")
+
+
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(st.sets(st.integers(0, 62), max_size=3), st.lists(st.integers(0, 4), min_size=1, unique=True))
+def test_any_steps_of_a_shared_file_get_their_own_frames_and_no_others(data, tmp_path_factory, dropped, episodes):
+    source = gr.sources.SourceView(gr.open_source(data.lerobot), episodes)
+    config = having(gr.configs.lerobot(source), filters=[T.Keep("index", lambda index: ~np.isin(index, list(dropped)))])
+    out = tmp_path_factory.mktemp("steps") / "out"
+    found = export(config, out, fields=[VIDEO, "observation.state"])
+    shown = np.stack(pictures.read_back(everything_of(found, VIDEO)), 1)
+    assert (shown == everything_of(found, "observation.state")).all() and len(packets_in(out)) == len(found)
