@@ -13,6 +13,7 @@ from tests.exporting.support import (
     export,
     numbered_frames,
     odd_fields,
+    packets_in,
     pairs_of_names,
     tasks_of,
     with_a_rate,
@@ -121,6 +122,7 @@ def test_its_own_writer_and_statistics_give_what_we_wrote(tmp_path):
         if row in (179, 299):
             theirs.save_episode()
     theirs.finalize()
+    assert packets_in(tmp_path / "ours") == packets_in(tmp_path / "theirs")
     assert ours.meta.stats.keys() == theirs.meta.stats.keys()
     for name, expected in theirs.meta.stats.items():
         assert ours.meta.stats[name].keys() == expected.keys()
