@@ -18,7 +18,7 @@ from benchmarks.lerobot_video import LEROBOT_HELP, lerobot_python
 from benchmarks.photos import photo_frames
 
 # The episodes, their length, the cameras, and their size.
-CASES = {"large": (6, 150, 2, (480, 640)), "small": (60, 60, 1, (96, 96))}
+CASES = {"large": (6, 150, 2, (480, 640)), "small": (60, 60, 1, (96, 96)), "tiny": (4, 30, 1, (96, 96))}
 
 
 class Arrays(gr.sources.EpisodeSource):

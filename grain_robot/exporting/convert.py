@@ -6,7 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grain_robot import arguments, threads
+from grain_robot import arguments
 from grain_robot.conversion.convert import convert as convert_to_store
 from grain_robot.errors import ConfigError
 from grain_robot.formats.opening import DatasetPath, open_whole
@@ -91,7 +91,7 @@ def convert(
     from grain_robot.exporting.lerobot.export import export  # It needs the extra `lerobot`.
     from grain_robot.exporting.lerobot.features import Options
 
-    workers = threads.usable_cores() if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
+    workers = None if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
     export(src, dst, Options.checked(image_size, image_format, fields, task), workers)
 
 

@@ -5,7 +5,8 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-from grain_robot import subprocesses
+from grain_robot import subprocesses, threads
+from grain_robot.core.field import step_bytes
 from grain_robot.errors import ConfigError, DatasetError, Error, abridged, describe
 from grain_robot.exporting.lerobot import records
 from grain_robot.exporting.lerobot.features import Options
@@ -24,9 +25,12 @@ from grain_robot.storage.paths import locate
 _log = logging.getLogger("grain_robot")
 _STRAY_FILES = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 _MARK = "job-"
+# A smaller dataset is written in less time than it takes to start workers.
+_QUICK_BYTES = 16 << 20
+_QUICK_EPISODES = 100
 
 
-def export(src: DatasetPath, dst: PathLike, options: Options, workers: int) -> None:
+def export(src: DatasetPath, dst: PathLike, options: Options, workers: int | None) -> None:
     destination = locate(dst)
     for root in roots_of(src):
         if destination.is_within(root):
@@ -38,9 +42,15 @@ def export(src: DatasetPath, dst: PathLike, options: Options, workers: int) -> N
         if _claim(plan):
             shards = plan.shards()
             with _locked(plan.work):  # This also deletes what killed workers have left there.
-                _write_shards(plan, shards, workers)
+                _write_shards(plan, shards, workers or _usual_workers(plan))
                 write_meta(plan, shards)
         plan.work.delete()
+
+
+def _usual_workers(plan: Plan) -> int:
+    size = int(plan.starts[-1]) * sum(step_bytes(feature.field) for feature in plan.features)
+    is_quick = size < _QUICK_BYTES and len(plan.episodes) < _QUICK_EPISODES
+    return 1 if is_quick else threads.usable_cores()
 
 
 def _locked(folder: Location) -> contextlib.AbstractContextManager[None]:

@@ -42,8 +42,8 @@ def of_numbers(values: np.ndarray) -> Stats:
 class PixelSample:
     """Collects the statistics of one episode's pictures."""
 
-    def __init__(self, length: int) -> None:
-        count = min(length, max(_FEWEST_FRAMES, int(length**0.75)))
+    def __init__(self, length: int, most_frames: int | None = None) -> None:
+        count = min(most_frames or length, length, max(_FEWEST_FRAMES, int(length**0.75)))
         self.steps = np.round(np.linspace(0, length - 1, count)).astype(np.int64)  # The frames that count.
         self._length = length
         self._counts: np.ndarray | int = 0  # For pictures of bytes, how often each channel has each value.

@@ -19,6 +19,9 @@ from grain_robot.exporting.lerobot.records import Written, stats_columns
 from grain_robot.exporting.lerobot.stats import PixelSample
 
 _FRAMES_AT_ONCE = 2048  # Their video is held in memory.
+# Of a copied episode, only the statistics need pixels. Decoding lerobot's whole sample would take most of the time.
+_DECODED_PIXELS = 8 << 20
+_FEWEST_DECODED = 16
 
 
 def write_videos(plan: Plan, shard: Shard, scratch: str, cores: int, episode_done: Callable[[], object]) -> Written:
@@ -27,9 +30,11 @@ def write_videos(plan: Plan, shard: Shard, scratch: str, cores: int, episode_don
     assert camera is not None
     written = Written({}, [])
     video = None
+    height, width, _ = camera.field.shape
+    most_decoded = max(_FEWEST_DECODED, _DECODED_PIXELS // (height * width))
     with contextlib.ExitStack() as open_file:
         for run, copied in _with_copies(plan, camera, shard.runs):
-            samples = [PixelSample(len(plan.rows_of(episode))) for episode in run]
+            samples = [PixelSample(len(plan.rows_of(episode)), most_decoded if copied else None) for episode in run]
             batches = iter([copied]) if copied else _encoded(plan, camera, run.start, samples[0], cores)
             first = next(batches)
             if video is None or not video.takes(first):
@@ -44,7 +49,7 @@ def write_videos(plan: Plan, shard: Shard, scratch: str, cores: int, episode_don
             for episode, sample in zip(run, samples, strict=True):
                 if copied:
                     for _ in frames_of(plan, camera, episode, sample.steps, sample):
-                        pass  # Only the statistics need pixels.
+                        pass  # The sample sees them.
                 stop = start + len(plan.rows_of(episode))
                 times = {"from_timestamp": float(start / plan.rate), "to_timestamp": float(stop / plan.rate)}
                 record = {f"videos/{camera.name}/{key}": value for key, value in (place | times).items()}
