@@ -21,7 +21,7 @@ class Field:
     Args:
         shape: The shape of one step's value. That of an image is (height, width, channels). A ragged field has None for
             each size that varies.
-        dtype: The NumPy type. Text is `str`, and is held in object arrays.
+        dtype: The NumPy type, or JAX's bfloat16. Text is `str`, and is held in object arrays.
         kind: `array`, `image`, `text` or `ragged`. A ragged field can be read from its source, but not put in a batch.
 
     Example:
@@ -40,9 +40,10 @@ class Field:
         sizes = tuple(None if size is None else int(size) for size in shape)
         type_ = np.dtype(object) if kind == "text" or np.dtype(dtype).kind in "OSU" else np.dtype(dtype)
         kind = "text" if kind == "array" and type_.hasobject else kind
-        for name, value in {"shape": sizes, "dtype": type_.newbyteorder("="), "kind": kind}.items():
+        native = type_ if type_.isnative else type_.newbyteorder("=")
+        for name, value in {"shape": sizes, "dtype": native, "kind": kind}.items():
             object.__setattr__(self, name, value)
-        if kind not in _KINDS or type_.kind not in "biufO":
+        if kind not in _KINDS or not (type_.kind in "biuO" or is_float(type_)):
             raise DatasetError(f"A field holds numbers or text and is of a kind in {_KINDS}, unlike {self}.")
         if (None in sizes and kind != "ragged") or any(size is not None and size < 0 for size in sizes):
             raise DatasetError(f"Only a ragged field may have unknown sizes, unlike {self}.")
@@ -59,7 +60,7 @@ class Field:
 
 
 def computed_field(shape: Sequence[int], dtype: npt.DTypeLike, kind: str) -> Field:
-    """A field without the limits of a stored one: a transform may give any type or size, such as bfloat16."""
+    """A field without the limits of a stored one: a transform may give any type or size, such as float8."""
     field = object.__new__(Field)
     vars(field).update(shape=tuple(shape), dtype=np.dtype(dtype), kind=kind)
     return field
@@ -70,6 +71,20 @@ def holds_pictures(field: Field) -> bool:
     if field.kind != "ragged":
         return field.kind == "image"
     return len(field.shape) == 3 and field.shape[2] in (1, 3, 4) and field.dtype == np.uint8
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """NumPy does not count bfloat16 among its floats."""
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def named_dtype(name: str) -> np.dtype:
+    """The type with this `name`. NumPy knows that of bfloat16 only once its library is imported."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def step_bytes(field: Field) -> int:
