@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot import arguments, threads
+from grain_robot.core.field import is_float
 from grain_robot.errors import ConfigError
 from grain_robot.order.anchors import Anchors
 from grain_robot.order.draws import Draws, EpisodeDraws, WeightedDraws
@@ -79,7 +80,7 @@ class _ByField(Sampler):
     def _values(self, anchors: Anchors, source: EpisodeSource, kinds: str) -> Iterator[tuple[slice, np.ndarray]]:
         """Yields slices of the anchors, each with the field's values there."""
         field = source._readable_column(self.field).field
-        if field.shape not in ((), (1,)) or field.dtype.kind not in kinds:
+        if field.shape not in ((), (1,)) or not (field.dtype.kind in kinds or is_float(field.dtype)):
             raise ConfigError(
                 f"{self!r} needs one {'value' if 'O' in kinds else 'number'} for each step, and {self.field!r} of "
                 f"{source.source_info.name} is {field}. Make such a field with gr.transforms.Derive."
@@ -143,7 +144,7 @@ class Balanced(_ByField):
         # To save memory, `weights` holds the number of each anchor's group until the weights are known.
         groups, numbers = weights.view(np.int64), dict[Any, int]()
         for piece, values in self._values(anchors, source, "biufO"):
-            if values.dtype.kind == "f" and len(wrong := np.flatnonzero(np.isnan(values))):
+            if is_float(values.dtype) and len(wrong := np.flatnonzero(np.isnan(values))):
                 raise self._refusal(anchors, source, piece.start + wrong[0], "NaN", "That belongs to no group.")
             distinct, codes = factorized(values)
             groups[piece] = np.array([numbers.setdefault(value, len(numbers)) for value in distinct])[codes]

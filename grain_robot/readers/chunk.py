@@ -12,7 +12,7 @@ from grain_robot import arguments
 from grain_robot.codecs.resize import Resize
 from grain_robot.core import rotations
 from grain_robot.core.corrections import Correction
-from grain_robot.core.field import Field
+from grain_robot.core.field import Field, is_float
 from grain_robot.core.ids import resize_for
 from grain_robot.core.spec import FLAG, KeySpec, Mask, Spec, check_size
 from grain_robot.core.tree import Flat
@@ -168,7 +168,7 @@ class Chunk(Reader):
             for choice in self._fields_read():
                 field = self.window._field_of(source, choice, stored)
         elif self._offsets.dtype.kind == "f":
-            if field.kind != "array" or field.dtype.kind != "f":
+            if field.kind != "array" or not is_float(field.dtype):
                 raise ConfigError(f"{name!r} is {field}, and cannot be interpolated. Give it whole offsets.")
             if self.window.rotation and field.shape[-1:] not in ((3,), (4,)):
                 raise ConfigError(f"{name!r} is {field}, which is no rotation vector or quaternion.")
