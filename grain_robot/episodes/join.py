@@ -1,4 +1,4 @@
-"""Side labels: the columns of a user's table, as fields."""
+"""Side labels: the columns of a user's table, or of a folder of annotations, as fields."""
 
 import dataclasses
 import numbers
@@ -12,6 +12,10 @@ from grain_robot import arguments
 from grain_robot.core.corrections import Correction
 from grain_robot.episodes.derive import Derivation
 from grain_robot.errors import ConfigError, DatasetError, describe
+from grain_robot.sources.annotations.folder import Annotations
+from grain_robot.sources.annotations.layout import LAYOUT
+from grain_robot.sources.annotations.manifest import local_folder
+from grain_robot.sources.annotations.source import AnnotatedSource
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.labels import joining, names
 from grain_robot.sources.labels.csv_table import CsvTable
@@ -50,8 +54,11 @@ class Join(Derivation):
     for several episodes, such as `demo_0` in several files. Rows for episodes that are not in the dataset, such as
     those of another split, are not used.
 
+    A folder that `gr.annotate` has finished takes no `on`, as its rows name their episodes by lasting ids. Its columns
+    are read from the disk as they are needed. One that was made from other data is refused.
+
     Args:
-        table: A local parquet or CSV file, or a dict of columns.
+        table: A local parquet or CSV file, a dict of columns, or a folder of `gr.annotate`.
         on: The column that names each row's episode, or a list of such columns. It has the name of a key of the
             episodes' metadata, such as `file_path`. The column `lasting_id` holds the episode's lasting id instead, and
             the column `episode` its number.
@@ -67,12 +74,12 @@ class Join(Derivation):
     """
 
     table: PathLike | Mapping[str, Any]
-    on: str | Sequence[str]
+    on: str | Sequence[str] | None = None
     fill: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "on", arguments.reusable(self.on))
-        if not set(arguments.names("Join's on", self.on)).difference(joining.STEP_COLUMNS):
+        if not self._is_folder and not set(arguments.names("Join's on", self.on)).difference(joining.STEP_COLUMNS):
             raise ConfigError("Join's on must name the column of the episode, such as 'file_path' or 'episode'.")
         if not isinstance(self.table, str | os.PathLike):
             if not hasattr(self.table, "items") or not all(isinstance(name, str) for name, _ in self.table.items()):
@@ -86,10 +93,17 @@ class Join(Derivation):
         return f"Join({self._table_name}, on={self.on!r}, fill={self.fill!r})"
 
     @property
+    def _is_folder(self) -> bool:
+        """Whether it is meant to be a folder of annotations, which need not exist yet."""
+        return self.on is None and isinstance(self.table, str | os.PathLike) and not os.path.isfile(self.table)
+
+    @property
     def _table_name(self) -> str:
         return f"the columns {list(self.table)}" if isinstance(self.table, Mapping) else os.fspath(self.table)
 
     def _applied(self, source: EpisodeSource, is_needed: np.ndarray, examples: Sequence[int]) -> EpisodeSource:
+        if self.on is None:
+            return self._with_annotations(source, is_needed)
         keys = names.episode_keys(source, self._episode_columns)
         ambiguous = names.ambiguous_episodes(source, self._episode_columns, keys)
         file = None if isinstance(self.table, Mapping) else _local(self.table)
@@ -110,6 +124,13 @@ class Join(Derivation):
                 f"Cannot join {file or self._table_name} to {source.source_info.name}: {reason}."
             ) from error
 
+    def _with_annotations(self, source: EpisodeSource, is_needed: np.ndarray) -> EpisodeSource:
+        folder = local_folder(self._table_name)
+        try:
+            return AnnotatedSource(source, Annotations(folder), self.fill, is_needed)
+        except ValueError as error:
+            raise ConfigError(f"Cannot join {folder} to {source.source_info.name}: {describe(error)}.") from error
+
     @property
     def _episode_columns(self) -> list[str]:
         """A column of steps is joined on whether or not `on` lists it."""
@@ -121,6 +142,8 @@ class Join(Derivation):
         return open_table(_local(self.table).path, self._episode_columns)
 
     def _corrections(self, source: EpisodeSource) -> list[Correction]:
+        if self.on is None:
+            return []
         table = self._opened()
         found = []
         if _goes_by_frame_index(table):
@@ -144,4 +167,6 @@ def _local(path: PathLike) -> Location:
     file = locate(path)
     if file.remote:
         raise ConfigError(f"Join reads only local files. Copy {file} to this machine first.")
+    if (file / LAYOUT).size() is not None:
+        raise ConfigError(f"{file} is a folder of gr.annotate, whose rows name their own episodes. Leave out `on`.")
     return file
