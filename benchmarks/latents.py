@@ -12,6 +12,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import psutil
 
 import grain_robot as gr
 from benchmarks import measuring
@@ -49,12 +50,28 @@ def _config(dataset: pathlib.Path, folder: pathlib.Path) -> Any:
 
 def _gathering(read: Callable[[np.ndarray], object], steps: int, seconds: float) -> dict[str, float]:
     rng = np.random.default_rng()
+
+    def next_batch() -> object:
+        return read((rng.integers(steps - _WINDOW, size=(_BATCH, 1)) + np.arange(_WINDOW)).ravel())
+
+    _timed(next_batch, 2.5)  # As long as a loader takes to settle.
+    return _timed(next_batch, seconds)
+
+
+def _private_megabytes() -> float:
+    """Of this process and its helpers, without the page cache."""
+    own = psutil.Process()
+    memories = [process.memory_info() for process in (own, *own.children(recursive=True))]
+    return sum(memory.rss - memory.shared for memory in memories) / 2**20
+
+
+def _timed(next_batch: Callable[[], object], seconds: float) -> dict[str, float]:
     began = time.perf_counter()
     batches = 0
     while time.perf_counter() - began < seconds:
-        read((rng.integers(steps - _WINDOW, size=(_BATCH, 1)) + np.arange(_WINDOW)).ravel())
+        next_batch()
         batches += 1
-    return {"rate": batches * _BATCH / (time.perf_counter() - began), "private_mb": measuring.megabytes("RssAnon")}
+    return {"rate": batches * _BATCH / (time.perf_counter() - began), "private_mb": _private_megabytes()}
 
 
 def plain_map(file: pathlib.Path, width: int, seconds: float) -> dict[str, float]:
@@ -68,8 +85,9 @@ def source_read(dataset: pathlib.Path, folder: pathlib.Path, seconds: float) -> 
 
 
 def loader(dataset: pathlib.Path, folder: pathlib.Path, seconds: float) -> dict[str, float]:
-    found = measuring.timed(_config(dataset, folder), seconds)
-    return {name: found[name] for name in ("rate", "private_mb", "first_batch")}
+    with iter(gr.make_loader(_config(dataset, folder))) as it:
+        measuring.settle(it.__next__, it)
+        return _timed(it.__next__, seconds)
 
 
 def main() -> None:

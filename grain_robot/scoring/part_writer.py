@@ -10,7 +10,7 @@ import numpy as np
 from grain_robot.core.field import Field
 from grain_robot.core.tree import Flat
 from grain_robot.sources.annotations import records
-from grain_robot.sources.annotations.part import file_of
+from grain_robot.sources.annotations.parts import file_of
 from grain_robot.storage.location import Location
 
 
@@ -26,7 +26,7 @@ class PartWriter:
     def add(self, rows: np.ndarray, columns: Flat, is_blank: np.ndarray) -> None:
         """Raises an OSError."""
         if not self._files:
-            for kind in (*range(len(self._fields)), records.LOG):
+            for kind in records.kinds_of_files(self._fields):
                 self._files.append(open(file_of(self._stem, kind).path, "xb"))  # noqa: SIM115
         stored: list[np.ndarray | list[bytes]] = []
         for name, field in self._fields.items():
@@ -41,7 +41,7 @@ class PartWriter:
         log["is_blank"] = is_blank
         for number, column in enumerate(stored):
             file = self._files[number]
-            log[f"checksum {number}"] = records.checksums(column, rows, log)
+            log[f"checksum {number}"] = records.checksums(records.sums_of(column), log)
             if isinstance(column, list):
                 log[f"end {number}"] = file.tell() + np.cumsum([len(row) for row in column])
             file.write(b"".join(column) if isinstance(column, list) else column.data)

@@ -21,10 +21,11 @@ from grain_robot.errors import ConfigError
 from grain_robot.sources.annotations import records
 from grain_robot.sources.annotations.layout import LAYOUT, Layout
 from grain_robot.sources.annotations.manifest import MANIFEST, Manifest
-from grain_robot.sources.annotations.part import Part, file_of
+from grain_robot.sources.annotations.parts import Parts, file_of
 from grain_robot.storage import documents
 from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location
+from grain_robot.storage.stamps import Stamp
 
 _RECEIPT = "receipt.json"
 _LONGEST_TURN = 8192  # rows
@@ -76,22 +77,22 @@ def _publish(file: Location, write: Callable[[pathlib.Path], object]) -> None:
         file.publish(pathlib.Path(scratch, file.name))
 
 
-def _parts_in(folder: Location, layout: Layout) -> Iterator[tuple[str, Part]]:
+def _parts_in(folder: Location, layout: Layout) -> Iterator[tuple[str, Parts]]:
     for log in sorted(pathlib.Path(folder.path).glob(f"host-*/part-*.{records.LOG}")):
         stem = f"{log.parent.name}/{log.stem}"
         try:
-            yield stem, Part(folder / stem, layout.fields)
+            yield stem, Parts([folder / stem], layout.fields)
         except FileNotFoundError:  # Its rows are computed again.
             continue
 
 
-def _sound(part: Part, layout: Layout, offsets: np.ndarray) -> np.ndarray:
+def _sound(part: Parts, layout: Layout, offsets: np.ndarray) -> np.ndarray:
     """Those of the offsets at which every column is as it was written."""
     is_sound = np.ones(len(offsets), bool)
     for column, field in enumerate(layout.fields.values()):
         for piece in threads.pieces(len(offsets), 1 + _CHECKED_BYTES // max(step_bytes(field), 64)):
             some = offsets[piece]
-            is_sound[piece] &= part.are_sound(column, some, part.stored(column, some), part.log["row"][some])
+            is_sound[piece] &= records.are_sound(column, records.sums_of(part.stored(column, some)), part.log[some])
     return offsets[is_sound]
 
 
@@ -155,21 +156,24 @@ class Share:
         runs = []
         for start in starts.tolist():
             runs.append([int(self.rows[start]), self._stems[self._part_of[start]], int(self._offsets[start])])
+        changed = {}
         for stem in {stem for _, stem, _ in runs}:
             for name in _files_of(str(stem), self._layout):
                 with (self._folder / name).stream() as file:
                     os.fsync(file.fileno())
-        receipt = json.dumps({"layout": self._layout.digest, "runs": runs})
+                    changed[name] = Stamp.of(file.fileno()).changed
+        receipt = json.dumps({"layout": self._layout.digest, "runs": runs, "changed": changed})
         _publish(self.own_folder / _RECEIPT, lambda file: file.write_text(receipt))
         _finish_if_complete(self._folder, self._layout, self._host.total)
 
 
 def _files_of(stem: str, layout: Layout) -> list[str]:
-    return [f"{stem}.{kind}" for kind in (*range(len(layout.fields)), records.LOG)]
+    return [f"{stem}.{kind}" for kind in records.kinds_of_files(layout.fields)]
 
 
 def _finish_if_complete(folder: Location, layout: Layout, host_count: int) -> None:
     runs = []
+    changed: dict[str, int] = {}
     for number in range(host_count):
         file = folder / Host(number, host_count).name / _RECEIPT
         if file.size() is None:
@@ -179,26 +183,29 @@ def _finish_if_complete(folder: Location, layout: Layout, host_count: int) -> No
             if receipt["layout"] != layout.digest:
                 raise ValueError("that host annotated other steps or columns; call gr.annotate there again")
             runs += receipt["runs"]
-    manifest = _manifest(folder, layout, sorted(runs))
+            for name, time in receipt["changed"].items():
+                changed[name] = min(time, changed.get(name, time))
+    manifest = _manifest(folder, layout, sorted(runs), changed)
     with Local(folder.path).locked():
         if not is_finished(folder):
             _publish(folder / MANIFEST, manifest.save)
 
 
-def _manifest(folder: Location, layout: Layout, runs: list[list]) -> Manifest:
+def _manifest(folder: Location, layout: Layout, runs: list[list], changed: dict[str, int]) -> Manifest:
     """Each run is its first row, the stem of its part, and its offset there."""
-    parts = {stem: Part(folder / stem, layout.fields) for stem in sorted({stem for _, stem, _ in runs})}
+    parts = {stem: Parts([folder / stem], layout.fields) for stem in sorted({stem for _, stem, _ in runs})}
     ends = [first for first, _, _ in runs[1:]] + [len(layout.steps)]
     digest = hashlib.sha256(layout.digest.encode())
+    has_blanks = False
     for (first, stem, offset), end in zip(runs, ends, strict=True):
         log = parts[stem].log[offset : offset + end - first]
         with documents.parsing(file_of(folder / stem, records.LOG)):
             if not np.array_equal(log["row"], np.arange(first, end)):
                 raise ValueError("it has lost rows since they were stored; call gr.annotate again on every host")
         digest.update((log["content"].astype("<u8") << 8 | log["is_blank"]).astype("<u8").data)
-    sizes: dict[str, int] = {}
-    for stem in parts:
-        sizes |= {name: (folder / name).size() or 0 for name in _files_of(stem, layout)}
+        has_blanks |= bool(log["is_blank"].any())
+    sizes = {name: (folder / name).size() or 0 for name in changed}
     number_of = {stem: number for number, stem in enumerate(parts)}
     numbered = [[first, number_of[stem], offset] for first, stem, offset in runs]
-    return Manifest(digest.hexdigest()[:32], layout.digest, list(layout.fields), list(parts), numbered, sizes)
+    columns = list(layout.fields)
+    return Manifest(digest.hexdigest()[:32], layout.digest, columns, list(parts), numbered, sizes, changed, has_blanks)

@@ -150,7 +150,11 @@ def cut(file):
     os.truncate(file, file.stat().st_size // 2)
 
 
-@pytest.mark.parametrize("damage", [flip, cut, os.unlink])
+def change(file):
+    flip(file, file.stat().st_size // 3)
+
+
+@pytest.mark.parametrize("damage", [change, cut, os.unlink])
 def test_any_damaged_file_is_an_error(folder, tmp_path, damage):
     files = [file for file in folder.rglob("*") if file.is_file() and file.name != "receipt.json"]
     for number, file in enumerate(files):
@@ -160,7 +164,7 @@ def test_any_damaged_file_is_an_error(folder, tmp_path, damage):
             assert_right(copy)
 
 
-@pytest.mark.parametrize("damage", [flip, cut])
+@pytest.mark.parametrize("damage", [change, cut])
 def test_a_file_that_changes_during_a_run_is_an_error(folder, damage):
     loader = gr.make_loader(joining(folder, batch_size=44))
     loader.batch(0)
@@ -169,6 +173,22 @@ def test_a_file_that_changes_during_a_run_is_an_error(folder, damage):
     os.utime(file, (1, 1))  # A file system's clock may be too coarse to tell so quick a change.
     with pytest.raises(gr.DamagedRowError, match=f"{file.name}.*has changed"):
         loader.batch(0)
+
+
+def test_a_large_column_is_checked_once_its_file_was_touched(tmp_path):
+    latents = np.ones((4, 200_000))
+    gr.annotate(config(), lambda batch: {"latent": latents * batch["row"][:, None]}, tmp_path)
+    reading = joining(tmp_path, windows={"latent": 0}, shuffle=False)
+    (file,) = tmp_path.rglob("part-*.0")
+    assert (gr.make_loader(reading).batch(1)["latent"].T == [4, 5, 6, 7]).all()
+    before = file.stat()
+    with file.open("r+b") as stream:
+        stream.seek(6 * latents[0].nbytes)
+        stream.write(b"!")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (gr.make_loader(reading).batch(0)["latent"].T == [0, 1, 2, 3]).all()
+    with pytest.raises(gr.DamagedRowError, match="episode 0, step 6: its checksum fails"):
+        gr.make_loader(reading).batch(1)
 
 
 def test_the_stored_sample_opens_and_a_later_version_is_refused(tmp_path):

@@ -24,6 +24,8 @@ class Manifest:
         parts: The stem of each part, below the folder.
         runs: For each run of rows, ascending: its first row, the number of its part, and its offset there.
         sizes: The least size of each file of those parts.
+        changed: When each of those files last changed, as its `Stamp` says. A copy has other times.
+        has_blanks: Whether any row stands for a damaged sample.
     """
 
     digest: str
@@ -32,6 +34,8 @@ class Manifest:
     parts: Sequence[str]
     runs: Sequence[Sequence[int]]
     sizes: Mapping[str, int]
+    changed: Mapping[str, int]
+    has_blanks: bool
 
     def save(self, file: pathlib.Path) -> None:
         content = vars(self)

@@ -6,6 +6,7 @@ has a record for each of those rows, and is written after them.
 
 import functools
 import json
+import math
 import zlib
 from collections.abc import Mapping
 
@@ -15,6 +16,11 @@ from grain_robot.core.field import Field
 
 LOG = "log"
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def kinds_of_files(fields: Mapping[str, Field]) -> list[int | str]:
+    """The endings of a part's files, in the order in which they are written."""
+    return [*range(len(fields)), LOG]
 
 
 def record_type(fields: Mapping[str, Field]) -> np.dtype:
@@ -36,19 +42,22 @@ def bytes_of_texts(values: np.ndarray) -> list[bytes]:
     return [f"{json.dumps(row)}\n".encode() for row in values.tolist()]
 
 
-def checksums(stored: np.ndarray | list[bytes], rows: np.ndarray, records: np.ndarray) -> np.ndarray:
-    """For each row of one column, a sum of its bytes, its number in the folder, and what its record says of it.
-
-    Numbers get a weighted sum and no CRC, because NumPy computes that for a whole batch at the speed of memory.
-    """
+def sums_of(stored: np.ndarray | list[bytes]) -> np.ndarray:
+    """One for each row. Numbers get a weighted sum and no CRC, which NumPy computes at the speed of memory."""
     if isinstance(stored, list):
-        sums = np.array([zlib.crc32(row) for row in stored], np.uint64)
-    else:
-        word_size = next(size for size in (8, 4, 2, 1) if stored.shape[1] % size == 0)
-        words = stored.view(f"<u{word_size}")
-        sums = np.einsum("ij,j->i", words, _weights(words.shape[1]))
-    about = (records["content"].astype(np.uint64) << np.uint64(8)) + records["is_blank"]
-    return sums + (rows + 1).astype(np.uint64) * _ODD + about
+        return np.array([zlib.crc32(row) for row in stored], np.uint64)
+    words = stored.view(f"<u{math.gcd(stored.shape[1], 8)}")
+    return np.einsum("ij,j->i", words, _weights(words.shape[1]))
+
+
+def checksums(sums: np.ndarray, log: np.ndarray) -> np.ndarray:
+    """The checksums of one column's rows, from the sums of their bytes and what their records say of them."""
+    about = (log["content"].astype(np.uint64) << np.uint64(8)) + log["is_blank"]
+    return sums + (log["row"] + 1).astype(np.uint64) * _ODD + about
+
+
+def are_sound(column: int, sums: np.ndarray, log: np.ndarray) -> np.ndarray:
+    return checksums(sums, log) == log[f"checksum {column}"]
 
 
 @functools.lru_cache(16)

@@ -95,13 +95,13 @@ class _JoinedColumn(Column):
         return own_rows
 
     def _read_stored(self, own_rows: np.ndarray) -> np.ndarray:
-        values, is_blank = self._annotations.read(self._name, own_rows)
+        values, blanks = self._annotations.read(self._name, own_rows)
         values = values.astype(self.field.dtype, copy=False)
-        if is_blank.any():
+        if len(blanks):
             if self._fill is None:
                 cause = ValueError("the sample was damaged when it was annotated; give Join a `fill`")
-                raise RowFault(int(np.argmax(is_blank)), str(self._annotations.folder), cause)
-            values[is_blank] = self._fill
+                raise RowFault(int(blanks[0]), str(self._annotations.folder), cause)
+            values[blanks] = self._fill
         return values
 
 
