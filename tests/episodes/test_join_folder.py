@@ -178,7 +178,7 @@ def test_a_file_that_changes_during_a_run_is_an_error(folder, damage):
 def test_a_large_column_is_checked_once_its_file_was_touched(tmp_path):
     latents = np.ones((4, 200_000))
     gr.annotate(config(), lambda batch: {"latent": latents * batch["row"][:, None]}, tmp_path)
-    reading = joining(tmp_path, windows={"latent": 0}, shuffle=False)
+    reading = joining(tmp_path, windows={"latent": 0}, shuffle=False, batch_size=4)
     (file,) = tmp_path.rglob("part-*.0")
     assert (gr.make_loader(reading).batch(1)["latent"].T == [4, 5, 6, 7]).all()
     before = file.stat()
