@@ -17,8 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--good-episodes",
         metavar="FILE.json",
-        help="write the episodes without damage or NaN, for config.episodes; of `train`, or of --config.split=NAME",
+        help="write the episodes that no line names, for config.episodes; of `train`, or of --config.split=NAME",
     )
+    for role, what in (("action", "the actions"), ("state", "the robot's measured positions")):
+        text = f"the field of {what}, if its name does not tell; may be given several times"
+        parser.add_argument(f"--{role}", action="append", metavar="FIELD", help=text)
 
 
 def _spans(numbers: tuple[int, ...]) -> str:
@@ -33,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from grain_robot.sources.splits import split_names
 
     path, split = dataset_of(args)
-    report = validate(path)
+    report = validate(path, action=args.action, state=args.state)
     for problem in report.problems:
         plural = "s" if len(problem.episodes) > 1 else ""
         where = f" [{problem.split}, episode{plural} {_spans(problem.episodes)}]" if problem.episodes else ""
@@ -45,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         if split not in (None, name):
             raise ConfigError(f"--good-episodes numbers the episodes of one whole split, not of {split!r}.")
         file = write_output(args.good_episodes, path, lambda out: out.write_text(json.dumps(report.good[name])))
-        advice = "Set config.episodes to it." if report.good[name] else "Every episode has damage; see its lines above."
+        advice = (
+            "Set config.episodes to it." if report.good[name] else "Every episode was reported; see its lines above."
+        )
         print(f"Wrote the {len(report.good[name])} good episodes of {name!r} to {file}. {advice}")
     return 1 if damage else 0

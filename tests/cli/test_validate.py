@@ -30,7 +30,7 @@ def test_every_warning_names_its_episode(cli, tmp_path):
     episodes[4]["steps/language_instruction"] = [" "] * 6
     root = write_rlds(tmp_path / "data", "x", {"train": [episodes], "val": [episodes[5:]]})
     done = cli("validate", root, "--good-episodes", tmp_path / "good.json")
-    assert done.code == 0 and json.loads((tmp_path / "good.json").read_text()) == [0, 2, 3, 4, 5]
+    assert done.code == 0 and json.loads((tmp_path / "good.json").read_text()) == [0, 5]
     for expected in (
         "00001: 'observation/joint_position' holds NaN or infinity. [train, episode 1]",
         "is frozen: one picture repeats. [train, episode 2]",
@@ -75,7 +75,7 @@ def test_missing_and_short_videos_are_damage_and_surplus_frames_a_warning(cli, t
     for episode, count in ((1, 3), (2, 6)):
         videos[episode].write_bytes(pictures.video(pictures.frames(episode, count, (64, 96)), rate=10))
     done = cli("validate", root, "--good-episodes", tmp_path / "good.json")
-    assert done.code == 1 and json.loads((tmp_path / "good.json").read_text()) == [2, 3]
+    assert done.code == 1 and json.loads((tmp_path / "good.json").read_text()) == [3]
     missing, short, surplus = ([line for line in done.out.splitlines() if str(file) in line] for file in videos[:3])
     assert len(missing) == len(short) == len(surplus) == 1 and str(videos[3]) not in done.out
     assert "DAMAGE" in missing[0] and "missing" in missing[0]
