@@ -33,6 +33,7 @@ nav:
   - Choose samples: [windows.md, time.md, curating.md, statistics.md, clips.md]
   - Mix: [mixing.md, co-training.md]
   - Train on many hosts: [multi-host.md, openpi.md, pytorch.md]
+  - Close the loop: [rollouts.md, annotating.md, export.md]
   - Serve: [serving.md]
   - Go faster: [tuning.md, convert.md, decoding-less.md, performance.md]
   - When something breaks: [checking.md, long-runs.md, limits.md]

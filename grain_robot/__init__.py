@@ -19,13 +19,15 @@ from grain_robot.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from grain_robot import checkpoint, configs, experimental, integrations, recipes, sources, transforms
-    "quality": "scoring.quality",
     from grain_robot.batch.stats import Stats
     from grain_robot.batch.stats_file import load_stats, save_stats
-    from grain_robot.conversion.convert import convert
+    from grain_robot.conversion.writer import EpisodeWriter
+    from grain_robot.exporting.convert import convert
     from grain_robot.formats.opening import open_source
     from grain_robot.inference.chain import serving
     from grain_robot.loading.loader import make_dataset, make_loader
+    from grain_robot.scoring.annotate import annotate
+    from grain_robot.scoring.quality import quality
     from grain_robot.statistics.compute import compute_stats
 
 __version__ = _VERSION
@@ -34,9 +36,11 @@ __all__ = [
     "ConfigError",
     "DamagedRowError",
     "DatasetError",
+    "EpisodeWriter",
     "Error",
     "StateError",
     "Stats",
+    "annotate",
     "checkpoint",
     "compute_stats",
     "configs",
@@ -47,6 +51,7 @@ __all__ = [
     "make_dataset",
     "make_loader",
     "open_source",
+    "quality",
     "recipes",
     "save_stats",
     "serving",
@@ -60,12 +65,12 @@ _HOMES = {
     "Stats": "batch.stats",
     "annotate": "scoring.annotate",
     "compute_stats": "statistics.compute",
-    "quality": "scoring.quality",
-    "convert": "conversion.convert",
+    "convert": "exporting.convert",
     "load_stats": "batch.stats_file",
     "make_dataset": "loading.loader",
     "make_loader": "loading.loader",
     "open_source": "formats.opening",
+    "quality": "scoring.quality",
     "save_stats": "batch.stats_file",
     "serving": "inference.chain",
 }

@@ -20,9 +20,9 @@ from tests.support import ROOT, Numbers, assert_same, having, join, take
 
 STORED, STORED_2 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v2"
 PUBLIC = {
-    "": "ConfigError DamagedRowError DatasetError Error StateError Stats checkpoint compute_stats configs convert "
-    "experimental integrations load_stats make_dataset make_loader open_source recipes save_stats serving "
-    "sources transforms",
+    "": "ConfigError DamagedRowError DatasetError EpisodeWriter Error StateError Stats annotate checkpoint "
+    "compute_stats configs convert experimental integrations load_stats make_dataset make_loader open_source quality "
+    "recipes save_stats serving sources transforms",
     ".checkpoint": "restore_args save_args",
     ".configs": "chunks concat custom diffusion_policy droid from_dataset lerobot minestudio minestudio_events mix "
     "open_x open_x_mix register_open_x rewind umi umi_steps",

@@ -98,7 +98,7 @@ def _chain_lines(chain: dict[str, Any]) -> list[str]:
 
 def _dataset_lines(summary: dict[str, Any]) -> list[str]:
     lengths, fields, tasks = summary["episode_length"], summary["fields"], summary["tasks"]
-    width = max(map(len, fields))
+    width = max(map(len, fields), default=0)
     return [
         summary["path"],
         f"Format:   {summary['format']}" + (f", {summary['fps']:g} fps" if summary["fps"] else ""),

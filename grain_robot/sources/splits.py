@@ -48,7 +48,7 @@ def episodes_of_split(source: EpisodeSource, split: str | None) -> np.ndarray:
     else:
         shards = [shard for name in names for shard in source.source_info.splits[name]]
     episodes = np.concatenate([np.zeros(0, np.int64), *shards])
-    if not len(episodes):
+    if not len(episodes) and len(source.episode_lengths):  # A store that is still empty has empty splits.
         raise ConfigError(f"{source.source_info.name}: the split {split or names[0]!r} holds no episodes.")
     return episodes
 

@@ -25,9 +25,11 @@ def episode_facts(meta: Meta, fields: Mapping[str, Field]) -> list[lasting_ids.F
     with contextlib.suppress(DatasetError, OSError, *MALFORMED):  # The tables give the same ids, only more slowly.
         statistics = _v3_statistics(meta, telling) if meta.v3 else _v2_statistics(meta)
     found: list[lasting_ids.Facts] = []
-    for index, length in zip(meta.indices.tolist(), meta.lengths.tolist(), strict=True):
+    for record, index, length in zip(meta.episodes, meta.indices.tolist(), meta.lengths.tolist(), strict=True):
         facts: dict[str, Any] = {"episode_index": index, "length": length}
-        if is_name_only:
+        if isinstance(noted := record.get(lasting_ids.STORED_ID), str):  # An export keeps its source's ids.
+            facts[lasting_ids.STORED_ID] = noted
+        elif is_name_only:
             facts[lasting_ids.NAME_ONLY] = True
         elif bounds := _bounds(statistics.get(index, {}), telling, length):
             facts[lasting_ids.BOUNDS] = bounds

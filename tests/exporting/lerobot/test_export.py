@@ -126,11 +126,10 @@ def test_metadata_of_any_kind_is_kept(tmp_path):
     assert (found.metadata_column("length"), found.metadata_column("ok")) == ([2, 4], [True, False])
 
 
-def test_lasting_ids_are_noted_and_those_of_lerobot_still_join(data, tmp_path):
+def test_lasting_ids_are_kept_and_still_join(data, tmp_path):
     source = with_a_rate(data.aloha)
     export(source, tmp_path / "aloha", fields=["action"])
-    noted = pq.read_table(tmp_path / "aloha/meta/episodes/chunk-000/file-000.parquet")[lasting_ids.STORED_ID]
-    assert noted.to_pylist() == lasting_ids.ids_of(source)
+    assert lasting_ids.ids_of(gr.open_source(tmp_path / "aloha")) == lasting_ids.ids_of(source)
     scores = {"lasting_id": lasting_ids.ids_of(gr.open_source(data.lerobot)), "score": [10, 11, 12, 13, 14]}
     export(gr.configs.lerobot(data.lerobot, episodes=[1, 4]), tmp_path / "two", fields=["action"])
     config = having(gr.configs.chunks(tmp_path / "two", {"score": 0}), derived=[T.Join(scores, on="lasting_id")])
