@@ -1,9 +1,12 @@
 """Runs every code block in the README and the guides that is not marked with what it needs."""
 
 import importlib.util
+import json
 import os
 import re
 import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -109,6 +112,15 @@ def test_two_robots_and_captions_are_co_trained_and_served_in_under_thirty_lines
     assert names["inputs"]["prompt"] == "fold the towel" and not names["inputs"]["present"]["wrist"]
     stats = names["stats"]["bridge"]["actions"]
     np.testing.assert_allclose(names["command"]["actions"], (stats.q01 + stats.q99)[:, :7] / 2, atol=1e-3)
+
+
+def test_the_loop_of_rollouts_is_killed_and_resumed_in_under_forty_lines(tmp_path):
+    code = example("rollouts.md", "SIGKILL")
+    (tmp_path / "loop.py").write_text(code)
+    subprocess.run([sys.executable, "loop.py"], cwd=tmp_path, check=True, capture_output=True, timeout=300)
+    state, _ = json.loads((tmp_path / "state.json").read_text())
+    assert len(code.splitlines()) < 40 and state["histories"][1]["start"] == 0
+    assert state["histories"][1]["weights"][-1][1].endswith("scores/2")
 
 
 def test_a_lab_s_layout_is_described_in_under_ten_lines():

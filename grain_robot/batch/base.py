@@ -27,6 +27,9 @@ Writes = Mapping[str, Collection[str]]
 class BatchStage:
     """What `Transform` and `RandomTransform` share. The package runs either one through `call`."""
 
+    # A transform that cannot declare its output may still have this method, which fits it to the spec of its input.
+    _for_input: Any = None
+
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
         """Says which keys this transform gives, before any data is read. Overriding this is optional.
 

@@ -12,6 +12,7 @@ from grain_robot import arguments
 from grain_robot.configs import _printing as printing
 from grain_robot.core.corrections import Correction
 from grain_robot.errors import ConfigError, unknown
+from grain_robot.formats.elements.source import has_elements
 from grain_robot.formats.opening import open_whole
 from grain_robot.recipes.recipe import Recipe
 from grain_robot.sources.base import EpisodeSource
@@ -218,12 +219,28 @@ def expanded(config: ConfigDict) -> ConfigDict:
     written_out = [expanded(member) for member in members]
     if all(new is old for new, old in zip(written_out, members, strict=True)):
         return config
+    return with_members(config, written_out)
+
+
+def with_members(config: ConfigDict, members: list[ConfigDict]) -> ConfigDict:
+    """A copy of a config, with these in the places of the configs directly inside it."""
     if "config" in config:
-        return with_settings(config, {"config": written_out[0]})
+        return with_settings(config, {"config": members[0]})
     is_named = isinstance(config.configs, Mapping)
-    return with_settings(
-        config, {"configs": dict(zip(config.configs, written_out, strict=True)) if is_named else written_out}
-    )
+    return with_settings(config, {"configs": dict(zip(config.configs, members, strict=True)) if is_named else members})
+
+
+def copied(value: Any) -> Any:
+    """Copies a config, with the configs, lists and dicts in it. Sources and stages are shared."""
+    if isinstance(value, ConfigDict) and "preset" in value:
+        preset_of(value)
+        copy = make_config(value.preset, copied(dict(value.items())))
+        vars(copy).update({name: own for name, own in vars(value).items() if name == "_wrapped_transforms"})
+        return copy
+    if type(value) is dict:
+        return {key: copied(own) for key, own in value.items()}
+    is_ours_to_copy = type(value) in (list, tuple) and not has_elements(value)
+    return type(value)(map(copied, value)) if is_ours_to_copy else value
 
 
 def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:

@@ -11,7 +11,7 @@ from grain_robot import arguments
 from grain_robot.codecs import decoding, images
 from grain_robot.codecs.encoded import ImageFile
 from grain_robot.codecs.resize import Resize
-from grain_robot.core.field import Field, step_bytes
+from grain_robot.core.field import Field, holds_pictures, step_bytes
 from grain_robot.core.ids import holds_ids, resize_for
 from grain_robot.formats.store import manifest
 from grain_robot.formats.store.manifest import RANGE, RECORD_ENCODINGS, StoredField
@@ -66,8 +66,11 @@ class Encoder:
     def _image_records(self, episode: Steps, name: str) -> Iterator[bytes]:
         before = self.fields[name]
         column = self.columns[name]
-        is_resized = column.field.shape != before.shape
-        can_jpeg = before.kind == "image" and images.can_encode(before.shape, before.dtype, "jpeg")
+        varies = before.kind == "ragged" and holds_pictures(before)
+        is_resized = column.field.shape != before.shape or (varies and self.resize is not None)
+        can_jpeg = (before.kind == "image" or (varies and is_resized)) and images.can_encode(
+            before.shape, before.dtype, "jpeg"
+        )
         can_jpeg = can_jpeg and not holds_ids(name, before)
         for frame in episode.images(name):
             was_jpeg = isinstance(frame, ImageFile) and images.codec_of(frame.data) == "jpeg"
@@ -80,7 +83,7 @@ class Encoder:
                     continue
                 frame = decoding.pixels_of(frame, before.shape, before.dtype)
             if self.resize and is_resized:
-                resized = np.empty(column.field.shape, before.dtype)
+                resized = np.empty(self.resize.output_shape(frame.shape), before.dtype)
                 resize_for(name, before, self.resize).scale(frame, resized)
                 frame = resized
             if column.is_bgr:

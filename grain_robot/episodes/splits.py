@@ -102,7 +102,7 @@ class Split(Filter):
 
     def _require_both_parts(self, source: EpisodeSource, anchored: np.ndarray) -> None:
         """Looks beyond the episodes that have anchors only as far as it must, as their files may need fetching."""
-        if self.val_fraction in (0, 1):
+        if self.val_fraction in (0, 1) or (self.stable and source._has_writers()):  # The other part may yet come.
             return
         if len(set(self._is_validation(source, anchored[:_LIKELY_TO_HAVE_BOTH]).tolist())) == len(PARTS):
             return

@@ -85,7 +85,20 @@ def open_source(
         _log.warning("%s A loader refuses the episodes %s.", next(iter(lost.values())), abridged(lost))
     else:
         refuse_lost(source, range(len(source.episode_lengths)))
+    if not any(source is given for given in (path if isinstance(path, list | tuple) else [path])):
+        settings = {"streams": streams and dict(streams), "fps": fps, "stored_fps": stored_fps, "files": files}
+        source._opening = path, split, settings | {"modalities": modalities}
     return source
+
+
+def opened_again(path: DatasetPath) -> DatasetPath:
+    """The same dataset, with the episodes that it has now. A source that `open_source` did not make stays as it is."""
+    if isinstance(path, list | tuple) and not has_elements(path):
+        return [opened_again(given) for given in path]
+    if not isinstance(path, EpisodeSource) or path._opening is None:
+        return path
+    given, split, settings = path._opening
+    return open_source(opened_again(given), split, **settings)
 
 
 def open_whole(

@@ -8,10 +8,11 @@ import numpy as np
 
 from grain_robot import threads
 from grain_robot.codecs.encoded import ImageFile
-from grain_robot.core.field import Field, step_bytes
+from grain_robot.core.field import Field, holds_pictures, step_bytes
 from grain_robot.core.rows import groups, starts_of
 from grain_robot.errors import DatasetError
 from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.identity import ELEMENTS_FORMAT
 from grain_robot.sources.splits import stored_splits
 
 _SHARD_BYTES = 4 << 30  # decoded; a few hundred MB as JPEG
@@ -91,7 +92,9 @@ class SourceScan:
         return self.source.fields
 
     def holds_image_files(self, name: str) -> bool:
-        return self.source._column_of(name).codec() in ("jpeg", "png")
+        column = self.source._column_of(name)
+        are_photos = self.source.source_info.format == ELEMENTS_FORMAT and holds_pictures(column.field)
+        return are_photos or column.codec() in ("jpeg", "png")
 
     def members(self, shard: int) -> np.ndarray:
         """The numbers, in the source, of a shard's episodes."""

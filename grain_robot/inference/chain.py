@@ -26,7 +26,6 @@ from grain_robot.inference.observed import Observed, named_array, names_an_actio
 from grain_robot.inference.steps import Step, run_backward, run_forward, steps_of
 from grain_robot.loading.build import build_pipeline
 from grain_robot.pipeline.branch import Branch
-from grain_robot.pipeline.names import number_of
 from grain_robot.pipeline.pipeline import Pipeline
 from grain_robot.readers.chunk import Chunk
 from grain_robot.warn_once import WarnOnce
@@ -81,7 +80,7 @@ def serving(
     names = pipeline.names
     if dataset is None and len(names) > 1:
         raise ConfigError(f"This config has several datasets. Give dataset= one of: {abridged(names, 40)}.")
-    number = 0 if dataset is None else number_of(dataset, names)
+    number = 0 if dataset is None else pipeline.number_with_samples(dataset)
     branch = pipeline.branches[number]
     examples = _examples(pipeline, number)
     steps = list(steps_of(branch.anchor_spec, pipeline.steps_of(number)))

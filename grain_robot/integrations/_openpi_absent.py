@@ -37,16 +37,16 @@ def _is_numbers(spec: Spec, key: str) -> bool:
     return key in spec and spec[key].field.kind == "array"
 
 
-def with_late_dropouts(transforms: Sequence[Any], spec: Spec) -> tuple[list[Any], set[str]]:
+def with_late_dropouts(transforms: Sequence[Any]) -> tuple[list[Any], set[str]]:
     """Has the last dropouts of numbers take effect after openpi's normalisation. Also returns their keys."""
     changed = list(transforms)
     late_keys: set[str] = set()
     for place, stage in reversed(list(enumerate(transforms))):
         if not isinstance(stage, Dropout | Choose | ImageTransform):
             break
-        if type(stage) is Dropout and (numbers := [key for key in stage._keys if _is_numbers(spec, key)]):
+        if type(stage) is Dropout:
             changed[place] = _LateDropout(stage.key, stage.rate)
-            late_keys.update(numbers)
+            late_keys.update(stage._keys)
     return changed, late_keys
 
 
@@ -57,7 +57,7 @@ class Absences:
     cameras: Mapping[str, Sequence[Mask]] = dataclasses.field(default_factory=dict)
     states: Mapping[str, Sequence[Mask]] = dataclasses.field(default_factory=dict)
     actions: Mapping[str, Sequence[Mask]] = dataclasses.field(default_factory=dict)
-    late_keys: Collection[str] = ()  # These still have their values.
+    late_keys: Collection[str] = ()  # Those of these that are numbers still have their values.
 
     @classmethod
     def of(cls, spec: Spec, used: Collection[str], late_keys: Collection[str]) -> "Absences":

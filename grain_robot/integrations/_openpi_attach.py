@@ -1,5 +1,6 @@
 """Puts openpi's transforms at the end of a config, and stops it reading what their repack drops."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -9,13 +10,13 @@ import jax
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.configs._settings import members_of
-from grain_robot.errors import ConfigError, abridged
-from grain_robot.integrations._openpi_absent import Absences, with_late_dropouts
-from grain_robot.integrations._openpi_configs import copied
-from grain_robot.integrations._openpi_samples import SampleTransforms, Transforms, is_openpis_own, is_ours
-from grain_robot.integrations._openpi_stage import OpenpiTransforms
+from grain_robot.configs._settings import copied, members_of
+from grain_robot.errors import abridged
+from grain_robot.integrations._openpi_absent import with_late_dropouts
+from grain_robot.integrations._openpi_samples import SampleTransforms, Transforms, is_openpis_own
+from grain_robot.integrations._openpi_stage import OpenpiTransforms, require_keys
 from grain_robot.loading.build import build_pipeline
+from grain_robot.pipeline.dataset import NoSamplesError
 from grain_robot.pipeline.pipeline import Pipeline
 from grain_robot.recipes.recipe import Recipe
 
@@ -57,27 +58,26 @@ def attach(
     if may_leave_out and needed is not None:
         _read_only(config, needed)
 
-    built = _pipeline_without_cache(config)
-    _require_keys(built, needed, data_config.prompt_from_task)
-    used = [key for key in built.spec if needed is None or key in needed]
-    cameras = [key for key in used if built.spec[key].field.kind == "image" and built.spec[key].dtype == "uint8"]
-    earlier, late_keys = with_late_dropouts(own, built.spec)
-    absences = Absences.of(built.spec, used, late_keys)
     takes_bytes = _first_is_openpis_own(data_config)
-    pipeline = SampleTransforms(
+    function = SampleTransforms(
         transforms,
-        cameras,
+        cameras=(),
         channels_first=is_lerobot or _is_for_lerobot(data_config),
         prompt_from_task=data_config.prompt_from_task,
         text_as_bytes=is_droid,
         float_images=not takes_bytes,
-        absences=absences,
     )
-    stage = OpenpiTransforms(pipeline)
-    if cameras and not takes_bytes:
-        stage = OpenpiTransforms(pipeline, is_lerobot, may_leave_out, built.example())
+    earlier, late_keys = with_late_dropouts(own)
+    stage = OpenpiTransforms(function, is_lerobot, may_leave_out, needed=needed, late_keys=late_keys)
+    dataset_count = 1
+    with contextlib.suppress(NoSamplesError):  # A mixture may wait for it. Otherwise the loader refuses it.
+        built = _pipeline_without_cache(config)
+        require_keys(built.spec, needed, data_config.prompt_from_task, abridged(own.name for own in built.datasets))
+        dataset_count = len(built.datasets)
+        if not takes_bytes:
+            stage = dataclasses.replace(stage, example=built.example())
     if normalizers is not None:
-        stage = dataclasses.replace(stage, normalizers=[next(normalizers) for _ in built.datasets])
+        stage = dataclasses.replace(stage, normalizers=[next(normalizers) for _ in range(dataset_count)])
     config.transforms = (*earlier, stage)
 
 
@@ -133,14 +133,3 @@ def _pipeline_without_cache(config: ConfigDict) -> Pipeline:
     without_cache = copied(config)
     without_cache.update(frame_cache=None, frame_cache_gb=None)
     return build_pipeline(without_cache)
-
-
-def _require_keys(built: Pipeline, needed: set[str] | None, prompt_from_task: bool) -> None:
-    given = [key for key in built.spec if not is_ours(key)]
-    missing = (needed or set()) - {*given, *(["task"] if prompt_from_task and "prompt" in given else [])}
-    if missing:
-        raise ConfigError(
-            f"The data config's repack_transforms need the keys {sorted(missing)}, but "
-            f"{abridged(each.name for each in built.datasets)} gives {abridged(given, 30)}. Read or Rename them in its "
-            "config, or change repack_transforms."
-        )

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, configs
 from grain_robot.configs._combine import settings_of
-from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, assigned_settings, make_config, preset_of
+from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, assigned_settings, copied, preset_of
 from grain_robot.errors import ConfigError
 from grain_robot.integrations._openpi_fetching import open_repo_id
 from grain_robot.recipes.chain import chain_in
@@ -72,16 +72,6 @@ def _checked(given: Any, demand: str) -> ConfigDict:
 
 def _decided_by_chain(config: ConfigDict) -> set[str]:
     return set(settings_of(chain_in(config.dataset))) if config.preset == "from_dataset" else set()
-
-
-def copied(value: Any) -> Any:
-    """Copies a config, with the configs, lists and dicts in it. Sources and stages are shared."""
-    if isinstance(value, ConfigDict) and "preset" in value:
-        preset_of(value)
-        return make_config(value.preset, copied(dict(value.items())))
-    if type(value) is dict:
-        return {key: copied(each) for key, each in value.items()}
-    return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
 
 
 def _from_data_config(config: Any, data_config: Any) -> ConfigDict:

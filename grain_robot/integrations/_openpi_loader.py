@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from grain_robot.integrations._openpi_configs import openpi_module
 from grain_robot.loading.iterator import LoaderIterator
 from grain_robot.loading.loader import Loader
 from grain_robot.storage.documents import read_json
+from grain_robot.storage.location import PathLike
 from grain_robot.storage.paths import locate
 from grain_robot.warn_once import WarnOnce
 
@@ -99,6 +100,36 @@ class DataLoader:
 
     def _batches_of(self, iterator: LoaderIterator) -> "_Batches":
         return _Batches(iterator, self._num_batches, self._framework)
+
+    def refresh(self, weights: PathLike | None = None, *, dataset: str | int | None = None) -> dict[str, Any] | None:
+        """Takes in new episodes and weights from the next batch on. It is `refresh` of `iterator`.
+
+        Args:
+            weights: A finished folder of `gr.annotate` that has the field of a dataset's sampler.
+            dataset: In a mixture, the name or number of the one dataset to look at. None looks at all.
+
+        Returns:
+            The edit for the other processes to `apply`, as plain JSON, or None if nothing is new.
+
+        Example:
+            ```python
+            edit = data_loader.refresh()
+            ```
+        """
+        return self.iterator.refresh(weights, dataset=dataset)
+
+    def apply(self, edit: Mapping[str, Any] | None) -> None:
+        """Takes in exactly what another process's `refresh` did.
+
+        Args:
+            edit: What `refresh` returned. None does nothing.
+
+        Example:
+            ```python
+            data_loader.apply(edit)
+            ```
+        """
+        self.iterator.apply(edit)
 
     def write_state(self, checkpoint: str | os.PathLike[str], next_step: int) -> None:
         """Writes, into a checkpoint's folder, the state from which a resumed run gets the batch of `next_step`.

@@ -46,8 +46,8 @@ def norm_stats_of(
     stats = compute_stats(ours, _KEYS, rule="openpi", per_step=per_step, per_dataset=widest is not None)
     if widest is not None:
         pipeline = build_pipeline(ours)
-        for number, own in enumerate(stats.values()):
-            example = pipeline.example(number)
+        for name, own in stats.items():
+            example = pipeline.example(pipeline.names.index(name))
             own.update({key: _cut(own[key], int(example[f"widths/{key}"][0])) for key in own})
     return stats
 

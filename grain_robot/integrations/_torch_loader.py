@@ -9,19 +9,21 @@ import torch
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.configs._settings import RUN_SETTINGS
 from grain_robot.core.corrections import Correction
 from grain_robot.errors import StateError
 from grain_robot.integrations import _lightning as lightning
 from grain_robot.integrations._torch_tensors import TensorPlacement, place_in_the_group
+from grain_robot.loading import refreshing
 from grain_robot.loading import state as states
 from grain_robot.loading.automatic_cache import AutomaticCache
 from grain_robot.loading.build import batch_size_of
 from grain_robot.loading.corrections import advice_on_corrections
 from grain_robot.loading.iterator import LoaderIterator
-from grain_robot.loading.loader import checked_pipeline
 from grain_robot.loading.loops import Loops, Place
 from grain_robot.loading.producer import BatchProducer
+from grain_robot.loading.run import Run
+from grain_robot.pipeline.pipeline import Pipeline
+from grain_robot.storage.location import PathLike
 
 _ENDLESS_UNDER_LIGHTNING = 10**9  # batches
 _LOOPS_GO_ON = Correction("new_loops", "Each loop over a shuffled PyTorch loader has a new order.")
@@ -40,12 +42,10 @@ class TorchLoader:
         """`share` is the rank and the world size, if the user gave them."""
         self._share = share
         self._pins = pins
-        self._pipeline = checked_pipeline(config)
+        self._run = Run.start(config)
         self._automatic_cache = AutomaticCache(self._pipeline)
         self._size = batch_size_of(config)
-        self._loops = Loops(self._pipeline.order, self._size)
         self._accepted = arguments.names("accepted_corrections", config.accepted_corrections)
-        self._settings = ConfigDict({name: config[name] for name in RUN_SETTINGS})
         self._producer(share or place_in_the_group(is_final=False))  # A wrong setting is an error here already.
         # The loop that took the last batch, or the loaded state. It is None while the loader is new.
         self._progress: _Progress | None = None
@@ -54,9 +54,17 @@ class TorchLoader:
         self._epoch: int | None = None
         self._open_loops: weakref.WeakSet[_Loop] = weakref.WeakSet()
 
+    @property
+    def _pipeline(self) -> Pipeline:
+        return self._run.pipeline
+
+    @property
+    def _loops(self) -> Loops:
+        return Loops(self._pipeline.order, self._size)
+
     def _producer(self, share: tuple[int, int], pinned_for: int | None = None) -> BatchProducer:
         placement = TensorPlacement(self._size, *share, pinned_for)
-        return BatchProducer(self._settings, self._pipeline, self._size, placement)
+        return BatchProducer(self._run, placement)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         share = self._share or place_in_the_group(is_final=True)
@@ -130,7 +138,7 @@ class TorchLoader:
         progress = self._progress or _Progress(self._loops, self._place_of_a_new_loop(), self._epoch)
         place = progress.place()
         lap = self._loops.lap_at(place.loop_start)
-        state = states.state_at(self._pipeline, place.position)
+        state = self._run.state_at(place.position)
         was_broken_off_at_the_end = place.position == lap.stop and not self._open_loops and not self._is_resuming
         if place.loop_start != lap.start and not was_broken_off_at_the_end:
             state["loop_start"] = place.loop_start
@@ -152,11 +160,12 @@ class TorchLoader:
             loader.load_state_dict(torch.load("checkpoint.pt")["data"])
             ```
         """
-        position = states.position_in(self._pipeline, state_dict, self._accepted)
+        run, position = self._run.restored(state_dict, self._accepted)
         loop_start = state_dict.get("loop_start")
         epoch = state_dict.get("loop_number")
         if not all(value is None or (type(value) is int and value >= 0) for value in (loop_start, epoch)):
             raise StateError(f"The state's loop_start {loop_start!r} and loop_number {epoch!r} must be whole numbers.")
+        self._run = run
         place = self._loops.resumed_at(position)
         if loop_start is not None and self._pipeline.total is not None:
             lap = self._loops.lap_at(loop_start)
@@ -171,6 +180,50 @@ class TorchLoader:
             place = Place(0, position)  # That run had ended.
         self._progress = _Progress(self._loops, place, epoch)
         self._is_resuming = True
+
+    def refresh(self, weights: PathLike | None = None, *, dataset: str | int | None = None) -> dict[str, Any] | None:
+        """Takes in new episodes and weights from the next batch on, as an iterator of `gr.make_loader` does.
+
+        Args:
+            weights: A finished folder of `gr.annotate` that has the field of a dataset's sampler.
+            dataset: In a mixture, the name or number of the one dataset to look at. None looks at all.
+
+        Returns:
+            The edit for the other ranks to `apply`, as plain JSON, or None if nothing is new.
+
+        Example:
+            ```python
+            edits = [loader.refresh() if torch.distributed.get_rank() == 0 else None]
+            torch.distributed.broadcast_object_list(edits)
+            loader.apply(edits[0])
+            ```
+        """
+        run, edit = refreshing.refreshed(self._run, self._next_position(), weights, dataset)
+        self._follow(run)
+        return edit
+
+    def apply(self, edit: Mapping[str, Any] | None) -> None:
+        """Takes in exactly what another rank's `refresh` did.
+
+        Args:
+            edit: What `refresh` returned. None does nothing, nor does an edit that this loader has already.
+
+        Example:
+            ```python
+            loader.apply(edit)
+            ```
+        """
+        if edit is not None:
+            self._follow(refreshing.applied(self._run, edit, None if self._progress is None else self._next_position()))
+
+    def _next_position(self) -> int:
+        stretch = range(0) if self._progress is None else self._loops.stretch_from(self._progress.place())
+        return stretch.start if stretch and self._open_loops else self._place_of_a_new_loop().position
+
+    def _follow(self, run: Run) -> None:
+        self._run = run
+        if self._progress is not None:
+            self._progress.follow(self._loops)
 
     def close(self) -> None:
         """Ends the loader's threads and worker processes. Its state can still be read afterwards.
@@ -206,6 +259,10 @@ class _Progress:
     def place(self) -> Place:
         return self._loops.moved(self._start, self.position)
 
+    def follow(self, loops: Loops) -> None:
+        """Goes on in the stream as it is after a refresh, where the loop's end may have moved."""
+        self._loops = loops
+
     def taken(self) -> int:
         """The samples that the loop has given. Unless its epoch says that it finishes a saved one, it counts as new."""
         return self.position - (self._start.position if self.epoch is None else self._start.loop_start)
@@ -229,11 +286,12 @@ class _Loop:
         if self._progress is None:
             if loader._is_resuming and lightning.is_finishing_an_ended_epoch(loader):
                 raise StopIteration
-            self._producer = self._producer.running(loader._automatic_cache.pipeline_of_a_new_loop())
+            self._producer = self._producer.with_caches_of(loader._automatic_cache.pipeline_of_a_new_loop())
             self._begin_stretch(loader._place_of_a_new_loop())
         elif loader._is_resuming and loader._progress is not None:  # A state was loaded while this loop was under way.
             self._begin_stretch(loader._progress.place())
-        elif self._progress.position == self._stretch.stop:
+        elif self._progress.position == self._stretch.stop or self._producer.run.pipeline is not loader._pipeline:
+            self._progress.follow(loader._loops)
             self._begin_stretch(self._progress.place())
         assert self._progress is not None
         loader._progress = self._progress
@@ -253,6 +311,7 @@ class _Loop:
         self._batches.close()
         if not stretch:
             raise StopIteration
+        self._producer = self._producer.following(self._loader._run)
         self._batches = LoaderIterator(self._producer.until(stretch.stop))
         self._stretch = stretch
         self._progress = _Progress(self._loader._loops, place, self._loader._epoch)

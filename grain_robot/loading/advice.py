@@ -21,7 +21,7 @@ def advice_on_edits(saved: Mapping[str, Any], ours: Mapping[str, Any], pipeline:
             continue
         dataset = pipeline.datasets[number]
         whose = f"the config of dataset {number}" if len(pipeline.datasets) > 1 else "its config"
-        had = _episodes_before_growth(dataset, was["anchors"], was["anchors_digest"])
+        had = episodes_before_growth(dataset, was["anchors"], was["anchors_digest"])
         if had is not None:
             coming = [(at, edit) for at, edit in dataset.edits.listed if at >= position and not isinstance(edit, Grow)]
             edits = Edits([*Edits.from_state(was.get("edits", [])).listed, *coming, (position, Grow(had))])
@@ -41,7 +41,7 @@ def advice_on_edits(saved: Mapping[str, Any], ours: Mapping[str, Any], pipeline:
             )
 
 
-def _episodes_before_growth(dataset: Dataset, count: int, digest: str) -> int | None:
+def episodes_before_growth(dataset: Dataset, count: int, digest: str) -> int | None:
     """The fewest first episodes that have exactly the saved anchors, and that no split has moved since."""
     anchors, episodes = dataset.anchors, len(dataset.source.episode_lengths)
     totals = np.cumsum(np.bincount(anchors.episodes, anchors.counts, episodes))

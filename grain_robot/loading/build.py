@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -23,8 +23,9 @@ from grain_robot.episodes.base import Filter
 from grain_robot.episodes.filters import EveryNth
 from grain_robot.errors import ConfigError
 from grain_robot.loading.caches import with_frame_caches
+from grain_robot.loading.texts import check_texts
 from grain_robot.pipeline import building, combining, editing
-from grain_robot.pipeline.dataset import Dataset
+from grain_robot.pipeline.dataset import Dataset, NoSamplesError
 from grain_robot.pipeline.names import given_names, naming
 from grain_robot.pipeline.pipeline import Pipeline
 from grain_robot.recipes.batches import Batches
@@ -44,10 +45,14 @@ _TRANSFORMS_RUN_ONCE = Correction(
 )
 
 
+Built: TypeAlias = dict[int, tuple[ConfigDict, Pipeline]]
+
+
 class _Run(NamedTuple):
     """The outermost config's settings, which hold for all the configs in it.
 
     Attributes:
+        built: The pipeline of each config of one dataset that has been built, with that config, by its id.
         is_ordered: False inside a concatenation, which puts its datasets' samples in order itself.
     """
 
@@ -55,6 +60,7 @@ class _Run(NamedTuple):
     seed: int
     shuffle: bool
     epochs: int | None
+    built: Built | None
     is_ordered: bool = True
 
     def in_order(self, pipeline: Pipeline) -> Pipeline:
@@ -71,23 +77,39 @@ def batch_size_of(config: ConfigDict) -> int:
     return arguments.integer("batch_size", config.batch_size, 1, limits.BATCH_SIZE)
 
 
-def build_pipeline(config: ConfigDict) -> Pipeline:
-    """Building it reads no image and needs no camera's files, so statistics can use it too."""
+def build_pipeline(config: ConfigDict, built: Built | None = None) -> Pipeline:
+    """Building it reads no image and needs no camera's files, so statistics can use it too.
+
+    The datasets that `built` has from an earlier call are not opened again, and the others are added to it. Each
+    dataset must then have a config of its own.
+    """
     config = expanded(config)
     seed = arguments.integer("seed", config.seed, None)
     shuffle = arguments.flag("shuffle", config.shuffle)
     epochs = None if config.num_epochs is None else arguments.integer("num_epochs", config.num_epochs, 1)
-    pipeline = _pipeline(config, _Run(batch_size_of(config), seed, shuffle, epochs))
+    pipeline = _pipeline(config, _Run(batch_size_of(config), seed, shuffle, epochs, built))
     if arguments.flag("decode_in_full", config.decode_in_full):
         branches = tuple(dataclasses.replace(branch, decodes_in_full=True) for branch in pipeline.branches)
         pipeline = dataclasses.replace(pipeline, branches=branches)
     return with_frame_caches(building.with_masked_samples_blank(pipeline), config)
 
 
+def checked_pipeline(config: ConfigDict, built: Built | None = None) -> Pipeline:
+    """A config's pipeline, after the checks that need its data."""
+    pipeline = build_pipeline(config, built)
+    pipeline.verify()
+    check_texts(pipeline)
+    return pipeline
+
+
 def _pipeline(config: ConfigDict, run: _Run) -> Pipeline:
-    if preset_of(config).recipe is not None:
+    if preset_of(config).recipe is None:
+        return _COMBINED[config.preset](config, run)
+    if run.built is None:
         return _of_dataset(config, run.batch_size, run.in_order)
-    return _COMBINED[config.preset](config, run)
+    if id(config) not in run.built:
+        run.built[id(config)] = config, _of_dataset(config, run.batch_size, run.in_order)
+    return run.built[id(config)][1]
 
 
 def _of_dataset(
@@ -220,11 +242,29 @@ def _members(
     members = members_of(config)
     names = given_names(config.configs)
     _check_run_settings(config, members)
-    pipelines = []
+    pipelines: dict[int, Pipeline] = {}
+    without_samples: dict[int, NoSamplesError] = {}
     for number, member in enumerate(members):
-        with naming(names[number] if names else number):
-            pipelines.append(pipeline_of(member))
-    return pipelines, names
+        try:
+            with naming(names[number] if names else number):
+                pipelines[number] = pipeline_of(member)
+        except NoSamplesError as error:
+            if config.preset != "mix" or not _can_wait(member, error):
+                raise
+            without_samples[number] = error
+    for number, refusal in without_samples.items():
+        if not pipelines:
+            raise refusal
+        assert refusal.stored is not None
+        _log.info("%s The mixture goes without it until a refresh finds samples.", refusal)
+        pipelines[number] = combining.waiting(refusal.stored, like=next(iter(pipelines.values())))
+    return [pipelines[number] for number in range(len(members))], names
+
+
+def _can_wait(member: ConfigDict, error: NoSamplesError) -> bool:
+    """Whether a member of a mixture that has no samples is one store that may yet get some."""
+    is_one_dataset = preset_of(member.config if member.preset == "pooled" else member).recipe is not None
+    return is_one_dataset and error.stored is not None and error.stored._has_writers()
 
 
 def _check_run_settings(config: ConfigDict, members: list[ConfigDict]) -> None:

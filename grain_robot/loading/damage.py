@@ -14,10 +14,14 @@ _FEWEST_SAMPLES = 1000  # The limit is a share of at least this many, so that ea
 
 class DamageCount:
     def __init__(self, datasets: Sequence[Dataset]) -> None:
-        self._datasets = datasets
+        self.follow(datasets)
         self._episodes: list[set[int]] = [set() for _ in datasets]
-        self.is_counting = any(dataset.on_damage for dataset in datasets)
         self.damaged, self._samples = np.zeros(len(datasets), np.int64), np.zeros(len(datasets), np.int64)
+
+    def follow(self, datasets: Sequence[Dataset]) -> None:
+        """Counts on, for the datasets as they are after a refresh."""
+        self._datasets = datasets
+        self.is_counting = any(dataset.on_damage for dataset in datasets)
 
     def add(self, batch: Flat, damage: Sequence[Damage]) -> None:
         """Logs and counts a batch's damage. If that passes a limit, it raises, and the batch does not count."""

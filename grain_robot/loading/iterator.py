@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
 import grain
@@ -15,12 +15,14 @@ from grain_robot import arguments
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DatasetError, with_advice
-from grain_robot.loading import state as states
+from grain_robot.loading import refreshing
 from grain_robot.loading.damage import DamageCount
 from grain_robot.loading.prefetch import Prefetch, Prepared
 from grain_robot.loading.recent import RecentBatches
+from grain_robot.loading.run import Run
 from grain_robot.order.counts import epochs_in
 from grain_robot.pipeline.pipeline import Pipeline
+from grain_robot.storage.location import PathLike
 
 _STATE_FILE = "state.json"
 
@@ -28,6 +30,7 @@ _STATE_FILE = "state.json"
 class Producer(Protocol):
     """What an iterator needs of its loader."""
 
+    run: Run
     pipeline: Pipeline
     batch_size: int
     end: int | None
@@ -40,6 +43,9 @@ class Producer(Protocol):
 
     def prefetch(self, position: int) -> Prefetch:
         """Builds the batches from a position on, each as a `Prepared`."""
+
+    def following(self, run: Run) -> "Producer":
+        """The producer of the run after it has taken in other episodes or weights."""
 
     def finish(self, batch: Flat) -> dict[str, Any]:
         """The batch as the loop gets it."""
@@ -66,10 +72,10 @@ class LoaderIterator(grain.DatasetIterator):
         ```
     """
 
-    def __init__(self, producer: Producer) -> None:
+    def __init__(self, producer: Producer, on_refresh: Callable[[Run], None] | None = None) -> None:
         super().__init__()
         self._producer = producer
-        self._pipeline = producer.pipeline
+        self._on_refresh = on_refresh
         self._size = producer.batch_size
         self._position = 0
         self._prefetch: Prefetch | None = None
@@ -83,6 +89,10 @@ class LoaderIterator(grain.DatasetIterator):
         self._frames, self._hits = 0, 0
         self._process_count = 0  # When the last batch was delivered.
         self._damage = DamageCount(self._pipeline.datasets)
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        return self._producer.pipeline
 
     def __next__(self) -> dict[str, Any]:
         read, batch, tallies = self._upcoming()
@@ -208,7 +218,7 @@ class LoaderIterator(grain.DatasetIterator):
             position = self._end_of(self._recent.start_of(after))
         elif before is not None:
             position = self._recent.start_of(before)
-        return states.state_at(self._pipeline, position)
+        return self._producer.run.state_at(position)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Continues from a saved state at once, with any batch size and any number of hosts.
@@ -227,7 +237,64 @@ class LoaderIterator(grain.DatasetIterator):
             resumed.set_state(first.get_state())
             ```
         """
-        self._move(states.position_in(self._pipeline, state, self._producer.accepted_corrections))
+        run, position = self._producer.run.restored(state, self._producer.accepted_corrections)
+        self._follow(run)
+        self._move(position)
+
+    def refresh(self, weights: PathLike | None = None, *, dataset: str | int | None = None) -> dict[str, Any] | None:
+        """Looks for new episodes, and takes them in from the next batch on, where their dataset begins a new epoch.
+
+        Every later state holds that, so the same config goes on from it. With several hosts, one of them looks, and the
+        others `apply` what it returns.
+
+        Args:
+            weights: A finished folder of `gr.annotate` that has the field of a dataset's sampler. A step that it has no
+                row for keeps the value that the config gives it.
+            dataset: In a mixture, the name or number of the one dataset to look at. None looks at all.
+
+        Returns:
+            The edit, as plain JSON, or None if nothing is new.
+
+        Example:
+            ```python
+            with gr.EpisodeWriter("rollouts") as writer:
+                writer.add({"action": np.zeros((40, 7))})
+                it = iter(gr.make_loader(gr.configs.chunks("rollouts", {"action": 0})))
+                writer.add({"action": np.ones((40, 7))})
+            assert it.refresh() is not None and next(it)["action"].any()
+            ```
+        """
+        run, edit = refreshing.refreshed(self._producer.run, self._position, weights, dataset)
+        self._follow(run)
+        return edit
+
+    def apply(self, edit: Mapping[str, Any] | None) -> None:
+        """Takes in exactly what another host's `refresh` did, even if there are more episodes by now.
+
+        Args:
+            edit: What `refresh` returned. None does nothing, nor does an edit that this iterator has already.
+
+        Raises:
+            StateError: This iterator has gone past the edit's position, or has missed an earlier edit.
+
+        Example:
+            ```python
+            config = gr.configs.chunks("data/bridge", {"action": 0})
+            first, second = (iter(gr.make_loader(config, None, host, 2)) for host in range(2))
+            second.apply(first.refresh())
+            ```
+        """
+        if edit is not None:
+            self._follow(refreshing.applied(self._producer.run, edit, self._position if self._delivered else None))
+
+    def _follow(self, run: Run) -> None:
+        producer = self._producer.following(run)
+        if producer.pipeline is not self._pipeline:
+            self._stop(wait=False)
+            self._damage.follow(producer.pipeline.datasets)
+        self._producer = producer
+        if self._on_refresh is not None:
+            self._on_refresh(run)
 
     def seek(self, n: int | None = None, *, position: int | None = None) -> None:
         """Moves to any batch. Unlike `set_state`, it does not check that the data and the settings are unchanged.

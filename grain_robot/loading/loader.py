@@ -13,13 +13,12 @@ from grain_robot import arguments
 from grain_robot.core.tree import nest
 from grain_robot.errors import ConfigError
 from grain_robot.loading.automatic_cache import AutomaticCache
-from grain_robot.loading.build import batch_size_of, build_pipeline
+from grain_robot.loading.build import batch_size_of, checked_pipeline
 from grain_robot.loading.iterator import LoaderIterator
 from grain_robot.loading.mapped import map_batches
 from grain_robot.loading.placement import DevicePlacement, HostPlacement, require_one_process
 from grain_robot.loading.producer import BatchProducer
-from grain_robot.loading.texts import check_texts
-from grain_robot.pipeline.pipeline import Pipeline
+from grain_robot.loading.run import Run
 from grain_robot.recipes.chain import Chain
 
 
@@ -84,14 +83,6 @@ def make_dataset(config: ConfigDict) -> Chain:
     return Chain(pipeline, seed=pipeline.seeds.first)
 
 
-def checked_pipeline(config: ConfigDict) -> Pipeline:
-    """A config's pipeline, after the checks that need its data."""
-    pipeline = build_pipeline(config)
-    pipeline.verify()
-    check_texts(pipeline)
-    return pipeline
-
-
 class Loader(grain.IterDataset):
     """A `grain.IterDataset` of batches, as `gr.make_loader` returns it.
 
@@ -112,9 +103,13 @@ class Loader(grain.IterDataset):
         super().__init__()
         self._assumes_one_host = assumes_one_host
         self._check_hosts()
-        size = batch_size_of(config)
-        self._producer = BatchProducer(config, checked_pipeline(config), size, placement(size))
-        self._automatic_cache = AutomaticCache(self._producer.pipeline)
+        run = Run.start(config)
+        self._producer = BatchProducer(run, placement(batch_size_of(config)))
+        self._automatic_cache = AutomaticCache(run.pipeline)
+
+    def _follow(self, run: Run) -> None:
+        """Takes over what one of its iterators has taken in, so that `batch` gives that one's batches."""
+        self._producer = self._producer.following(run)
 
     def _check_hosts(self) -> None:
         """A run may become distributed after its loader was made, so this is asked again before reading."""
@@ -160,7 +155,8 @@ class Loader(grain.IterDataset):
             n: The number of the batch, counted from 0. It starts at position `n * batch_size` of the stream.
 
         Returns:
-            The batch that an iterator would give, as a nested dict.
+            The batch that an iterator would give, as a nested dict. That includes what the latest `refresh`, `apply` or
+                `set_state` of an iterator has taken in.
 
         Example:
             ```python
@@ -211,7 +207,9 @@ class Loader(grain.IterDataset):
 
     def __iter__(self) -> LoaderIterator:
         self._check_hosts()
-        return LoaderIterator(self._producer.running(self._automatic_cache.pipeline_of_a_new_loop()))
+        return LoaderIterator(
+            self._producer.with_caches_of(self._automatic_cache.pipeline_of_a_new_loop()), self._follow
+        )
 
     def __repr__(self) -> str:
         return repr(self._producer)

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.experimental
 import numpy as np
-from ml_collections import ConfigDict
 
 from grain_robot import arguments, threads
 from grain_robot.core.spec import check_size
@@ -20,12 +19,14 @@ from grain_robot.errors import abridged
 from grain_robot.loading import machine
 from grain_robot.loading.ahead.jobs import Schedule
 from grain_robot.loading.ahead.maker import BatchMaker
+from grain_robot.loading.build import batch_size_of
 from grain_robot.loading.concurrency import batches_at_once, is_light, thread_count, waiting_batches
 from grain_robot.loading.memory import check_pooled_memory
 from grain_robot.loading.placement import DevicePlacement, HostPlacement
 from grain_robot.loading.prefetch import Prefetch, Prepared
 from grain_robot.loading.processes.spreading import Spreading, can_spread
 from grain_robot.loading.processes.workers import InWorkers
+from grain_robot.loading.run import Run
 from grain_robot.order.counts import going_on
 from grain_robot.pipeline.pipeline import Pipeline
 
@@ -44,11 +45,11 @@ class BatchProducer:
         may_spread: Whether it is left to the loader to start helper processes.
     """
 
-    def __init__(
-        self, config: ConfigDict, pipeline: Pipeline, batch_size: int, placement: HostPlacement | DevicePlacement
-    ) -> None:
-        self.pipeline = pipeline
-        self.batch_size = batch_size
+    def __init__(self, run: Run, placement: HostPlacement | DevicePlacement) -> None:
+        config = run.config
+        self.run = run
+        self.pipeline = pipeline = run.pipeline
+        self.batch_size = batch_size = batch_size_of(config)
         self.placement = placement
         self.end = pipeline.total
         self.accepted_corrections = arguments.names("accepted_corrections", config.accepted_corrections)
@@ -81,11 +82,23 @@ class BatchProducer:
         other.end = end
         return other
 
-    def running(self, pipeline: Pipeline) -> "BatchProducer":
-        """The same run, from a pipeline that gives the same batches."""
-        other = copy.copy(self)
-        other.pipeline = pipeline
-        return other
+    def with_caches_of(self, cached: Pipeline) -> "BatchProducer":
+        """The same run, whose datasets have the frame caches that they have in another pipeline of it."""
+        branches = []
+        for branch, other in zip(self.pipeline.branches, cached.branches, strict=True):
+            has_none = branch.frame_cache is None and other.frame_cache is not None
+            branches.append(dataclasses.replace(branch, frame_cache=other.frame_cache) if has_none else branch)
+        producer = copy.copy(self)
+        producer.pipeline = dataclasses.replace(self.pipeline, branches=tuple(branches))
+        return producer
+
+    def following(self, run: Run) -> "BatchProducer":
+        """This process's share of the run, after it has taken in other episodes or weights."""
+        if run.pipeline is not self.run.pipeline:
+            return BatchProducer(run, self.placement).with_caches_of(self.pipeline)
+        producer = copy.copy(self)
+        producer.run = run
+        return producer
 
     def finish(self, batch: Flat) -> dict[str, Any]:
         return nest(self.placement.place(batch))

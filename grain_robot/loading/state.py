@@ -17,7 +17,9 @@ from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.pipeline.pipeline import Pipeline
 
 _log = logging.getLogger("grain_robot")
-_NEWEST_VERSION = 3
+_PLAIN_VERSION = 3
+WITH_HISTORIES = 4  # Only a state that holds what its run has taken in has this version.
+_NEWEST_VERSION = WITH_HISTORIES
 _FIRST_CORRECTED_VERSION = 3  # An earlier state was saved under the defaults that each `Correction` has mended.
 
 
@@ -53,7 +55,7 @@ def _described(
         datasets[number] = own_orders[number] | fingerprint
         unread |= {(number, name): error for name, error in failures.items()}
     state = {
-        "version": _NEWEST_VERSION,
+        "version": _PLAIN_VERSION,
         "position": position,
         "seed": pipeline.seed,
         **order,
@@ -66,11 +68,8 @@ def _described(
 def position_in(pipeline: Pipeline, state: Mapping[str, Any], accepted: Sequence[str]) -> int:
     """The position that a saved state continues from, if it is of this stream or differs by `accepted` corrections."""
     try:
+        require_known_version(state)
         version, position = state["version"], state["position"]
-        if type(version) is int and version > _NEWEST_VERSION:
-            raise StateError(
-                f"The state has version {version}, and this grain_robot reads up to {_NEWEST_VERSION}. Upgrade it."
-            )
         if (
             version not in range(1, _NEWEST_VERSION + 1)
             or isinstance(position, bool)
@@ -83,10 +82,7 @@ def position_in(pipeline: Pipeline, state: Mapping[str, Any], accepted: Sequence
         advice = "".join(advice_on_edits(state, ours, pipeline)) if differences else ""
         corrections = _new_corrections(state, ours, pipeline, accepted)
     except MALFORMED as error:
-        raise StateError(
-            f"This is not a state from a loader's get_state(): {describe(error)}. The iterator of a chain has "
-            "Grain's own state, which a loader cannot take. Upgrade grain_robot if a later release wrote it."
-        ) from error
+        raise not_a_state(error) from error
     if corrections:
         # A correction is the likely cause of any difference, so it takes the place of advice on edits.
         advice = advice_on_corrections(corrections, accepted, is_only_obstacle=not differences)
@@ -103,6 +99,21 @@ def position_in(pipeline: Pipeline, state: Mapping[str, Any], accepted: Sequence
                 raise DatasetError(f"The state cannot be checked against the data now. {fault}") from fault
             _log.warning("The state was not checked against the field %r: %s", name, fault)
     return int(position)
+
+
+def require_known_version(state: Mapping[str, Any]) -> None:
+    version = state["version"]
+    if type(version) is int and version > _NEWEST_VERSION:
+        raise StateError(
+            f"The state has version {version}, and this grain_robot reads up to {_NEWEST_VERSION}. Upgrade it."
+        )
+
+
+def not_a_state(error: Exception) -> StateError:
+    return StateError(
+        f"This is not a state from a loader's get_state(): {describe(error)}. The iterator of a chain has "
+        "Grain's own state, which a loader cannot take. Upgrade grain_robot if a later release wrote it."
+    )
 
 
 def is_from_before_corrections(state: Mapping[str, Any]) -> bool:
@@ -151,7 +162,9 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], pipeline: Pi
             yield f"the edits of {name} so far were {before} and are {after} ({where})"
         dataset = pipeline.datasets[number]
         if moved := [
-            had for at, had in dataset.edits.growths if at >= ours["position"] and dataset.growth_moves_episodes(had)
+            had
+            for at, had in dataset.edits.growths[: dataset.edits.listed_growths]
+            if at >= ours["position"] and dataset.growth_moves_episodes(had)
         ]:
             yield f"the split of {name} has moved some of its first {moved[0]} episodes, as it lacks stable=True"
         if undone := [each for each in was.get("corrections", []) if each not in now.get("corrections", [])]:

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -77,6 +78,24 @@ class _OneMember(Wrapper):
         return self.parent.pick(own)
 
 
+@functools.lru_cache(64)
+def _shared_mix(weights: tuple[int, ...], seed: int, changes: tuple[Any, ...], block: int) -> Mix:
+    """A refresh builds the run's order anew, and need not work out again what was drawn before all earlier ones."""
+    return Mix(weights, seed, dict(changes), block)
+
+
+@dataclasses.dataclass(frozen=True)
+class _DrawsOfMember:
+    """How many samples one member of a mixture gives before a position of the whole run."""
+
+    mix: Mix
+    member: int
+    of_the_mixture: Callable[[int], int]
+
+    def __call__(self, position: int) -> int:
+        return self.mix.drawn_before_edit(self.of_the_mixture(position))[self.member]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixed(Combination):
     """Each member runs through its own epochs. One dataset alone is the same stream as a mixture of one."""
@@ -92,17 +111,15 @@ class Mixed(Combination):
         """By seed, which a later stage may be the first to give, and by the starts of the changes."""
         return {}
 
-    @functools.cached_property
-    def _draws(self) -> dict[tuple[Mix, int], np.ndarray]:
-        return {}
-
     def _mix(self, ask: Ask) -> Mix:
         # A mixture inside another has a pattern of its own, and counts only the samples that it gives.
         seed = int(hash_of(ask.seed, "inner mix", ask.depth, ask.dataset)) >> 1 if ask.depth else ask.seed
         changes = {ask.draws_before(position): self.changes[position] for position in sorted(self.changes)}
         key = (seed, *changes)
         if key not in self._mixes:
-            self._mixes[key] = Mix(self.weights, seed, changes, self.block)
+            self._mixes[key] = _shared_mix(
+                tuple(self.weights), seed, tuple((at, tuple(own)) for at, own in changes.items()), self.block
+            )
         return self._mixes[key]
 
     def choose(self, ask: Ask) -> tuple[np.ndarray, np.ndarray]:
@@ -111,14 +128,8 @@ class Mixed(Combination):
         return self._mix(ask).take(ask.indices)
 
     def ask_of_member(self, ask: Ask, member: int) -> Ask:
-        draws_before = functools.partial(self._draws_before, ask, member)
+        draws_before = _DrawsOfMember(self._mix(ask), member, ask.draws_before)
         return super().ask_of_member(ask, member)._replace(draws_before=draws_before)
-
-    def _draws_before(self, ask: Ask, member: int, position: int) -> int:
-        key = self._mix(ask), ask.draws_before(position)
-        if key not in self._draws:
-            self._draws[key] = key[0].drawn(key[1])
-        return int(self._draws[key][member])
 
     def drawn(self, count: float, ask: Ask) -> list[float]:
         return self._mix(ask).drawn(int(count)).tolist()

@@ -76,7 +76,7 @@ def size_at(order: Order, position: int) -> int:
         in_use = itertools.compress(root.members, root.weights_at(position))
         return sum(size_at(member, position) for member in in_use)
     growing = order.find(Growing)
-    return samples_in_a_pass(order if growing is None else growing.era_before(position + 1))
+    return samples_in_a_pass(order) if growing is None else growing.size_at(position)
 
 
 def own_orders(order: Order) -> Sequence[Order]:

@@ -25,14 +25,14 @@ class Redraws:
         little_left_from: The positions from which exclusions leave only a small share, each with what they leave.
     """
 
-    def __init__(self, order: Order, edits: Edits, episode_count: int) -> None:
+    def __init__(self, order: Order, edits: Edits, episode_count: int, site: DrawSite) -> None:
         """`order` is the dataset's own. If it has a slice, new draws come from that."""
         stored = order.root
         assert isinstance(stored, Stored)
         self._stored = stored
         is_sliced = any(isinstance(inner, Sliced) and not inner.is_endless for inner in order.lineage())
         self._slice = order.one_epoch(0, keeps_slices=True) if is_sliced else None
-        self.site = DrawSite()
+        self.site = site
         self.has_exclusions = bool(edits.exclusions)
         self.excluded_from = edits.excluded_from(episode_count)
         self.little_left_from: list[tuple[int, Remaining]] = []

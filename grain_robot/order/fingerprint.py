@@ -85,7 +85,7 @@ def _blocks(order: Order, position: int, path: tuple[int, ...] = ()) -> list[dic
 
 def _of_dataset(order: Order, moves: list[dict[str, Any]], reached: int) -> dict[str, Any]:
     growing = order.find(Growing)
-    size = (order if growing is None else growing.era_before(reached)).root.length
+    size = (order if growing is None else growing.era_in_a_state(reached)).root.length
     if moves in ([], [{"shuffle": size}]):
         return {"shuffle": bool(moves)}
     return {"shuffle": None, "stages": moves}
@@ -128,7 +128,7 @@ def _moves(last: Order, reached: int, run_so_far: tuple[int, int] | None = None)
     found: list[dict[str, Any]] = []
     for order in last.lineage():
         if isinstance(order, Growing):
-            return _moves(order.era_before(reached), reached) + found
+            return _moves(order.era_in_a_state(reached), reached) + found
         if run_so_far is not None and not found and _only_shortens(order, *run_so_far):
             continue
         if move := order.move():

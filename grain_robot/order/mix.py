@@ -83,10 +83,17 @@ class Mix(Stage):
         for start, later_weights in sorted((changes or {}).items()):
             self._stretches.append(_Stretch(start, later_weights, seed, block, self._stretches[-1].drawn(start)))
         self._starts = np.array([stretch.start for stretch in self._stretches])
+        self._drawn_at_edits: dict[int, list[int]] = {}
 
     def drawn(self, position: int) -> np.ndarray:
         """Each dataset's draws before a position."""
         return self._stretches[int(block_of(self._starts, np.array(position)))].drawn(position)
+
+    def drawn_before_edit(self, position: int) -> list[int]:
+        """The same, for a position that will be asked for again."""
+        if position not in self._drawn_at_edits:
+            self._drawn_at_edits[position] = self.drawn(position).tolist()
+        return self._drawn_at_edits[position]
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         datasets = np.empty_like(indices)

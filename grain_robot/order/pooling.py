@@ -98,8 +98,7 @@ def pooled(order: Order, run: int, lanes: int) -> Order:
     if isinstance(inner, InLanes):
         raise ConfigError("A contiguous order cannot be pooled: it reads each episode's anchors in a row already.")
     if isinstance(inner, Growing):
-        earlier = [pooled(era, run, lanes) for era in inner.earlier]
-        return wrapped(wrappers, Growing(pooled(inner.parent, run, lanes), earlier, inner.positions))
+        return wrapped(wrappers, inner.with_each_era(functools.partial(pooled, run=run, lanes=lanes)))
     if isinstance(inner, InRuns) or not inner.is_shuffled:
         return order
     if any(wrapper.move() and not (isinstance(wrapper, Sliced) and wrapper.only_ends_the_run) for wrapper in wrappers):

@@ -71,7 +71,9 @@ class ByEpisode(Sampler):
 
 
 @dataclasses.dataclass(frozen=True)
-class _ByField(Sampler):
+class ByField(Sampler):
+    """Weights each anchor by a field, and draws as many times an epoch as there are anchors."""
+
     field: str
 
     def __post_init__(self) -> None:
@@ -96,7 +98,7 @@ class _ByField(Sampler):
         )
 
 
-class Weighted(_ByField):
+class Weighted(ByField):
     """Draws anchors in proportion to a field, with replacement. An epoch has as many draws as there are anchors.
 
     Args:
@@ -123,7 +125,7 @@ class Weighted(_ByField):
         return WeightedDraws(weights)
 
 
-class Balanced(_ByField):
+class Balanced(ByField):
     """Gives each distinct value of a field, such as a task or an operator, an equal share of the draws.
 
     It draws with replacement. An epoch has as many draws as there are anchors.

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from grain_robot.core import lazy
 from grain_robot.core.spec import OWN_KEYS, Spec
 from grain_robot.order.excluding import Redraws
 from grain_robot.pipeline.dataset import Dataset
@@ -37,7 +38,7 @@ class Branch:
     cache_cap: int | None = None
     decodes_in_full: bool = False
     redraws: Redraws | None = None
-    earlier: tuple["Branch", ...] = ()
+    earlier: Sequence["Branch"] = ()
 
     @property
     def spec(self) -> Spec:
@@ -80,10 +81,14 @@ class Branch:
     def with_step(self, step: Step, replaces_last: bool = False) -> "Branch":
         """The step is added in every era. One that reads is bound to the dataset of each."""
         steps = self.steps[:-1] if replaces_last else self.steps
-        earlier = []
-        for era in self.earlier:
-            earlier.append(era.with_step(step.of(era.dataset) if isinstance(step, Read) else step, replaces_last))
-        return dataclasses.replace(self, steps=(*steps, step), earlier=tuple(earlier))
+        earlier = lazy.mapped(functools.partial(_era_with_step, step, replaces_last), self.earlier)
+        return dataclasses.replace(self, steps=(*steps, step), earlier=earlier)
+
+    def over(self, dataset: Dataset) -> "Branch":
+        """The same steps, bound to the dataset as it is at another time."""
+        with dataset.before_the_run("a reader's own set-up"):
+            steps = tuple(step.of(dataset) if isinstance(step, Read) else step for step in self.steps)
+        return dataclasses.replace(self, dataset=dataset, steps=steps)
 
     def with_calls(self, *calls: Call) -> "Branch":
         return dataclasses.replace(self, calls=(*self.calls, *calls))
@@ -95,3 +100,7 @@ class Branch:
             step.verify()
             if isinstance(step, Read):
                 step.require_data(self.dataset)
+
+
+def _era_with_step(step: Step, replaces_last: bool, era: Branch) -> Branch:
+    return era.with_step(step.of(era.dataset) if isinstance(step, Read) else step, replaces_last)

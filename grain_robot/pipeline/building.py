@@ -158,6 +158,7 @@ def _call_of(reader: Reader) -> Call:
 
 
 def with_transform(pipeline: Pipeline, stage: BatchStage, seed: int | None = None) -> Pipeline:
+    stage = stage if stage._for_input is None else stage._for_input(pipeline.spec)
     if (own_stages := stage._for_datasets(pipeline.names)) is not None:
         return _with_one_for_each_dataset(pipeline, own_stages)
     draw_name = stage.draw_name() if isinstance(stage, RandomTransform) else None

@@ -12,9 +12,11 @@ from grain_robot.errors import ConfigError
 from grain_robot.order.base import Order
 from grain_robot.order.combined import Concatenated, Mixed
 from grain_robot.order.counts import own_orders, samples_in_a_pass, shares_before
+from grain_robot.order.edits import Edits
 from grain_robot.order.growing import Growing
 from grain_robot.order.lanes import InLanes
 from grain_robot.order.pooling import is_pooled
+from grain_robot.order.repeated import Repeated
 from grain_robot.order.shares import USUAL_BLOCK
 from grain_robot.order.sliced import Sliced
 from grain_robot.pipeline.branch import Branch
@@ -24,6 +26,7 @@ from grain_robot.pipeline.names import default_names, distinct, label_of
 from grain_robot.pipeline.pipeline import Meeting, Pipeline, Seeds
 from grain_robot.pipeline.steps import Call, Widen
 from grain_robot.pipeline.transforms import OnBatch
+from grain_robot.sources.base import EpisodeSource
 
 _log = logging.getLogger("grain_robot")
 
@@ -70,10 +73,18 @@ def concatenation(
             raise ConfigError("A concatenation's shuffle would undo a pooled order in it. Pool the concatenation.")
         if grown := [dataset.name for dataset in member.datasets if dataset.earlier]:
             raise ConfigError(
-                f"{grown[0]} cannot have a Grow in a concatenation, whose epochs are of all its datasets."
+                f"{grown[0]} cannot have a Grow or a refresh in a concatenation, whose epochs are of all its datasets."
             )
     order = Concatenated([member.order for member in members], shuffles)
     return _combined(members, names, order, seed, f"concat(seed={seed}, shuffle={shuffles})", fills_missing)
+
+
+def waiting(stored: EpisodeSource, like: Pipeline) -> Pipeline:
+    """Keeps the place of a mixture's member that has no samples yet. Its layout is that of another member."""
+    branch = _flattened(like)[0]
+    dataset = dataclasses.replace(branch.dataset, stored=stored, edits=Edits(), earlier=(), is_waiting=True)
+    branch = dataclasses.replace(branch, dataset=dataset, earlier=(), may_be_cached=False)
+    return Pipeline(Repeated(like.order.one_epoch(0, keeps_slices=False), None), (branch,), seeds=like.seeds)
 
 
 def member_names(members: Sequence[Pipeline]) -> list[str]:

@@ -33,6 +33,17 @@ T = TypeVar("T")
 _log = logging.getLogger("grain_robot")
 
 
+class NoSamplesError(ConfigError):
+    """A dataset has no anchor. A mixture waits for one that writers may yet add to."""
+
+    def __init__(self, message: str, stored: EpisodeSource | None = None) -> None:
+        super().__init__(message)
+        self.stored = stored
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoSamplesError, self.args
+
+
 class Stage(NamedTuple):
     """One step on the way to a dataset's anchors, and what was left after it."""
 
@@ -60,6 +71,7 @@ class Dataset:
     applied: Sequence[tuple[Derivation | Filter, EpisodeSource]] = ()  # Each of these stages, and the source it got.
     preset_corrections: Sequence[Correction] = ()
     preset_derived: Sequence[Derivation] = ()  # The stages among `applied` that the user did not add.
+    is_waiting: bool = False  # It has no samples yet, and all but `stored` is borrowed from another dataset.
 
     @classmethod
     def open(cls, stored: EpisodeSource, episodes: Any = None, edits: Any = None) -> "Dataset":
@@ -68,17 +80,31 @@ class Dataset:
         stages = [Stage("open", name, len(lengths), len(stored))]
         listed = None if episodes is None else listed_episodes(episodes, stored)
         dataset = cls(stored, stored, at_every_step(lengths), stages, edits=Edits.checked(edits, name, len(lengths)))
-        wanted = range(len(lengths)) if listed is None else sorted(listed)
-        lost = sorted(stored.source_info.lost.keys() if listed is None else stored.source_info.lost.keys() & listed)
-        dataset = dataclasses.replace(dataset, lost=lost)
+        count = dataset.episode_count
+        wanted = range(count) if listed is None else sorted(episode for episode in listed if episode < count)
+        lost = sorted(
+            episode for episode in stored.source_info.lost if episode < count and (listed is None or episode in listed)
+        )
+        dataset = dataclasses.replace(dataset, anchors=at_every_step(lengths[:count]), lost=lost)
         if not any(lengths[episode] for episode in wanted):
             refuse_lost(stored, wanted)
-            raise ConfigError(f"No sample is left: the {len(wanted)} episodes chosen from {name} have no steps.")
+            cause = (
+                f"the {len(wanted)} episodes chosen from {name} have no steps"
+                if count
+                else f"{name} has no episodes yet. Until it has, it can only be in a mixture"
+            )
+            raise NoSamplesError(f"No sample is left: {cause}.", stored)
         return dataset if listed is None else dataset.filtered(Episodes(listed))
 
     @property
     def name(self) -> str:
-        return self.source.source_info.name
+        return (self.stored if self.is_waiting else self.source).source_info.name
+
+    @property
+    def episode_count(self) -> int:
+        """The episodes that the run has taken in. Its source may have gained more since."""
+        history = self.edits.history
+        return len(self.stored.episode_lengths) if history is None else history.latest.episodes
 
     @property
     def report(self) -> str:
@@ -135,13 +161,12 @@ class Dataset:
         return dataclasses.replace(self, source=source, stages=[*self.stages, *stages], applied=applied)
 
     def with_only(self, count: int) -> "Dataset":
-        """The dataset as it was with its first episodes."""
+        """The dataset as it was with its first episodes, before any sampler."""
         first = np.arange(count)
         anchors = self.anchors.in_episodes(first)
         if not len(anchors):
             raise ConfigError(f"{self.name}: R.Grow(had={count}) leaves no sample before the growth. {self.report}.")
-        smaller = dataclasses.replace(self, source=SourceView(self.source, first), anchors=anchors, earlier=())
-        return smaller if self.sampler is None else smaller.sampled(self.sampler)
+        return dataclasses.replace(self, source=SourceView(self.source, first), anchors=anchors, draws=None, earlier=())
 
     def growth_moves_episodes(self, had: int) -> bool:
         """Whether growing from `had` episodes moves any of those to the other part of a split."""
@@ -153,8 +178,8 @@ class Dataset:
         return False
 
     def at(self, position: int) -> "Dataset":
-        """The dataset as it was for the sample before a position."""
-        growths = self.edits.growths_before(position)
+        """The dataset as a state at this position describes it."""
+        growths = self.edits.era_in_a_state(position)
         return self.earlier[growths] if growths < len(self.earlier) else self
 
     @contextlib.contextmanager
@@ -184,7 +209,7 @@ class Dataset:
                 if isinstance(filter_, Split)
                 else "Loosen that filter, or shorten the window"
             )
-            raise ConfigError(f"No sample is left. {dataset.report}. {remedy}.")
+            raise NoSamplesError(f"No sample is left. {dataset.report}. {remedy}.", self.stored)
         return dataset
 
     def sampled(self, sampler: Sampler) -> "Dataset":

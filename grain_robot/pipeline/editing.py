@@ -3,19 +3,21 @@
 import dataclasses
 from collections.abc import Sequence
 
+from grain_robot.episodes.base import Filter
 from grain_robot.errors import ConfigError
 from grain_robot.order import pooling
 from grain_robot.order.base import Order, unwrapped, wrapped
 from grain_robot.order.combined import with_each_dataset
-from grain_robot.order.excluding import Excluding, Redraws
-from grain_robot.order.growing import Growing
+from grain_robot.order.history import History
 from grain_robot.order.lanes import InLanes
 from grain_robot.order.sliced import Sliced
 from grain_robot.pipeline.branch import Branch
 from grain_robot.pipeline.building import with_call
 from grain_robot.pipeline.dataset import Dataset, growth_in_a_slice
+from grain_robot.pipeline.eras import with_eras
 from grain_robot.pipeline.pipeline import Pipeline
-from grain_robot.pipeline.steps import Call, Read
+from grain_robot.pipeline.steps import Call
+from grain_robot.sources.base import EpisodeSource
 
 
 def with_edits_and_policy(pipeline: Pipeline, datasets: Sequence[Dataset]) -> Pipeline:
@@ -24,7 +26,7 @@ def with_edits_and_policy(pipeline: Pipeline, datasets: Sequence[Dataset]) -> Pi
 
     def edit(number: int, order: Order) -> Order:
         dataset = datasets[number]
-        if not dataset.edits.listed and dataset.on_damage is None:
+        if not dataset.edits.listed and dataset.edits.history is None and dataset.on_damage is None:
             return order
         branches[number], edited = _edited(dataclasses.replace(branches[number], dataset=dataset), order)
         return edited
@@ -34,10 +36,13 @@ def with_edits_and_policy(pipeline: Pipeline, datasets: Sequence[Dataset]) -> Pi
 
 
 def _edited(branch: Branch, order: Order) -> tuple[Branch, Order]:
-    dataset = branch.dataset
-    if order.find(InLanes) and (dataset.edits.listed or dataset.on_damage == "redraw"):
+    edits = branch.dataset.edits.from_first_sample(int(branch.dataset.anchors.episodes.min()))
+    dataset = dataclasses.replace(branch.dataset, edits=edits)
+    branch = dataclasses.replace(branch, dataset=dataset)
+    if order.find(InLanes) and (dataset.edits.listed or dataset.edits.growths or dataset.on_damage == "redraw"):
         raise ConfigError(
-            "A contiguous order follows episodes, so it takes neither edits nor a redraw. It can mask damage."
+            "A contiguous order follows episodes, so it takes neither edits nor a redraw nor a refresh. It can mask "
+            "damage."
         )
     dataset.edits.require_episodes_left(dataset.name, dataset.anchors.distinct_episodes())
     # A slice that only ends the run stays outermost, and the edits go by its positions.
@@ -49,35 +54,31 @@ def _edited(branch: Branch, order: Order) -> tuple[Branch, Order]:
         inner = inner.parent
     else:
         outer, inner = [], order
-    eras = [_before_growth(branch, inner, had) for _, had in dataset.edits.growths]
-    branch, inner = _guarded(branch, inner)
-    if eras:
-        earlier = tuple(era_branch for era_branch, _ in eras)
-        dataset = dataclasses.replace(dataset, earlier=[era_branch.dataset for era_branch in earlier])
-        text = f"grow({dataset.edits.growths})"
-        branch = dataclasses.replace(branch, dataset=dataset, earlier=earlier).with_calls(Call(text, [text]))
-        positions = [position for position, _ in dataset.edits.growths]
-        inner = Growing(inner, [era_order for _, era_order in eras], positions)
+    branch, inner = with_eras(branch, inner)
     return branch, wrapped(outer, inner)
 
 
-def _before_growth(branch: Branch, order: Order, had: int) -> tuple[Branch, Order]:
-    """The same branch and order, over the dataset's first episodes."""
-    wrappers, _ = unwrapped(order, lambda _: False)
-    if any(isinstance(wrapper, Sliced) for wrapper in wrappers):
-        raise growth_in_a_slice(branch.dataset)
-    dataset = branch.dataset.with_only(had)
-    with dataset.before_the_run("a reader's own set-up"):
-        steps = tuple(step.of(dataset) if isinstance(step, Read) else step for step in branch.steps)
-    return _guarded(dataclasses.replace(branch, dataset=dataset, steps=steps), wrapped(wrappers, dataset.order))
+def over_source(pipeline: Pipeline, number: int, stored: EpisodeSource, history: History) -> Pipeline:
+    """A chain in which one dataset has this history, and comes from a source that was opened again."""
+    branches = list(pipeline.branches)
 
+    def changed(place: int, order: Order) -> Order:
+        if place != number:
+            return order
+        old = branches[place].dataset
+        if old.edits.listed or old.on_damage is not None:
+            raise ConfigError(
+                f"The chain of {old.name} comes from a config that has edits or on_damage, so it cannot be refreshed. "
+                "Set both on the config that from_dataset makes."
+            )
+        dataset = dataclasses.replace(Dataset.open(stored, edits={0: history}), batch_size=old.batch_size)
+        for stage, _ in old.applied:
+            dataset = dataset.filtered(stage) if isinstance(stage, Filter) else dataset.derived([stage])
+        dataset = dataset if old.sampler is None else dataset.sampled(old.sampler)
+        branches[place] = branches[place].over(dataset)
+        return wrapped(unwrapped(order, lambda _: False)[0], dataset.order)
 
-def _guarded(branch: Branch, order: Order) -> tuple[Branch, Order]:
-    dataset = branch.dataset
-    if dataset.on_damage is None and not dataset.edits.exclusions:
-        return branch, order
-    redraws = Redraws(order, dataset.edits, len(dataset.source.episode_lengths))
-    return dataclasses.replace(branch, redraws=redraws).with_calls(Call("guard()")), Excluding(order, redraws)
+    return dataclasses.replace(pipeline, order=with_each_dataset(pipeline.order, changed), branches=tuple(branches))
 
 
 def pooled(pipeline: Pipeline, run: int, lanes: int) -> Pipeline:

@@ -13,7 +13,7 @@ from grain_robot.core.corrections import Correction
 from grain_robot.core.spec import Spec
 from grain_robot.core.tally import Tally
 from grain_robot.core.tree import Flat
-from grain_robot.errors import no_stopping
+from grain_robot.errors import ConfigError, no_stopping
 from grain_robot.order.base import Order
 from grain_robot.order.picks import Ask, Picks, picks_of_all
 from grain_robot.pipeline.batch import Batch, Decode
@@ -23,7 +23,7 @@ from grain_robot.pipeline.dataset import Dataset
 from grain_robot.pipeline.decoding import BLANK, OnCpu
 from grain_robot.pipeline.layout import Layout
 from grain_robot.pipeline.merging import Merge
-from grain_robot.pipeline.names import default_names, label_of, naming
+from grain_robot.pipeline.names import default_names, label_of, naming, number_of
 from grain_robot.pipeline.steps import Call, Step, Widen, run_steps
 from grain_robot.pipeline.unseen import Unseen
 
@@ -240,6 +240,13 @@ class Pipeline:
     def names(self) -> Sequence[str]:
         """The name of each dataset."""
         return default_names([self.datasets[0].name]) if self.meeting is None else self.meeting.names
+
+    def number_with_samples(self, dataset: str | int) -> int:
+        """The number of the dataset that a user gave by name or by number."""
+        number = number_of(dataset, self.names)
+        if self.datasets[number].is_waiting:
+            raise ConfigError(f"The dataset {self.label(number)} has no samples yet. Name another that is like it.")
+        return number
 
     def label(self, dataset: int) -> str:
         """A dataset's number, name and path, for messages."""

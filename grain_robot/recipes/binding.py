@@ -52,7 +52,8 @@ def with_recipe_and_edits(pipeline: Pipeline, recipe: Recipe, edits: Any) -> Pip
         if not building.can_read(pipeline):
             raise ConfigError("A reader cannot come after a mixture's transforms. Map it in each of its members.")
         pipeline = building.with_readers(pipeline, recipe.readers)
-    if edits or recipe.on_damage is not None or recipe.max_damage is not None:
+    has_history = any(dataset.edits.history for dataset in pipeline.datasets)
+    if edits or has_history or recipe.on_damage is not None or recipe.max_damage is not None:
         datasets = []
         for dataset in pipeline.datasets:
             if dataset.edits.listed or dataset.on_damage is not None:
@@ -60,6 +61,7 @@ def with_recipe_and_edits(pipeline: Pipeline, recipe: Recipe, edits: Any) -> Pip
                     f"The chain of {dataset.name} comes from a config that has edits or on_damage. Set both there."
                 )
             checked = Edits.checked(edits, dataset.name, len(dataset.source.episode_lengths))
+            checked = Edits(checked.listed, dataset.edits.history)
             datasets.append(_with_policy(dataclasses.replace(dataset, edits=checked), recipe))
         pipeline = editing.with_edits_and_policy(pipeline, datasets)
     return with_transforms(pipeline, recipe.transforms)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from grain_robot import arguments, limits
-from grain_robot.core.stage import LAST_POSITION
+from grain_robot.core.stage import ENDLESS, LAST_POSITION
 from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.order.counts import size_at
 from grain_robot.order.shares import whole_weights
@@ -32,16 +32,28 @@ def mixture(
     def scaled(setting: str, given: Any, position: int) -> list[int]:
         products = []
         for weight, member in zip(checked_weights(setting, given, member_names), members, strict=True):
-            products.append(weight * size_at(member.order, position) ** size_power)
+            has_samples = _first_position(member) <= position
+            products.append(has_samples * weight * size_at(member.order, position) ** size_power)
+        if not any(products):
+            raise ConfigError(f"{setting}: every dataset with a weight has no samples yet. Give another one a weight.")
         return whole_weights(products)
 
-    later = {}
+    given_from = {}
     for position, given in arguments.mapping("changes", changes).items():
-        start = arguments.integer("A position in changes", position, 0, LAST_POSITION)
-        later[start] = scaled(f"changes[{position}]", given, start)
+        given_from[arguments.integer("A position in changes", position, 0, LAST_POSITION)] = given
+    for first in map(_first_position, members):  # A dataset gets its weight with its first samples.
+        if 0 < first <= LAST_POSITION:
+            earlier = [start for start in given_from if start <= first]
+            given_from[first] = given_from[max(earlier)] if earlier else weights
+    later = {start: scaled(f"changes[{start}]", given, start) for start, given in given_from.items()}
     block = arguments.integer("block", block, 1, limits.MIXTURE_BLOCK)
     fills_missing = arguments.flag("fill_missing", fill_missing)
     return combining.mixture(members, names, scaled("weights", weights, 0), later, seed, block, fills_missing)
+
+
+def _first_position(member: Pipeline) -> int:
+    """Where a member of a mixture begins to have samples."""
+    return min(ENDLESS if dataset.is_waiting else dataset.edits.first_position for dataset in member.datasets)
 
 
 def checked_weights(setting: str, given: Any, names: Sequence[str]) -> list[float]:

@@ -14,9 +14,8 @@ from grain_robot.core.field import Field
 from grain_robot.core.tree import Flat, nest
 from grain_robot.errors import ConfigError, DatasetError, describe, without_stopping
 from grain_robot.formats.opening import roots_of
-from grain_robot.loading.build import batch_size_of
+from grain_robot.loading.build import batch_size_of, checked_pipeline
 from grain_robot.loading.concurrency import thread_count
-from grain_robot.loading.loader import checked_pipeline
 from grain_robot.loading.placement import require_one_process
 from grain_robot.progress import progress_bar
 from grain_robot.scoring import outputs, unfinished

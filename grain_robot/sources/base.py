@@ -262,6 +262,7 @@ class EpisodeSource(abc.ABC):
     # The rest is for this package. A user's subclass has private names too, so these avoid the likely ones.
 
     _sources_shown: Sequence["EpisodeSource"] = ()  # A view's inner source, or a list's members.
+    _opening: tuple[Any, ...] | None = None  # The arguments of `gr.open_source`, if that made it.
     # For some cameras, whether each episode's video ends a step early. Opening then ends those episodes there.
     _lacking_last_step: Mapping[str, np.ndarray] = types.MappingProxyType({})
 
@@ -373,6 +374,10 @@ class EpisodeSource(abc.ABC):
         for shown in self._sources_shown:
             roots += shown._dataset_roots()
         return roots
+
+    def _has_writers(self) -> bool:
+        """Whether it shows a store that episodes may be added to at any moment."""
+        return any(shown._has_writers() for shown in self._sources_shown)
 
     def _own_corrections(self) -> list[Correction]:
         """The mended defaults that change which episodes or steps there are."""

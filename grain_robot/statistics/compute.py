@@ -20,7 +20,6 @@ from grain_robot.loading.concurrency import thread_count
 from grain_robot.loading.prefetch import Prefetch
 from grain_robot.order.counts import shares_before
 from grain_robot.pipeline.decoding import BLANK
-from grain_robot.pipeline.names import number_of
 from grain_robot.pipeline.pipeline import Pipeline
 from grain_robot.progress import progress_bar
 from grain_robot.statistics.counting import Counted, Counting
@@ -87,11 +86,12 @@ def compute_stats(
     if arguments.flag("per_dataset", per_dataset):
         if dataset is not None:
             raise ConfigError("Give either dataset= for one dataset, or per_dataset=True for each, not both.")
-        return {name: describe({number: 1.0}) for number, name in enumerate(pipeline.names)}
+        numbers = [number for number, own in enumerate(pipeline.datasets) if not own.is_waiting]
+        return {pipeline.names[number]: describe({number: 1.0}) for number in numbers}
     _, first_shares = shares_before(pipeline.order, 1)[-1]
     shares = {number: share for number, share in enumerate(first_shares) if share}
     if dataset is not None:
-        shares = {number_of(dataset, pipeline.names): 1.0}
+        shares = {pipeline.number_with_samples(dataset): 1.0}
     stats = describe(shares)
     if lacking := [key for key in keys if key not in stats]:
         names = abridged(repr(pipeline.names[number]) for number in shares)

@@ -211,3 +211,15 @@ def test_a_converted_copy_gives_the_same_stream(tmp_path):
     state = iter(gr.make_loader(config_of(elements))).get_state()
     copy = config_of(tmp_path / "store", frame_cache=tmp_path / "frames")
     assert_same(next(restored(copy, state)), take(config_of(elements), 1))
+
+
+def test_convert_keeps_files_and_fits_pictures_of_any_size(tmp_path):
+    elements = captions(3, at_1={"image": picture(1, 50, 10)})
+    gr.convert(elements, tmp_path / "kept", num_workers=1)
+    gr.convert(elements, tmp_path / "fitted", (15, 15), num_workers=1)
+    assert gr.open_source(tmp_path / "kept").read_encoded("image", np.array([2])) == [elements[2]["image"]]
+    assert [step["image"].shape for step in gr.open_source(tmp_path / "fitted")] == [
+        (10, 15, 3),
+        (15, 3, 3),
+        (10, 15, 3),
+    ]

@@ -1,5 +1,6 @@
 """Dropout and statistics for each dataset under openpi's stand-in. `test_openpi.py` has the same with the real one."""
 
+import json
 import sys
 import types
 
@@ -118,3 +119,23 @@ def test_statistics_for_another_horizon_are_refused(config):
     config.model.action_horizon = 4
     with pytest.raises(gr.ConfigError, match="each of 3 steps, and the model's action_horizon is 4"):
         first_batch(config, robot(), dataset_stats=stats)
+
+
+def test_an_empty_store_is_taken_in_by_a_refresh_and_the_checkpoint_holds_that(config, tmp_path):
+    source = robot().path
+    with gr.EpisodeWriter(tmp_path / "rollouts") as writer:
+        rollouts = having(robot(T.Dropout("wrist", 1)), path=tmp_path / "rollouts")
+        data = gr.configs.mix([robot(), rollouts], [1, 1], block=64)
+        loader, other = (create_data_loader(config, data=data) for _ in range(2))
+        batches = iter(loader)
+        assert next(batches)[0]["image_mask"]["wrist"].all()
+        writer.add(source.episode(0))
+        other.apply(loader.refresh())
+        loader.write_state(tmp_path, 1)
+        writer.add(source.episode(0))
+    batch, actions = next(batches)
+    assert batch["image_mask"]["wrist"].sum() == 32
+    resumed = create_data_loader(config, data=data)
+    resumed.iterator.set_state(json.loads((tmp_path / "assets/grain_robot_state.json").read_text()))
+    other.iterator.seek(1)
+    assert all((next(iter(again))[1] == actions).all() for again in (resumed, other))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import grain_robot as gr
 from grain_robot.core.tree import flatten
+from tests.loading.test_refreshing import add
 from tests.support import ROOT, Numbers, having, join, rows_config, wait_until
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
@@ -284,3 +285,31 @@ def test_the_second_loop_fills_the_automatic_cache_and_the_third_reads_it(data, 
             next(loop)
         rates.append(loop._batches.metrics().get("frame_cache_hit_rate"))
     assert rates[0] is None and rates[1] < rates[2] == 1
+
+
+def all_rows(batches):
+    return list(itertools.chain(*rows(batches)))
+
+
+def test_a_refresh_holds_in_the_loop_under_way_in_later_ones_and_after_a_resume(tmp_path):
+    config = having(gr.configs.chunks(add(tmp_path, 8), {"row": 0}), batch_size=4, num_epochs=1)
+    loader, other_rank = make_loader(config), make_loader(config, rank=1, world_size=2)
+    loop, other_loop = iter(loader), iter(other_rank)
+    next(loop), next(other_loop)
+    add(tmp_path, 4)
+    other_rank.apply(loader.refresh())
+    state = json.loads(json.dumps(loader.state_dict()))
+    rest = all_rows(loop)
+    assert sorted(rest) == list(range(12)) and all_rows(other_loop) == [row for n, row in enumerate(rest) if n % 4 > 1]
+    add(tmp_path, 4)
+    assert loader.refresh() and len(loader) == 4 and sorted(all_rows(loader)) == list(range(16))
+    resumed = pickle.loads(pickle.dumps(make_loader(config)))
+    resumed.load_state_dict(state)
+    assert all_rows(resumed) == rest and sorted(all_rows(resumed)) == list(range(12))
+
+
+def test_a_loader_that_starts_each_loop_again_has_the_new_episodes_in_the_next(tmp_path):
+    loader = make_loader(having(gr.configs.chunks(add(tmp_path, 3), {"row": 0}), shuffle=False, num_epochs=1))
+    assert all_rows(loader) == [0, 1, 2]
+    add(tmp_path, 2)
+    assert loader.refresh() and all_rows(loader) == [0, 1, 2, 3, 4]

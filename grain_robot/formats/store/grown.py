@@ -16,7 +16,7 @@ from grain_robot.formats.store.source import FORMAT, StoreSource, open_converted
 from grain_robot.sources import lasting_ids
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import StoredSource
-from grain_robot.sources.many.source import _ListColumn
+from grain_robot.sources.many.source import ListColumn
 from grain_robot.storage import documents
 from grain_robot.storage.location import Entry, Location
 
@@ -40,7 +40,7 @@ def open_store(
     return GrownSource(root, manifest["fps"], listing, converted, added)
 
 
-class _Stretches(_ListColumn):
+class _Stretches(ListColumn):
     def codec(self) -> str | None:
         """That of the first frame, as in any store. Asking every part would read from every file."""
         return self.parts[0].codec()
@@ -112,6 +112,9 @@ class GrownSource(StoredSource):
         assert self._added is not None
         files = range(len(self._added.first_episodes) - 1)
         return [AddedContents(self._added, range(number, number + 1)) for number in files]
+
+    def _has_writers(self) -> bool:
+        return True
 
     def _make_column(self, name: str) -> Column:
         field = self._fields[name]

@@ -18,6 +18,7 @@ from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.derived import DerivedSource
 from grain_robot.sources.views import SourceView
 
+_ERAS_IN_HELPERS = 2  # The pictures of still earlier ones are decoded in the training process.
 _LIBRARIES = {"grain_robot", "cloudpickle", "ml_dtypes", "numpy", "pyarrow", *sys.stdlib_module_names}
 
 
@@ -75,7 +76,7 @@ def cameras(pipeline: Pipeline) -> tuple[bytes, list[EpisodeSource]] | None:
     for branch in pipeline.branches:
         if not any(key_spec.field.kind == "image" for step in branch.reading for key_spec in step.spec.values()):
             continue
-        for era in (*branch.earlier, branch):
+        for era in (*branch.earlier[-_ERAS_IN_HELPERS:], branch):
             if _pickled(era.dataset.source, _CameraPickler) is not None:
                 sources.append(era.dataset.source)
     pickled = _pickled(Cameras(sources, pipeline.decode), _CameraPickler) if sources else None

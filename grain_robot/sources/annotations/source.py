@@ -54,10 +54,10 @@ class AnnotatedSource(SourceView):
         )
 
     def _make_column(self, name: str) -> Column:
-        return _JoinedColumn(self, name) if name in self._fills else super()._make_column(name)
+        return JoinedColumn(self, name) if name in self._fills else super()._make_column(name)
 
 
-class _JoinedColumn(Column):
+class JoinedColumn(Column):
     def __init__(self, source: AnnotatedSource, name: str) -> None:
         self.field = source.fields[name]
         self._name = name
@@ -69,7 +69,7 @@ class _JoinedColumn(Column):
         self._fill = source._fills[name]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        own_rows = self._rows_in_folder(rows)
+        own_rows = self.rows_in_folder(rows)
         present = np.flatnonzero(own_rows != NO_ROW)
         if len(present) == len(rows):
             return self._read_stored(own_rows)
@@ -82,7 +82,7 @@ class _JoinedColumn(Column):
                 raise fault.among(present) from None
         return out
 
-    def _rows_in_folder(self, rows: np.ndarray) -> np.ndarray:
+    def rows_in_folder(self, rows: np.ndarray) -> np.ndarray:
         episodes = block_of(self._starts, rows)
         own_rows = self._annotations.layout.steps.rows_at(rows + self._to_places[episodes])
         if self._fill is None and (is_lacking := (own_rows == NO_ROW) & self._is_needed[episodes]).any():

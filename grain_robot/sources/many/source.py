@@ -30,7 +30,7 @@ _JOINTS_BY_NAME = Correction(
 )
 
 
-class _ListColumn(ComposedColumn):
+class ListColumn(ComposedColumn):
     """Columns, one after another."""
 
     def __init__(self, parts: Sequence[Column], first_rows: np.ndarray, is_remote: bool) -> None:
@@ -108,7 +108,7 @@ class ManySource(ColumnSource):
             part = member._column_of(name)
             order = self._dimensions.orders.get((number, name))
             parts.append(part if order is None else _ReorderedColumn(part, order))
-        column = _ListColumn(parts, self._first_rows, self.source_info.remote)
+        column = ListColumn(parts, self._first_rows, self.source_info.remote)
         # A shuffled batch has a row or two of each dataset, and asking each for those costs far more than the rows do.
         is_small = column.field.kind in ("array", "text") and step_bytes(column.field) <= _SMALL_STEP
         are_stored = all(isinstance(member, StoredSource) for member in self._members)
@@ -123,7 +123,7 @@ class ManySource(ColumnSource):
         with contextlib.suppress(ConfigError):
             parts = [member._column_of(name) for member in self._members]
             if len({part.field for part in parts}) == 1:
-                return _ListColumn(parts, self._first_rows, self.source_info.remote)
+                return ListColumn(parts, self._first_rows, self.source_info.remote)
         return None
 
     def _block_starts(self) -> np.ndarray:

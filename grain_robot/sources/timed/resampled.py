@@ -32,6 +32,8 @@ def resampled(source: EpisodeSource, timing: Timing) -> EpisodeSource:
         )
     stored_fps = source.fps or timing.stored_fps
     fps = timing.fps or stored_fps
+    if not source.fields and not len(source.episode_lengths):  # A store before its first episode.
+        return source
     if timing.streams is None and fps == source.fps and not source._lacking_last_step:
         return source
     given = timing.streams or {field: Stream(field) for field in source.fields}

@@ -8,7 +8,7 @@ import pytest
 import grain_robot as gr
 from grain_robot import recipes as R
 from grain_robot import transforms as T
-from grain_robot.loading.loader import checked_pipeline
+from grain_robot.loading.build import checked_pipeline
 from grain_robot.loading.processes import portable
 from tests.support import PRESETS, Numbers, having
 
