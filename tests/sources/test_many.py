@@ -87,7 +87,7 @@ def test_damage_is_numbered_as_here_and_spoils_only_its_own_rows(days, data, cop
         source.episode(13, ["action"])
     assert raised.value.permanent
     assert cli("validate", *days, root, "--good-episodes", tmp_path / "good.json").code == 1
-    assert json.loads((tmp_path / "good.json").read_text()) == [*range(12), 14]
+    assert json.loads((tmp_path / "good.json").read_text()) == [0, 1, 2, 3, 5, 6, 10, 11, 14]  # The others are copies.
 
 
 def test_the_frame_cache_keeps_each_datasets_frames_apart(days, tmp_path):
