@@ -16,6 +16,7 @@ from tests.support import ROOT
 
 ROUNDS = 5
 DISK_FULL = 3
+ENDINGS = {0, DISK_FULL, -signal.SIGKILL}
 
 
 def attempt(folder, rng, hosts, host):
@@ -62,14 +63,16 @@ def run_until_finished(root):
                 seed = rng.random()
                 if not (child := os.fork()):
                     os._exit(attempt(folder, random.Random(seed), hosts, host))
-                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+                ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+                assert ending in ENDINGS
+                print(ending, flush=True)
 
 
 def test_whenever_it_is_killed_or_the_disk_is_full_it_ends_with_the_same_content(tmp_path):
     code = f"from tests.scoring.test_kills import run_until_finished; run_until_finished({str(tmp_path)!r})"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert set(map(int, done.stdout.split())) == {0, DISK_FULL, -signal.SIGKILL}
+    assert set(map(int, done.stdout.split())) == ENDINGS
     gr.annotate(config(), Model(), tmp_path / "whole")
     for number in range(ROUNDS):
         assert_right(tmp_path / str(number))
