@@ -129,7 +129,8 @@ class Drop(_OfKeys):
 class Concatenate(_OfKeys):
     """Replaces several keys by one key that joins them along the last axis.
 
-    A step is real in `masks/<into>` if it is real in all the keys. Masks of dimensions are joined as the keys are.
+    A step is real in `masks/<into>` if it is real in all the keys that the sample has. Masks of dimensions are joined
+    as the keys are.
 
     Args:
         keys: The keys to join, in order. A key that has one axis fewer than the others counts as one column.
@@ -173,17 +174,25 @@ class Concatenate(_OfKeys):
             raise ConfigError(f"{self} cannot join {', '.join(str(spec[key]) for key in self.keys)}.")
         joined = {self.into: np.concatenate(parts, axis=-1)}
         for mask in self._masks(spec):
-            found = [masks.real_parts(batch, spec, key, mask.over) for key in self.keys]
             if mask.over == "dimension":
                 columns = [
                     _real_columns(batch, spec, key, part.shape[-1]) for key, part in zip(self.keys, parts, strict=True)
                 ]
                 joined[mask.key] = np.concatenate(columns, axis=-1)
-            elif mask.over == "sample":
-                joined[mask.key] = np.logical_or.reduce(found)  # type: ignore[arg-type]
             else:
-                joined[mask.key] = np.logical_and.reduce([each for each in found if each is not None])
+                joined[mask.key] = self._real_in_all(batch, spec, mask.over)
         return masks.without(batch, spec, self.keys) | joined
+
+    def _real_in_all(self, batch: Flat, spec: Spec, over: str) -> np.ndarray:
+        """Goes by the keys that each sample has. Nothing is real in a sample that has none."""
+        found = []
+        has_any = np.zeros(len(batch[self.keys[0]]), bool)
+        for key in self.keys:
+            is_absent = masks.absent_samples(batch, spec, key)
+            has_any |= True if is_absent is None else ~is_absent
+            if (is_real := masks.real_parts(batch, spec, key, over)) is not None:
+                found.append(is_real if is_absent is None else is_real | masks.by_sample(is_absent, is_real))
+        return np.logical_and.reduce(found) & masks.by_sample(has_any, found[0])
 
     def _undo(self, prediction: Flat, before: Flat) -> Flat:
         rest = dict(prediction)

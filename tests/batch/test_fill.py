@@ -78,3 +78,15 @@ def test_statistics_and_normalising_pass_over_what_is_filled_in():
     assert (rows["state"].any(axis=1) == rows["present/state"]).all()
     with pytest.raises(gr.ConfigError, match="no sample of 'captions' has it"):
         gr.compute_stats(config, ["state"], dataset="captions")
+
+
+def test_a_joined_key_keeps_the_real_steps_of_the_parts_that_a_dataset_has():
+    source = Numbers([9, 6], arm=rng.normal(size=(15, 2)), base=rng.normal(size=(15, 1)))
+    mobile = gr.configs.chunks(source, {"arm": range(3), "base": range(3)})
+    fixed = gr.configs.chunks(source, {"arm": range(3)})
+    config = gr.configs.concat([mobile, fixed, captions()], fill_missing=True)
+    rows = everything(config, transforms=[T.Concatenate(["arm", "base"], "action")])
+    is_real = everything(fixed)["masks/arm"]
+    assert (rows["masks/action"] == np.concatenate([is_real, is_real, np.zeros((7, 3), bool)])).all()
+    assert rows["dimension_masks/action"].sum(axis=1).tolist() == [3] * 15 + [2] * 15 + [0] * 7
+    assert (rows["present/action"] == (rows["origin/dataset"] < 2)).all()
