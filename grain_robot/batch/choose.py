@@ -104,11 +104,13 @@ class Choose(KnowsItsInput, RandomTransform):
     def _firsts(self, batch: Flat) -> np.ndarray:
         """For each sample, the first key that its dataset has."""
         spec = self._input_spec(batch)
-        is_absent = np.zeros((len(get(batch, self.keys[0])), len(self.keys)), bool)
+        is_there = np.ones((len(get(batch, self.keys[0])), len(self.keys)), bool)
         for number, key in enumerate(self.keys):
-            if (lacks_it := masks.absent_samples(batch, spec, key)) is not None:
-                is_absent[:, number] = lacks_it
-        return is_absent.argmin(axis=1)
+            if spec[key].field.kind != "text":
+                is_there[:, number] = _is_available(batch, spec, key)
+            elif (is_absent := masks.absent_samples(batch, spec, key)) is not None:  # A robot may give empty text.
+                is_there[:, number] = ~is_absent
+        return is_there.argmax(axis=1)
 
     def _taken(self, batch: Flat, spec: Spec, choices: np.ndarray) -> Flat:
         if self.into is None:
@@ -119,7 +121,7 @@ class Choose(KnowsItsInput, RandomTransform):
             return out
         chosen = {self.into: _picked([batch[key] for key in self.keys], choices)}
         for mask in self._new_masks(spec):
-            found = [masks.real_parts(batch, spec, key, mask.over) for key in self.keys]
+            found = [_real_by_all_masks(batch, spec, key, mask.over) for key in self.keys]
             all_real = next(np.ones_like(flags) for flags in found if flags is not None)
             chosen[mask.key] = _picked([all_real if flags is None else flags for flags in found], choices)
         gone = {*self.keys, *(mask.key for mask in masks.own_masks(spec, self.keys))}
@@ -161,10 +163,16 @@ def _is_available(batch: Flat, spec: Spec, key: str) -> np.ndarray:
     if values.dtype.kind in "OU":
         has_words = np.array(list(map(bool, map(str.strip, values.ravel().tolist()))))
         is_available = has_words.reshape(len(values), -1).any(axis=1)
-    for over in ("sample", "camera"):
-        if (is_real := masks.real_parts(batch, spec, key, over)) is not None:
-            is_available &= is_real
+    for over in ("sample", "camera", "time"):
+        if (is_real := _real_by_all_masks(batch, spec, key, over)) is not None:
+            is_available &= is_real.reshape(len(values), -1).any(axis=1)
     return is_available
+
+
+def _real_by_all_masks(batch: Flat, spec: Spec, key: str, over: str) -> np.ndarray | None:
+    """Open X has a second mask of time, which says whether the dataset has that camera."""
+    found = [np.asarray(batch[mask.key], bool) ^ mask.true_is_pad for mask in spec[key].masks if mask.over == over]
+    return np.logical_and.reduce(found) if found else None
 
 
 def _picked(candidates: Sequence[np.ndarray], choices: np.ndarray) -> np.ndarray:

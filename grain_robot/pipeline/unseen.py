@@ -18,6 +18,8 @@ from grain_robot.order.picks import Picks
 from grain_robot.pipeline.batch import Batch
 from grain_robot.pipeline.steps import Step
 from grain_robot.pipeline.transforms import OnBatch
+from grain_robot.readers.base import BoundReader
+from grain_robot.readers.chunk import Chunk
 
 # For each key of a batch, the samples in which it shows each key that was read.
 _Shown: TypeAlias = dict[str, dict[str, np.ndarray]]
@@ -30,6 +32,8 @@ class Unseen:
         self._writes = {step: step.writes() for step in steps}
         self._steps = [step for step in steps if self._concerns_pictures(step)]
         self._new_pictures = {step: _new_pictures(step) for step in self._steps if self._writes[step] is not None}
+        readers = [bound for step in steps for bound in step.readers]
+        self._maybe_padding = {key for bound in readers for key in bound.spec if _may_be_all_padding(bound, key)}
         self._moves = {
             step: step.stage._moves(step.before.spec)
             for step in steps
@@ -84,7 +88,7 @@ class Unseen:
                 is_kept = ~step.stage._dropped(step.keys_for(picks))
                 for key in shown.keys() & step.stage._keys:
                     shown[key] = _only_in(shown[key], is_kept)
-            elif isinstance(step.stage, Choose) and shown.keys() >= set(step.stage.keys):
+            elif isinstance(step.stage, Choose) and self._can_foresee(step.stage, step.before.spec, shown):
                 assert isinstance(step, OnBatch)
                 _follow_choice(step.stage, step, picks, shown)
             elif not isinstance(step.stage, ImageTransform):
@@ -95,6 +99,16 @@ class Unseen:
                 shown.update({key: {} for key in filled_in})
         stop_following(list(shown))
         return needed
+
+    def _can_foresee(self, stage: Choose, spec: Spec, shown: _Shown) -> bool:
+        """Whether the masks that `Choose` goes by offer it each key just where that shows a picture."""
+        for key in stage.keys:
+            if key not in shown or not self._maybe_padding.isdisjoint(shown[key]):
+                return False
+            is_always_shown = np.any(list(shown[key].values()), axis=0).all()
+            if not is_always_shown and not any(mask.over == "sample" for mask in spec[key].masks):
+                return False
+        return True
 
 
 def _drops_pictures(step: Step) -> bool:
@@ -115,6 +129,11 @@ def _new_pictures(step: Step) -> set[str]:
 def _may_be_missing(step: Step, key: str) -> bool:
     """Whether its reader says in which samples it is real, which decides what `Choose` draws."""
     return any(mask.over in ("camera", "sample") for mask in step.spec[key].masks)
+
+
+def _may_be_all_padding(bound: BoundReader, key: str) -> bool:
+    has_the_anchor = isinstance(bound.reader, Chunk) and bound.reader.at is None and 0 in bound.spec[key].offsets
+    return not has_the_anchor and any(mask.over == "time" for mask in bound.spec[key].masks)
 
 
 def _only_in(reads: Mapping[str, np.ndarray], samples: np.ndarray) -> dict[str, np.ndarray]:

@@ -129,3 +129,13 @@ def test_a_chosen_window_brings_its_own_mask():
 def test_a_wrong_argument_is_named(make, message):
     with pytest.raises(gr.ConfigError, match=message):
         gr.make_loader(config(make()))
+
+
+def test_choose_takes_no_camera_that_a_dataset_of_open_x_lacks(data):
+    plain = gr.configs.open_x(data.open_x, "fractal20220817_data", image_size=(8, 8), normalize=False)
+    expected = take(plain, 1)
+    rows = take(
+        having(plain, transforms=[T.Choose(["observation/image_wrist", "observation/image_primary"], "one")]), 1
+    )
+    assert (rows["one"] == expected["observation/image_primary"]).all()
+    assert (rows["masks/one"] == expected["observation/timestep_pad_mask"]).all()

@@ -46,6 +46,12 @@ def test_a_choice_without_into_serves_the_others_as_dropped():
     assert inputs["present/image"] and not inputs["present/side"] and not inputs["side"].any()
 
 
+def test_a_choice_serves_no_camera_that_was_only_filled_in():
+    chain = gr.serving(arm(T.FillCamera("wrist", "image"), T.Choose(["wrist", "image"], "camera")))
+    inputs = flatten(chain.inputs(OBSERVATION))
+    assert (inputs["camera"] == 7).all() and inputs["camera_masks/camera"]
+
+
 def test_a_robot_gets_what_its_dataset_lacks_as_in_training():
     captions = gr.configs.chunks([{"answer": "a cup", "boxes": [1.0, 2.0]}], {"answer": 0, "boxes": 0})
     chain = gr.serving(gr.configs.mix({"arm": arm(T.Drop("side")), "vqa": captions}, [1, 1], fill_missing=True), "arm")

@@ -97,3 +97,26 @@ def test_a_resized_window_is_the_same_where_it_is_kept_also_in_a_pooled_order(da
             batch = flatten(next(it))
         expected[~batch[f"present/{camera}"]] = 0
         assert (batch[camera] == expected).all() and expected.any()
+
+
+@pytest.mark.parametrize(
+    "early", [R.Chunk("a", window=[-60]), R.Chunk("a", window=[0], at=lambda plan: plan.steps - 60)]
+)
+def test_choose_takes_no_window_that_is_all_padding(early):
+    config = having(gr.configs.chunks(Cameras("ab"), {"b": [0]}), recipe=R.Recipe(readers=[early]))
+    batch = gr.make_loader(having(config, transforms=[T.Choose(["a", "b"], "one")], batch_size=200)).batch(0)
+    assert batch["masks"]["one"].all() and batch["one"].all()
+
+
+def test_a_choice_that_cannot_know_what_was_dropped_gets_every_picture(monkeypatch):
+    config = robot("abc", T.Dropout("a", 0.5), T.Drop("present"), T.Choose(["a", "b", "c"], "one"))
+    spared = gr.make_loader(config).batch(0)
+    monkeypatch.setattr(Unseen, "if_any", lambda steps: None)
+    assert_same(spared, gr.make_loader(config).batch(0))
+
+
+def test_a_window_that_is_not_chosen_is_not_read():
+    source = Cameras("ab")
+    config = gr.configs.chunks(source, {"a": [0], "b": [0]}, image_size=(2, 2))
+    gr.make_loader(having(config, transforms=[T.Choose(["a", "b"], "one")], num_threads=1)).batch(0)
+    assert source.count == 32
