@@ -53,7 +53,8 @@ def attach(
     presets = {dataset.preset for dataset in _datasets(config)}
     is_lerobot = presets == {"lerobot"}
     is_droid = presets == {"droid"}
-    may_leave_out = (is_lerobot or is_droid) and not own and not _adds_readers_or_transforms(config.recipe)
+    is_plain = not own and not members_of(config) and not _adds_readers_or_transforms(config.get("recipe"))
+    may_leave_out = (is_lerobot or is_droid) and is_plain
     needed = _repacked_keys(data_config)
     if may_leave_out and needed is not None:
         _read_only(config, needed)

@@ -139,3 +139,18 @@ def test_an_empty_store_is_taken_in_by_a_refresh_and_the_checkpoint_holds_that(c
     resumed.iterator.set_state(json.loads((tmp_path / "assets/grain_robot_state.json").read_text()))
     other.iterator.seek(1)
     assert all((next(iter(again))[1] == actions).all() for again in (resumed, other))
+
+
+def test_datasets_of_one_preset_may_fill_in_each_others_cameras(data, monkeypatch):
+    stand_ins.install(monkeypatch)
+
+    def with_wrist(sample):
+        wrist = sample["observation"]["wrist_image"]
+        return {"image": {"wrist": wrist}, "image_mask": {"wrist": np.True_}, "actions": sample["actions"]}
+
+    members = [gr.configs.droid(data.droid), having(gr.configs.droid(data.droid), cameras=["image"])]
+    config = stand_ins.training_config(with_wrist)
+    mixture = gr.configs.mix(members, [1, 1], fill_missing=True, block=config.batch_size)
+    batch = next(iter(create_data_loader(config, data=mixture, skip_norm_stats=True)))[0]
+    assert (batch["image_mask"]["wrist"] == (batch["origin"]["dataset"] == 0)).all()
+    assert batch["image_mask"]["wrist"].mean() == 0.5
