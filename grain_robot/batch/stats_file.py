@@ -1,6 +1,7 @@
 """Statistics in files: ours and openpi's `norm_stats.json`, and those of lerobot, OpenVLA and Octo."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,8 @@ _FILES_IN_A_FOLDER = (FILE, "dataset_statistics.json", "stats.json", "meta/stats
 _PLAIN_VERSION = 2
 _NEWEST_VERSION = 3
 _OCTOS_QUANTILES = {"q01": "p01", "q99": "p99"}
-_LEROBOTS_COUNTERS = ("index", "episode_index", "frame_index", "task_index", "timestamp")
+# lerobot also describes its counters, flags, and the codes that stand for text.
+_LEROBOTS_BOOKKEEPING = re.compile(r"(episode_|frame_|\w*task_)?index|timestamp|next\.(done|success)|annotation\..*")
 
 
 def _is_a_file(location: Location) -> bool:
@@ -79,7 +81,8 @@ def _entry_of(stats: Stats) -> dict[str, Any]:
 def load_stats(path: PathLike, dataset: str | None = None) -> dict[str, Any]:
     """Reads the statistics that `gr.save_stats`, openpi, lerobot, OpenVLA or Octo wrote.
 
-    Of lerobot's, it leaves out those of pictures and of counters such as `index`, which are not to be normalised.
+    Of lerobot's, it leaves out what is not to be normalised: pictures, counters such as `index`, the flags `next.done`
+    and `next.success`, and the codes under `annotation`.
 
     Args:
         path: A `.json` file, or a folder that holds `norm_stats.json`, `dataset_statistics.json` or `meta/stats.json`.
@@ -154,7 +157,7 @@ def _describes_keys(content: Mapping[str, Any]) -> bool:
 def _of_foreign_keys(content: Mapping[str, Any]) -> dict[str, Stats]:
     found = {}
     for key, entry in content.items():
-        if not isinstance(entry, Mapping) or key in _LEROBOTS_COUNTERS:
+        if not isinstance(entry, Mapping) or _LEROBOTS_BOOKKEEPING.fullmatch(key):
             continue
         if _numbers(f"the mean of {key!r}", entry.get("mean")).shape[1:] == (1, 1):  # Of a picture's channels.
             continue

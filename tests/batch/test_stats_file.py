@@ -38,7 +38,8 @@ def test_a_file_of_several_datasets_gives_each_by_name(tmp_path):
 def test_lerobots_file_gives_what_is_to_be_normalised(tmp_path):
     picture = dict.fromkeys(SPREAD, np.ones((3, 1, 1)).tolist())
     still = {"mean": [3.0], "std": [0.0], "count": [9]}
-    written(tmp_path / "meta/stats.json", {"action": SPREAD, "grip": still, "index": still, "top": picture})
+    codes = dict.fromkeys(["index", "subtask_index", "next.done", "annotation.human.validity"], still)
+    written(tmp_path / "meta/stats.json", {"action": SPREAD, "grip": still, "top": picture, **codes})
     stats = gr.load_stats(tmp_path)
     assert stats.keys() == {"action", "grip"} and stats["grip"].count == 9
     assert T.Normalize(stats).map({"action": np.ones((1, 2)), "grip": np.array([[3.5]])})["grip"] == 0.5
