@@ -65,6 +65,7 @@ FORMS = {
     "array": lambda pixels, _: pixels,
     "rgba": lambda pixels, _: np.dstack([pixels, pixels[..., :1]]),
     "jpeg": lambda pixels, _: file_of(pixels),
+    "bytearray": lambda pixels, _: bytearray(file_of(pixels)),
     "cmyk": lambda pixels, _: file_of(pixels, mode="CMYK"),
     "turned": lambda pixels, _: turned(pixels),
     "png": lambda pixels, _: file_of(pixels, "PNG", "RGBA"),

@@ -90,7 +90,9 @@ def _flattened(element: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         raise ValueError(f"it is nested deeper than the limit of {limits.NESTING}")
     flat = {}
     for key, value in element.items():
-        if not isinstance(value, Mapping):
+        if isinstance(value, bytearray | memoryview):
+            flat[f"{prefix}{key}"] = bytes(value)
+        elif not isinstance(value, Mapping):
             flat[f"{prefix}{key}"] = value
         elif value.keys() == {"bytes", "path"}:  # A file, as Hugging Face's datasets hold one.
             flat[f"{prefix}{key}"] = value["bytes"] or value["path"]
