@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import grain_robot as gr
-from tests.support import having, take
+from tests.support import ROOT, having, take
 
 T = gr.transforms
 SPREAD = {"mean": [1, 0.5], "std": [2, 0.5], "min": [-4, 0], "max": [6, 1]}
@@ -60,3 +60,11 @@ def test_the_files_that_lerobot_and_octo_wrote(shared):
     np.testing.assert_allclose([rows["action"].mean(axis=0) + 1, rows["action"].std(axis=0)], 1, atol=1e-3)
     octos = shared / "reference/openx/bridge_dataset.statistics.json"
     assert gr.load_stats(octos)["proprio"].q99.tolist() == json.loads(octos.read_text())["proprio"]["p99"]
+
+
+def test_a_stored_file_with_steps_datasets_and_a_mask_normalises_as_it_did():
+    stats = gr.load_stats(ROOT / "tests/stored/v3")
+    assert stats.keys() == {"arm", "bridge", "captions"} and stats["captions"] == {}
+    batch = {"action": np.full((1, 2, 2), 5.0)}
+    np.testing.assert_allclose(T.Normalize(stats["arm"]).map(batch)["action"], [[[4, 3], [1, 0.25]]], atol=1e-5)
+    np.testing.assert_allclose(T.Normalize(stats["bridge"]).map(batch)["action"], [[[2, 5], [2, 5]]], atol=1e-5)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 import grain_robot as gr
 from grain_robot.order.mix import Mix
 from grain_robot.order.shares import UsualShares, whole_weights
-from tests.support import assert_same, having, restored, rows_config, take
+from tests.support import ROOT, assert_same, having, join, restored, rows_config, take
 
 FIFTY = np.random.default_rng(0).uniform(0.05, 1, 50)
 
@@ -110,3 +112,11 @@ def test_a_state_holds_a_block_only_where_it_has_decided_samples():
 def test_a_block_must_be_a_number_of_positions(block):
     with pytest.raises(gr.ConfigError, match="block"):
         gr.make_loader(halves(block=block))
+
+
+def test_a_stored_state_with_a_block_goes_on_as_it_did():
+    stored = json.loads((ROOT / "tests/stored/v3/block_state.json").read_text())
+    members = [rows_config([5]), rows_config([7], 100), rows_config([4], 200)]
+    config = having(gr.configs.mix(members, [3, 2, 2], {12: [1, 1, 2]}, block=8), batch_size=8)
+    with restored(config, stored["state"]) as it:
+        assert join([next(it) for _ in range(3)])["row"].tolist() == stored["rows"]
