@@ -139,3 +139,15 @@ def test_choose_takes_no_camera_that_a_dataset_of_open_x_lacks(data):
     )
     assert (rows["one"] == expected["observation/image_primary"]).all()
     assert (rows["masks/one"] == expected["observation/timestep_pad_mask"]).all()
+
+
+def test_a_dropped_key_does_not_count_even_where_padding_does():
+    dropping = config(T.Dropout("state", 0.5))
+    assert gr.compute_stats(dropping, ["state"], padding=True)["state"].min.min() > 1
+
+
+def test_a_dropped_pose_stays_zeros_when_it_is_made_relative():
+    poses = Numbers([20], pose=rng.normal(size=(20, 6)), base=rng.normal(size=(20, 6)))
+    transforms = [T.Dropout("pose", 0.5), T.RelativePoses("pose", "base")]
+    rows = take(having(gr.configs.chunks(poses, {"pose": range(2), "base": 0}), transforms=transforms), 1)
+    assert (rows["pose"].any(axis=(1, 2)) == rows["present/pose"]).all() and not rows["present/pose"].all()

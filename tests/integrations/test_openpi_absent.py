@@ -154,3 +154,9 @@ def test_datasets_of_one_preset_may_fill_in_each_others_cameras(data, monkeypatc
     batch = next(iter(create_data_loader(config, data=mixture, skip_norm_stats=True)))[0]
     assert (batch["image_mask"]["wrist"] == (batch["origin"]["dataset"] == 0)).all()
     assert batch["image_mask"]["wrist"].mean() == 0.5
+
+
+def test_dropped_actions_are_zeros_and_not_minus_the_state(config):
+    batch = first_batch(config, robot(T.Dropout("action", 0.5)))
+    kept = np.asarray(batch["present"]["actions"])
+    assert 10 < kept.sum() < 54 and (np.asarray(batch["actions"]).any(axis=(1, 2)) == kept).all()
