@@ -15,9 +15,6 @@ def hash_of(*parts: object) -> np.uint64:
     return np.frombuffer(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest(), "<u8")[0]
 
 
-_hash_of_purpose = functools.lru_cache(1024, typed=True)(hash_of)
-
-
 def scramble(x: np.ndarray) -> np.ndarray:
     """SplitMix64's bijection of uint64 arrays, after which every bit depends on every other."""
     x = x ^ (x >> _SHIFTS[0])
@@ -74,7 +71,7 @@ class Keys:
             left, right = (keys.fold(arm).uniform("noise") for arm in ("left", "right"))
             ```
         """
-        return Keys(scramble(self._values ^ _hash_of_purpose(purpose)))
+        return Keys(scramble(self._values ^ hash_of(purpose)))
 
     def _fold_numbers(self, numbers: np.ndarray) -> "Keys":
         """As `fold`, with a number of its own for each sample."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grain_robot.core.field import is_float
-from grain_robot.core.rows import starts_of
 from grain_robot.errors import DatasetError, abridged, describe
 from grain_robot.formats.opening import DatasetPath, open_scan
 from grain_robot.formats.rlds.scan import RldsScan
@@ -22,8 +21,8 @@ from grain_robot.scoring.measures.meter import Measures, Meter, for_each_episode
 from grain_robot.scoring.measures.outliers import outliers
 from grain_robot.scoring.measures.signals import Roles
 from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.info import AboutTheDataset
 from grain_robot.sources.labels.names import own_numbers
-from grain_robot.sources.many.source import ManySource
 from grain_robot.sources.splits import select_split
 from grain_robot.sources.timed.stream import FOR_A_LOOK
 
@@ -79,13 +78,6 @@ def _goes_by_name(source: EpisodeSource) -> bool:
         and "HDF5" not in info.format
         and all(source.metadata_column("name"))
     )
-
-
-def _first_episodes(source: EpisodeSource) -> set[int]:
-    """Those under which a format gives its notes on a whole dataset. A recording's are always its own."""
-    datasets = source._sources_shown if isinstance(source, ManySource) else [source]
-    starts = starts_of([len(dataset.episode_lengths) for dataset in datasets]).tolist()
-    return {start for start, dataset in zip(starts, datasets, strict=False) if recordings_in(dataset) is None}
 
 
 class _Checker:
@@ -210,12 +202,11 @@ class _Checker:
         scan = self._scan
         if not isinstance(scan, SourceScan):
             return
-        firsts = _first_episodes(scan.source)
-        noted = {place for places in self._notes.values() for place in places}
+        noted = set().union(*(places for note, places in self._notes.items() if not isinstance(note, AboutTheDataset)))
         is_a_habit = len(noted) == len(scan.source.episode_lengths)  # Then it is how the dataset was written.
         for message, places in sorted(self._notes.items()):
-            episodes = {int(scan.members(one.shard)[one.number - scan.shards[one.shard].first]) for one in places}
-            yield from [Problem(False, message)] if is_a_habit or episodes <= firsts else _by_split(message, places)
+            names_no_episode = is_a_habit or isinstance(message, AboutTheDataset)
+            yield from [Problem(False, message)] if names_no_episode else _by_split(message, places)
 
     def _of_fields(self) -> Iterator[Problem]:
         """What every episode has is how a dataset marks something. In meta_info, NaN is how we mark a missing key."""

@@ -12,6 +12,10 @@ class NotThere(str):
     """The reason for a lost episode whose file is missing or was replaced. That may pass, so it is not damage."""
 
 
+class AboutTheDataset(str):
+    """A note from `_check` that is no fault of the episode which it comes with."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class SourceInfo:
     """Describes where a source's data is, how it is split, and what is missing from it.

@@ -109,7 +109,8 @@ def test_inspect_and_validate_take_it_from_when_it_is_empty(tmp_path):
         add_rollouts(tmp_path, numbers)
         assert summarise(tmp_path)["episodes"] == len(numbers)
         report = validate(tmp_path)
-        assert not report.problems and report.good.get("train", []) == list(numbers)
+        assert all("no field looks like" in problem.message for problem in report.problems)
+        assert report.good.get("train", []) == list(numbers)
 
 
 def test_damage_in_a_file_that_has_grown_since_is_damage(tmp_path, monkeypatch):

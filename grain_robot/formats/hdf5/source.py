@@ -17,7 +17,7 @@ from grain_robot.formats.hdf5.videos import Videos, paths_of_videos
 from grain_robot.formats.reopening import reopen
 from grain_robot.sources.column import Column, StoredRows
 from grain_robot.sources.composed import StoredSource
-from grain_robot.sources.info import absent_fields
+from grain_robot.sources.info import AboutTheDataset, absent_fields
 from grain_robot.sources.lasting_ids import Facts
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -183,7 +183,7 @@ class Hdf5Source(StoredSource):
         return self._listing.where(episode)
 
     def _check(self, episode: int) -> list[str]:
-        return self._listing.notes if episode == 0 else []
+        return list(map(AboutTheDataset, self._listing.notes)) if episode == 0 else []
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:
         return read_metadata(self.catalog, self._snapshot, [self._episode_number(episode)])[0]

@@ -22,6 +22,7 @@ from grain_robot.formats.lerobot.video_column import LeRobotVideoColumn
 from grain_robot.formats.reopening import reopen
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import StoredSource
+from grain_robot.sources.info import AboutTheDataset
 from grain_robot.sources.lasting_ids import Facts
 from grain_robot.storage.location import Location
 
@@ -127,7 +128,7 @@ class LeRobotSource(StoredSource):
         return [*super()._side_names(), *score_names(self._meta)]
 
     def _check(self, episode: int) -> list[str]:
-        notes = self._meta.disagreements() if episode == 0 else []
+        notes: list[str] = list(map(AboutTheDataset, self._meta.disagreements())) if episode == 0 else []
         for camera in self._schema.cameras.values():
             with contextlib.suppress(OSError, ValueError):  # Reading the camera reports that.
                 notes += camera.notes(episode)

@@ -18,7 +18,7 @@ from grain_robot.formats.zarr.array import Array, ChunkError, fills_missing_chun
 from grain_robot.formats.zarr.files import open_files
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import StoredSource
-from grain_robot.sources.info import absent_fields
+from grain_robot.sources.info import AboutTheDataset, absent_fields
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 
@@ -146,7 +146,8 @@ class ZarrSource(StoredSource):
                         notes.append(f"{self._root / key} is missing, so it reads as the fill value.")
         for name, array in self._arrays.items():
             if episode == 0 and self._fields[name].dtype == np.uint8 != array.dtype:
-                notes.append(f"{self._root}: {name!r} is stored as float32 with whole values, and is given as uint8.")
+                note = f"{self._root}: {name!r} is stored as float32 with whole values, and is given as uint8."
+                notes.append(AboutTheDataset(note))
         return notes
 
     @functools.cached_property
