@@ -90,3 +90,23 @@ def test_a_version_2_state_continues_the_same_stream():
         it.set_state(pin["state"])
         assert_same_state(it.get_state(), pin["state"])
         assert digest(join([next(it), next(it)])) == pin["after"]
+
+
+def version_4_config(folder):
+    """It has the draws of `Choose`, `Dropout` and a small block, and a store that was empty at first."""
+    T = gr.transforms
+    datasets = [gr.configs.chunks(path, {"a": 0, "b": 0}) for path in (folder / "first", folder / "later")]
+    datasets[1].sampler = gr.recipes.Weighted("a")
+    config = gr.configs.mix(datasets, [2, 1], block=8)
+    config.update(batch_size=8, transforms=[T.Choose(["a", "b"], "c", [2, 1]), T.Dropout("c", 0.3)])
+    return config
+
+
+def test_a_version_4_state_continues_the_same_stream_and_gives_its_earlier_batches(monkeypatch):
+    monkeypatch.chdir(folder := ROOT / "tests/stored/refreshed_v4")
+    pin = json.loads((folder / "run.json").read_text())
+    with iter(gr.make_loader(version_4_config(folder))) as it:
+        it.set_state(pin["state"])
+        assert_same_state(it.get_state(), pin["state"])
+        it.seek(0)
+        assert digest(join([next(it) for _ in range(8)])) == pin["batches"]

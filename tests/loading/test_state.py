@@ -79,8 +79,8 @@ def test_a_loop_that_has_fetched_ahead_names_its_batch():
 
 
 def test_a_newer_version_says_to_upgrade():
-    with pytest.raises(gr.StateError, match="version 4.*Upgrade"):
-        iter(gr.make_loader(rows_config([9]))).set_state({"version": 4, "position": 0})
+    with pytest.raises(gr.StateError, match="version 5.*Upgrade"):
+        iter(gr.make_loader(rows_config([9]))).set_state({"version": 5, "position": 0})
 
 
 def places(tree):
