@@ -231,6 +231,7 @@ for count, batch in enumerate(loader, 1):
         (folder / "unfinished").rename(state)
     if world == 1 and count == 20:
         break
+dist.destroy_process_group()
 assert not sys.modules["jax._src.xla_bridge"].backends_are_initialized()
 """
 
