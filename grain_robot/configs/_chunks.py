@@ -52,7 +52,7 @@ def chunks(
 
 def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     windows = arguments.mapping("windows", config.windows)
-    if not windows:
+    if not windows and not config.readers:
         raise ConfigError(f"windows is empty. {source.source_info.name} has the fields {list(source.fields)}.")
     readers, sizes = [], image_sizes(config, windows)
     for name, window in windows.items():

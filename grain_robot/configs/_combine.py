@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from grain_robot.configs._settings import (
     CACHE_SETTINGS,
+    RECIPE_SETTINGS,
     RUN_SETTINGS,
     Preset,
     assigned_settings,
@@ -152,8 +153,8 @@ def from_dataset(dataset: grain.MapDataset) -> ConfigDict:
     """Makes a config from a chain of Grain operators, so that the chain can be sharded and resumed exactly.
 
     The chain decides the seed and the shuffle, so the config refuses other values for them. `num_epochs` starts as the
-    chain's, and `batch_size` as that of a final `.batch()`. The config takes a `recipe` that sets `on_damage` and, if
-    the chain is of one dataset, `edits`.
+    chain's, and `batch_size` as that of a final `.batch()`. The config takes `on_damage` and, if the chain is of one
+    dataset, `edits`.
 
     Args:
         dataset: A chain that starts with `gr.recipes.anchors`. A stage that is Grain's own is refused, and the error
@@ -188,5 +189,5 @@ def settings_of(chain: Chain) -> dict[str, Any]:
 
 for _preset in (mix, concat, contiguous):
     register(Preset(_preset))
-register(Preset(from_dataset, more_defaults={"recipe": None, "edits": {}}))
+register(Preset(from_dataset, more_defaults={**RECIPE_SETTINGS, "recipe": None, "edits": {}}))
 register(Preset(pooled, has_own_transforms=False))

@@ -30,11 +30,14 @@ RUN_SETTINGS = {
 }
 # These may be set for the whole run, or for one dataset of a mixture.
 CACHE_SETTINGS = {"frame_cache": "auto", "frame_cache_gb": None}
+# With `derived`, `filters` and `transforms`, these are all that a recipe has.
+RECIPE_SETTINGS: dict[str, Any] = {"sampler": None, "readers": (), "on_damage": None, "max_damage": None}
 _DATASET_SETTINGS: dict[str, Any] = {
     "split": None,
     "episodes": None,
     "filters": (),
     "derived": (),
+    **RECIPE_SETTINGS,
     "recipe": None,
     "edits": {},
 }
@@ -66,7 +69,9 @@ class _Config(ConfigDict):
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key) if (inner := self._inner_with(key)) is None else inner[key]
-        return _Stages(value) if key in ("derived", "filters", "transforms") and type(value) is tuple else value
+        return (
+            _Stages(value) if key in ("derived", "filters", "readers", "transforms") and type(value) is tuple else value
+        )
 
     def __setitem__(self, key: str, value: Any) -> None:
         if (inner := self._inner_with(key)) is not None:
@@ -81,8 +86,6 @@ class _Config(ConfigDict):
                 mark_as_assigned(self, [key])
 
     def _why_unknown(self, key: str) -> str:
-        if key in ("on_damage", "max_damage", "sampler", "readers"):
-            return f"{key} belongs to a recipe. Set recipe = gr.recipes.Recipe({key}=...) on one dataset's config."
         if key in _DATASET_SETTINGS and "configs" in self:
             index = "name" if hasattr(self["configs"], "items") else "i"
             return f"{key} is a setting of one dataset. Set config.configs[{index}].{key}."
@@ -188,14 +191,18 @@ def open_split(config: ConfigDict, split: str | None, modalities: list[str] | No
 
 
 def added_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
-    """The recipe that the user added with the setting `recipe`, which is empty if there is none."""
+    """What the user added with the setting `recipe`, and then with `RECIPE_SETTINGS`."""
     given = config.recipe
     recipe = Recipe() if given is None else given(source) if callable(given) else given
     if not isinstance(recipe, Recipe):
         raise ConfigError(
             f"recipe must be a gr.recipes.Recipe, or a function of a source that returns one: {recipe!r}."
         )
-    return recipe
+    settings = Recipe(**{name: config[name] for name in RECIPE_SETTINGS})
+    for name in ("sampler", "on_damage", "max_damage"):
+        if getattr(recipe, name) is not None and config[name] is not None:
+            raise ConfigError(f"{name} is set on the config and in its recipe. Leave one of them None.")
+    return recipe + settings
 
 
 def members_of(config: ConfigDict) -> list[ConfigDict]:

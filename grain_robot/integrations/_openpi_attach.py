@@ -53,7 +53,7 @@ def attach(
     presets = {dataset.preset for dataset in _datasets(config)}
     is_lerobot = presets == {"lerobot"}
     is_droid = presets == {"droid"}
-    is_plain = not own and not members_of(config) and not _adds_readers_or_transforms(config.get("recipe"))
+    is_plain = not own and not members_of(config) and not _adds_readers_or_transforms(config)
     may_leave_out = (is_lerobot or is_droid) and is_plain
     needed = _repacked_keys(data_config)
     if may_leave_out and needed is not None:
@@ -116,8 +116,11 @@ def _datasets(config: ConfigDict) -> list[ConfigDict]:
     return [each for member in members_of(config) for each in _datasets(member)] or [config]
 
 
-def _adds_readers_or_transforms(recipe: Any) -> bool:
+def _adds_readers_or_transforms(config: ConfigDict) -> bool:
     """Whether a recipe may add stages that use keys which we cannot see. A function that makes one always may."""
+    if config.get("readers"):
+        return True
+    recipe = config.get("recipe")
     return bool(recipe.readers or recipe.transforms) if isinstance(recipe, Recipe) else recipe is not None
 
 

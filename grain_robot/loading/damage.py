@@ -41,7 +41,7 @@ class DamageCount:
                     f"{dataset.name}: {damaged[case.dataset]} of this process's {samples[case.dataset]} samples were "
                     f"damaged, which is over max_damage={dataset.max_damage:g}. They were in the episodes "
                     f"{abridged(sorted(self._episodes[case.dataset]), 40)}. Repair the data, exclude those with "
-                    f"`edits`, or raise the recipe's max_damage. The last: {error}",
+                    f"`edits`, or raise config.max_damage. The last: {error}",
                     file=error.file,
                     episode=error.episode,
                     step=error.step,

@@ -163,7 +163,7 @@ class LoaderIterator(grain.DatasetIterator):
         return (
             f"The state has not moved, so next() tries {batch} again. To step over it, call seek({call}) on every "
             "host; `grain-robot validate PATH` lists all damage. To go on past damage, set "
-            "config.recipe = R.Recipe(on_damage='redraw'), or exclude the episode with `config.edits`."
+            "config.on_damage = 'redraw', or exclude the episode with `config.edits`."
         )
 
     def start_prefetch(self) -> None:

@@ -93,8 +93,8 @@ def _weighted_by(run: Run, numbers: list[int], weights: Weights) -> list[int]:
     }
     if not fields:
         raise ConfigError(
-            "weights= needs a dataset that is drawn by a field. Set config.recipe = R.Recipe(sampler="
-            "R.Weighted(field)), and give the field its first values when the episodes are written, or with T.Derive."
+            "weights= needs a dataset that is drawn by a field. Set config.sampler = R.Weighted(field), "
+            "and give the field its first values when the episodes are written, or with T.Derive."
         )
     fitting = [number for number, field in fields.items() if field in columns]
     if not fitting:

@@ -40,7 +40,7 @@ class Sampler(abc.ABC):
                 return UniformDraws(len(anchors))
 
         config = gr.configs.chunks("data/bridge", {"action": range(4)})
-        config.recipe = R.Recipe(sampler=WithReplacement())
+        config.sampler = WithReplacement()
         batch = gr.make_loader(config).batch(0)
         ```
     """
@@ -108,7 +108,7 @@ class Weighted(ByField):
     Example:
         ```python
         config = gr.configs.chunks("data/bridge", {"reward": 0})
-        config.recipe = R.Recipe(sampler=R.Weighted("reward"))
+        config.sampler = R.Weighted("reward")
         assert (gr.make_loader(config).batch(0)["reward"] > 0).all()
         ```
     """
@@ -136,7 +136,7 @@ class Balanced(ByField):
     Example:
         ```python
         config = gr.configs.chunks("data/bridge", {"action": range(4)})
-        config.recipe = R.Recipe(sampler=R.Balanced("language_instruction"))
+        config.sampler = R.Balanced("language_instruction")
         batch = gr.make_loader(config).batch(0)
         ```
     """

@@ -73,7 +73,7 @@ def concatenation(
             raise ConfigError("A concatenation's shuffle would undo a pooled order in it. Pool the concatenation.")
         if grown := [dataset.name for dataset in member.datasets if dataset.earlier]:
             raise ConfigError(
-                f"{grown[0]} cannot have a Grow or a refresh in a concatenation, whose epochs are of all its datasets."
+                f"{grown[0]} cannot have a Grow in a concatenation, or a refresh: its epochs are of all its datasets."
             )
     order = Concatenated([member.order for member in members], shuffles)
     return _combined(members, names, order, seed, f"concat(seed={seed}, shuffle={shuffles})", fills_missing)

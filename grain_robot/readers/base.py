@@ -37,7 +37,8 @@ class Reader(grain.transforms.Map):
             def read(self, plan):
                 return {"last_state": plan.read("observation/state", plan.lengths - 1)}
 
-        config = gr.configs.custom("data/bridge", R.Recipe(readers=[LastState()]))
+        config = gr.configs.chunks("data/bridge", {"action": 0})
+        config.readers = [LastState()]
         assert gr.make_loader(config).batch(0)["last_state"].shape == (32, 7)
         ```
     """

@@ -56,7 +56,9 @@ class Chunk(Reader):
             R.Chunk("next_image", "observation/image_0", window=1, image_size=(64, 64)),
             R.Chunk("actions", "action", window=range(16)),
         ]
-        batch = gr.make_loader(gr.configs.custom("data/bridge", R.Recipe(readers=readers))).batch(0)
+        config = gr.configs.chunks("data/bridge", {"action": 0})
+        config.readers = readers
+        batch = gr.make_loader(config).batch(0)
         assert batch["next_image"].shape == (32, 64, 64, 3) and batch["actions"].shape == (32, 16, 7)
         ```
     """

@@ -30,7 +30,8 @@ class Computed(Reader):
     Example:
         ```python
         done = R.Computed("done", lambda plan: plan.steps == plan.lengths - 1, gr.sources.Field((), bool))
-        config = gr.configs.custom("data/bridge", R.Recipe(readers=[done]))
+        config = gr.configs.chunks("data/bridge", {"action": 0})
+        config.readers = [done]
         assert gr.make_loader(config).batch(0)["done"].shape == (32,)
         ```
     """
@@ -73,7 +74,7 @@ class StepsToEnd(Reader):
     Example:
         ```python
         config = gr.configs.chunks("data/bridge", {"action": range(4)})
-        config.recipe = R.Recipe(readers=[R.StepsToEnd()])
+        config.readers = [R.StepsToEnd()]
         is_last = gr.make_loader(config).batch(0)["steps_to_end"] == 0
         ```
     """

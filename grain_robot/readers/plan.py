@@ -39,7 +39,9 @@ class Plan:
             return plan.steps / plan.lengths
 
         reader = R.Computed("progress", progress, gr.sources.Field((), np.float32))
-        batch = gr.make_loader(gr.configs.custom("data/bridge", R.Recipe(readers=[reader]))).batch(0)
+        config = gr.configs.chunks("data/bridge", {"action": 0})
+        config.readers = [reader]
+        batch = gr.make_loader(config).batch(0)
         ```
     """
 
@@ -119,7 +121,7 @@ def future_step(plan: Plan) -> np.ndarray:
     Example:
         ```python
         config = gr.configs.chunks("data/bridge", {"observation/image_0": 0})
-        config.recipe = R.Recipe(readers=[R.Chunk("goal", "observation/image_0", at=R.future_step)])
+        config.readers = [R.Chunk("goal", "observation/image_0", at=R.future_step)]
         goals = gr.make_loader(config).batch(0)["goal"]
         ```
     """

@@ -66,14 +66,14 @@ class Recipe:
         for setting, (kind, example) in _LISTS.items():
             for stage in getattr(self, setting):
                 if not isinstance(stage, kind):
-                    homes = {name: each for name, (each, _) in _LISTS.items()} | {"Recipe(sampler=...)": Sampler}
+                    homes = {name: each for name, (each, _) in _LISTS.items()} | {"sampler": Sampler}
                     hint = next(
                         (f" It goes in `{name}`." for name, each in homes.items() if isinstance(stage, each)), ""
                     )
                     raise ConfigError(f"{stage!r} cannot be in `{setting}`, which takes such as {example}.{hint}")
         for stage in self.transforms:
             if isinstance(stage, Reader):
-                raise ConfigError(f"{stage!r} cannot be in `transforms`. It goes in the `readers` of a recipe.")
+                raise ConfigError(f"{stage!r} cannot be in `transforms`. It goes in `readers`.")
             as_batch_stage(stage)
         if self.sampler is not None and not isinstance(self.sampler, Sampler):
             raise ConfigError(f"sampler must be a gr.recipes.Sampler, not {self.sampler!r:.80}.")

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import pickle
 
 import pytest
@@ -80,3 +81,18 @@ def test_stages_can_be_added_as_lists_or_tuples():
     config.filters += (third,)
     config.filters = [first] + config.filters  # noqa: RUF005
     assert config.filters == (first, second, third)
+
+
+def test_a_config_sets_whatever_a_recipe_can(data):
+    R = gr.recipes
+    settings = {"sampler": R.Weighted("reward"), "readers": [R.StepsToEnd()], "on_damage": "redraw", "max_damage": 0.5}
+    assert {field.name for field in dataclasses.fields(R.Recipe)} <= set(gr.configs.droid(data.droid))
+    by_settings = having(gr.configs.chunks(data.bridge, {}), **settings)
+    by_recipe = gr.configs.custom(data.bridge, R.Recipe(**settings))
+    first, second = (iter(gr.make_loader(config)) for config in (by_settings, by_recipe))
+    assert_same(next(first), next(second))
+    assert first.get_state() == second.get_state() and "damaged_samples" in first.metrics()
+    with pytest.raises(gr.ConfigError, match="on_damage is set on the config and in its recipe"):
+        gr.make_loader(having(by_recipe, on_damage="mask"))
+    mixture = having(gr.configs.open_x_mix(data.open_x, {"jaco_play": 1}), on_damage="mask")
+    assert "damaged_samples" in iter(gr.make_loader(mixture)).metrics()

@@ -138,11 +138,11 @@ def test_the_advice_drops_an_edit_that_came_too_early_and_works_on_a_pooled_conf
 def test_a_setting_in_the_wrong_place_says_where_it_goes():
     for config, key, message in [
         (edited("mixed", 3), "edits", r"configs\[i\].edits"),
-        (edited("alone", 3), "on_damage", "Recipe"),
+        (edited("mixed", 3), "on_damage", r"configs\[i\].on_damage"),
     ]:
         with pytest.raises(gr.ConfigError, match=message):
             config[key] = None
-    with pytest.raises(gr.ConfigError, match=r"goes in `Recipe\(sampler"):
+    with pytest.raises(gr.ConfigError, match="goes in `sampler`"):
         gr.make_loader(having(edited("alone", 3), filters=[R.Weighted("w")]))
 
 

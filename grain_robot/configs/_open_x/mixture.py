@@ -22,7 +22,15 @@ from grain_robot.configs._open_x.preset import (
 from grain_robot.configs._open_x.statistics import standardised
 from grain_robot.configs._open_x.table import ACTION, MIXES, PROPRIO, entry_of
 from grain_robot.configs._open_x.training import counted_episodes
-from grain_robot.configs._settings import CACHE_SETTINGS, RUN_SETTINGS, Preset, make_config, register, with_settings
+from grain_robot.configs._settings import (
+    CACHE_SETTINGS,
+    RECIPE_SETTINGS,
+    RUN_SETTINGS,
+    Preset,
+    make_config,
+    register,
+    with_settings,
+)
 from grain_robot.configs._sized import ImageSize
 from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.formats.opening import DatasetPath
@@ -118,7 +126,7 @@ def _expand(config: ConfigDict) -> ConfigDict:
     for name in weights:
         with naming(name):
             member = members[name] = open_x(config.root, name, **{key: config[key] for key in _SHARED})
-            member.recipe = config.recipe
+            member.update({key: config[key] for key in ("recipe", *RECIPE_SETTINGS)})
             for key, value in arguments.mapping(f"settings[{name!r}]", settings.get(name)).items():
                 member[key] = value
             versions[name] = version_of(member)
@@ -172,4 +180,4 @@ def _stored_size(view: str, sources: Mapping[str, EpisodeSource]) -> tuple[int, 
     return next(iter(by_size), None)
 
 
-register(Preset(open_x_mix, expand=_expand))
+register(Preset(open_x_mix, expand=_expand, more_defaults=RECIPE_SETTINGS))
