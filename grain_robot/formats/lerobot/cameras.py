@@ -13,6 +13,7 @@ from grain_robot.formats.lerobot.meta import Meta
 from grain_robot.formats.videos.camera import NO_TIME, Camera, Timeline
 from grain_robot.formats.videos.timeline import Matching, Stretch, frame_numbers
 from grain_robot.sources import corrections
+from grain_robot.sources.info import AboutTheDataset
 from grain_robot.storage.location import Location
 
 
@@ -92,14 +93,15 @@ class LeRobotCamera(Camera):
         file = int(self.file_of_episode[episode])
         if self._episodes_in[file][0] != episode:
             return []
+        note = AboutTheDataset if len(self._episodes_in[file]) > 1 else str
         timeline = self.timeline(file)
         if timeline.matching is not Matching.BY_TIME:
             reason = "the timestamps do not fit its frames, so frames are counted, one for each row"
-            return [f"{self.locations[file]}: {reason}."]
+            return [note(f"{self.locations[file]}: {reason}.")]
         shown = np.unique(np.concatenate(list(timeline.ticks.values())))
         surplus = timeline.frames - int((shown != NO_TIME).sum())
         return (
-            [f"{self.locations[file]} has {surplus} surplus frames of {timeline.frames}, which no step shows."]
+            [note(f"{self.locations[file]} has {surplus} surplus frames of {timeline.frames}, which no step shows.")]
             if surplus
             else []
         )
