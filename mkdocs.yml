@@ -28,14 +28,14 @@ plugins:
             show_source: false
 
 nav:
-  - Start: index.md
+  - Start: [index.md, batches.md]
   - My format: [lerobot.md, rlds.md, open-x.md, hdf5.md, recordings.md, zarr.md, minestudio.md, many.md, cloud.md, hub.md]
   - Choose samples: [windows.md, time.md, curating.md, statistics.md, clips.md]
   - Mix: [mixing.md, co-training.md]
-  - Train on many hosts: [multi-host.md, openpi.md, pytorch.md]
+  - Train: [multi-host.md, openpi.md, pytorch.md]
   - Close the loop: [rollouts.md, annotating.md, export.md]
   - Serve: [serving.md]
   - Go faster: [tuning.md, convert.md, decoding-less.md, performance.md]
   - When something breaks: [checking.md, long-runs.md, limits.md]
-  - Extend: [recipes.md, own-format.md, grain.md, architecture.md, store.md]
+  - Extend: [stages.md, own-format.md, recipes.md, grain.md, architecture.md, store.md]
   - Look up: [switching.md, api.md, reference.md]

@@ -18,6 +18,11 @@ from tests.support import ROOT, everything, take
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(\*Needs [^\n]*\*\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
+MODULES = {"*Needs PyTorch.*": "torch", "*Needs Lightning.*": "lightning"}
+
+
+def is_installed(needs):
+    return needs in MODULES and importlib.util.find_spec(MODULES[needs])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -31,7 +36,7 @@ def test_its_code_runs_and_its_links_lead_somewhere(page, data, tmp_path, monkey
         assert language in ("python", "bash", "text", "diff")
         if language == "python":
             compiled = compile(code, page.name, "exec")
-            if not needs or (needs.startswith("*Needs PyTorch.*") and importlib.util.find_spec("torch")):
+            if not needs or is_installed(needs.strip()):
                 exec(compiled, names)
         elif language == "bash" and not needs:
             for program, *words in map(shlex.split, code.splitlines()):
@@ -43,6 +48,13 @@ def test_its_code_runs_and_its_links_lead_somewhere(page, data, tmp_path, monkey
         if heading:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_s_example_runs_in_an_empty_folder(tmp_path):
+    (code,) = [code for _, language, code in BLOCK.findall(PAGES[0].read_text()) if language == "python"]
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "(8, 96, 96, 3) (8, 16, 7)\n" and f"# {done.stdout}" in code
 
 
 @pytest.mark.parametrize("name", ["recipes.md", "grain.md"])
@@ -101,7 +113,7 @@ def test_a_folder_of_bags_gives_a_batch_in_under_fifteen_lines(shared, tmp_path,
 def test_two_robots_and_captions_are_co_trained_and_served_in_under_thirty_lines(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.symlink(data.root, "data")
-    code, names = example("co-training.md", "fill_missing"), {}
+    code, names = example("co-training.md", "T.Choose"), {}
     exec(code, names)
     assert len(code.splitlines()) < 30 and "class " not in code
     rows = take(names["config"], 4)
@@ -131,7 +143,7 @@ def test_the_n_step_recipe_sums_the_rewards_up_to_the_episodes_end(data, tmp_pat
     monkeypatch.chdir(tmp_path)
     os.symlink(data.root, "data")
     names = {"gr": gr, "np": np, "R": gr.recipes}
-    exec(example("recipes.md", "def n_step"), names)
+    exec(example("stages.md", "def n_step"), names)
     rows, episode = everything(names["transitions"]), gr.open_source(data.bridge).episode(0)
     assert len(episode["reward"]) == 5
     assert rows["done"][:6].tolist() == [False, False, True, True, True, False]
