@@ -126,6 +126,24 @@ def test_two_robots_and_captions_are_co_trained_and_served_in_under_thirty_lines
     np.testing.assert_allclose(names["command"]["actions"], (stats.q01 + stats.q99)[:, :7] / 2, atol=1e-3)
 
 
+def test_two_rates_give_chunks_of_the_same_duration(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.symlink(data.root, "data")
+    names = {}
+    exec(example("co-training.md", "def at_10_hz"), names)
+    for robot in ("widowx", "agilex"):
+        np.testing.assert_allclose(gr.serving(names["config"], robot).windows["actions"], np.arange(8) / 10)
+
+
+def test_the_dagger_loop_learns_from_every_round(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(example("rollouts.md", "def expert"), names)
+    rows = take(names["config"], 4)
+    assert set(rows["origin/episode"][rows["origin/dataset"] == 1]) == {0, 1, 2}
+    assert (np.ones(3) @ names["weights"] < -0.2).all()
+
+
 def test_the_loop_of_rollouts_is_killed_and_resumed_in_under_forty_lines(tmp_path):
     code = example("rollouts.md", "SIGKILL")
     (tmp_path / "loop.py").write_text(code)
