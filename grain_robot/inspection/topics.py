@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.timed.source import AlignedSource
 from grain_robot.sources.timed.track import SECOND, Beat
 
 if TYPE_CHECKING:
@@ -24,9 +25,14 @@ _SLOWEST_SENSOR = 2  # Hz
 _SAYS_NOTHING = re.compile(r"cameras?|images?(_raw|_rect\w*)?|compressed|video|ffmpeg|color|rgb|raw")
 
 
+def _is_recordings(source: EpisodeSource) -> "TypeGuard[RecordingsSource]":
+    """That class cannot be imported without the ROS libraries."""
+    return isinstance(source, AlignedSource) and source._is_of_topics
+
+
 def stored_in(source: EpisodeSource) -> EpisodeSource:
     """The one dataset that a source shows, or else the list that it shows."""
-    while len(source._sources_shown) == 1 and not hasattr(source, "addresses"):
+    while len(source._sources_shown) == 1 and not _is_recordings(source):
         (source,) = source._sources_shown
     return source
 
@@ -34,7 +40,7 @@ def stored_in(source: EpisodeSource) -> EpisodeSource:
 def recordings_in(source: EpisodeSource) -> "RecordingsSource | None":
     """The recordings that a source shows, if it shows nothing else."""
     stored = stored_in(source)
-    return stored if hasattr(stored, "addresses") else None  # type: ignore[return-value]
+    return stored if _is_recordings(stored) else None
 
 
 def describe_topics(catalog: "Catalog") -> dict[str, dict[str, Any]]:

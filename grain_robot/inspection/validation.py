@@ -14,14 +14,13 @@ from grain_robot.formats.opening import DatasetPath, open_scan
 from grain_robot.formats.rlds.scan import RldsScan
 from grain_robot.formats.scan import Episode, Scan, SourceScan
 from grain_robot.inspection.summary import instruction_fields
-from grain_robot.inspection.topics import recordings_in
 from grain_robot.scoring.measures.cameras import Watch
 from grain_robot.scoring.measures.comparing import originals
 from grain_robot.scoring.measures.meter import Measures, Meter, for_each_episode
 from grain_robot.scoring.measures.outliers import outliers
 from grain_robot.scoring.measures.signals import Roles
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.info import AboutTheDataset
+from grain_robot.sources.info import AboutTheDataset, ByModality
 from grain_robot.sources.labels.names import own_numbers
 from grain_robot.sources.splits import select_split
 from grain_robot.sources.timed.stream import FOR_A_LOOK
@@ -58,26 +57,19 @@ class _Place(NamedTuple):
 
 def validate(
     path: DatasetPath,
-    num_threads: int | None = None,
     action: Sequence[str] | None = None,
     state: Sequence[str] | None = None,
 ) -> Report:
     scan = open_scan(path, timing=FOR_A_LOOK)
     checker = _Checker(scan, Meter(scan, Roles.of(scan, action, state)))
-    for_each_episode(scan, "Validating", checker.check, num_threads)
+    for_each_episode(scan, "Validating", checker.check)
     problems = sorted(checker.problems(), key=lambda problem: not problem.is_damage)
     return Report(problems, _good_episodes(scan, problems), sum(shard.episodes for shard in scan.shards))
 
 
 def _goes_by_name(source: EpisodeSource) -> bool:
-    """Whether MineStudio's episodes were left out, so that with other modalities the numbers would differ."""
-    info = source.source_info
-    return (
-        bool(info.left_out)
-        and recordings_in(source) is None
-        and "HDF5" not in info.format
-        and all(source.metadata_column("name"))
-    )
+    reasons = source.source_info.left_out.values()
+    return any(isinstance(reason, ByModality) for reason in reasons) and all(source.metadata_column("name"))
 
 
 class _Checker:
@@ -172,9 +164,14 @@ class _Checker:
         measures = [self._measures[place] for place in places]
         findings: dict[str, list[_Place]] = collections.defaultdict(list)
         for finding, episode in outliers(measures, self._meter.usual_lag):
-            findings[finding] += [] if episode is None else [places[episode]]
+            holders = findings[finding]
+            if episode is not None:
+                holders.append(places[episode])
         for finding, holders in findings.items():
-            yield from _by_file(finding, holders) if holders else [Problem(False, f"{self._scan.name}: {finding}.")]
+            if holders:
+                yield from _by_file(finding, holders)
+            else:
+                yield Problem(False, f"{self._scan.name}: {finding}.")
         yield from self._duplicates()
 
     def _of_the_dataset(self) -> Iterator[Problem]:
@@ -205,8 +202,10 @@ class _Checker:
         noted = set().union(*(places for note, places in self._notes.items() if not isinstance(note, AboutTheDataset)))
         is_a_habit = len(noted) == len(scan.source.episode_lengths)  # Then it is how the dataset was written.
         for message, places in sorted(self._notes.items()):
-            names_no_episode = is_a_habit or isinstance(message, AboutTheDataset)
-            yield from [Problem(False, message)] if names_no_episode else _by_split(message, places)
+            if is_a_habit or isinstance(message, AboutTheDataset):
+                yield Problem(False, message)
+            else:
+                yield from _by_split(message, places)
 
     def _of_fields(self) -> Iterator[Problem]:
         """What every episode has is how a dataset marks something. In meta_info, NaN is how we mark a missing key."""
@@ -254,9 +253,8 @@ def _good_episodes(scan: Scan, problems: Sequence[Problem]) -> dict[str, list[An
     bad = {(problem.split, episode) for problem in problems for episode in problem.episodes}
     good: dict[str, list[Any]] = {shard.split: [] for shard in scan.shards}
     for shard in scan.shards:
-        good[shard.split] += [
-            e for e in range(shard.first, shard.first + shard.episodes) if (shard.split, e) not in bad
-        ]
+        numbers_in_shard = range(shard.first, shard.first + shard.episodes)
+        good[shard.split] += [episode for episode in numbers_in_shard if (shard.split, episode) not in bad]
     for name, episodes in scan.subsets.items():
         good[name] = [place for place, episode in enumerate(episodes.tolist()) if ("all", episode) not in bad]
     if isinstance(scan, SourceScan) and _goes_by_name(scan.source):

@@ -12,6 +12,10 @@ class NotThere(str):
     """The reason for a lost episode whose file is missing or was replaced. That may pass, so it is not damage."""
 
 
+class ByModality(str):
+    """The reason for an episode that other modalities would not leave out. Only names then say which is which."""
+
+
 class AboutTheDataset(str):
     """A note from `_check` that is no fault of the episode which it comes with."""
 

@@ -20,6 +20,7 @@ from grain_robot.sources import modalities
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import StoredSource
 from grain_robot.sources.identity import evenly_spaced
+from grain_robot.sources.info import ByModality
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
 from grain_robot.storage.snapshot import Snapshot
@@ -59,10 +60,10 @@ def _joined_by_name(entries: Mapping[str, Mapping[str, Entry]]) -> tuple[list[st
     for episode in sorted(set().union(*entries.values())):
         frames = {modality: by_name[episode].frames for modality, by_name in entries.items() if episode in by_name}
         if len(frames) < len(entries):
-            left_out[episode] = f"absent from {abridged(sorted(entries.keys() - frames.keys()))}"
+            left_out[episode] = ByModality(f"absent from {abridged(sorted(entries.keys() - frames.keys()))}")
         elif len(set(frames.values())) > 1:
             counts = abridged(f"{count} in {modality}" for modality, count in frames.items())
-            left_out[episode] = f"its lengths differ: {counts}"
+            left_out[episode] = ByModality(f"its lengths differ: {counts}")
         else:
             names.append(episode)
     return names, left_out

@@ -17,6 +17,7 @@ from grain_robot.core.field import Field, empty_rows
 from grain_robot.errors import abridged
 from grain_robot.formats.minestudio import events
 from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.info import ByModality
 from grain_robot.sources.modalities import canonical
 from grain_robot.sources.views import SourceView
 from grain_robot.storage.location import Location
@@ -81,7 +82,10 @@ def join(store: EpisodeSource, modalities: Sequence[str] | None) -> EpisodeSourc
     lacking = [sorted(wanted - set(usable)) for usable in store.metadata_column(MODALITIES_KEY)]
     fields = [name for name in store.fields if name.partition("/")[0] in wanted]
     joined = SourceView(store, np.flatnonzero([not lacks for lacks in lacking]), fields)
-    left_out = {name: f"no usable {', '.join(lacks)}" for name, lacks in zip(names, lacking, strict=True) if lacks}
+    left_out = {}
+    for name, lacks in zip(names, lacking, strict=True):
+        if lacks:
+            left_out[name] = ByModality(f"no usable {', '.join(lacks)}")
     joined.source_info = dataclasses.replace(joined.source_info, left_out=left_out)
     if left_out:
         reasons = abridged(f"{name} ({reason})" for name, reason in left_out.items())

@@ -26,7 +26,7 @@ _ON_CHANGE = "If it is sent only when it changes, give it gr.sources.Stream(...,
 
 
 class RecordingsSource(AlignedSource):
-    _always_tells_parts = True
+    _is_of_topics = True
 
     def __init__(self, catalog: Catalog, timing: Timing) -> None:
         name = catalog.source_info.name

@@ -9,7 +9,6 @@ from grain_robot.core.field import Field
 from grain_robot.errors import ConfigError, DatasetError, abridged
 from grain_robot.formats.recordings.catalog import Catalog
 from grain_robot.formats.recordings.frames import CameraStrand
-from grain_robot.formats.recordings.index.frames import NO_KEY_FRAME
 from grain_robot.formats.recordings.index.topic import Topic
 from grain_robot.formats.recordings.recording import Recording
 from grain_robot.formats.recordings.strands import ValueStrand, beat_and_starts, message_numbers
@@ -46,7 +45,7 @@ def _topics_of(catalog: Catalog, name: str, clock: str) -> dict[int, Topic]:
             topic = recording.topic(name)
             if topic.problem:
                 refusal = DatasetError(f"Cannot read {name} in {recording.path}: {topic.problem}.", file=recording.path)
-                if topic.problem.startswith(NO_KEY_FRAME):
+                if topic.lacks_a_key_frame:
                     continue
                 raise refusal
             topics[number] = topic

@@ -32,7 +32,7 @@ def _check_channels(track: Track) -> None:
 class AlignedSource(ColumnSource):
     """`recordings` has one episode for each recording, with its metadata. Its fields are not used."""
 
-    _always_tells_parts = False  # Otherwise the metadata does so only if there are gaps.
+    _is_of_topics = False  # Whether it aligns recorded topics, and not the fields of a source that has steps.
 
     def __init__(self, recordings: EpisodeSource, tracks: Mapping[str, Track], ticks: Ticks) -> None:
         self._recordings = recordings
@@ -76,8 +76,8 @@ class AlignedSource(ColumnSource):
 
     @functools.cached_property
     def _own_metadata(self) -> dict[str, list[Any]]:
-        """A value of each key for each episode."""
-        if not self._ticks.gaps and not self._always_tells_parts:
+        """A value of each key for each episode. A source that had steps gains these keys only if it has gaps."""
+        if not self._ticks.gaps and not self._is_of_topics:
             return {}
         parts = self._parts.tolist()
         return {"part": parts, "truncated": self._ticks.is_truncated.tolist(), lasting_ids.PART: parts}

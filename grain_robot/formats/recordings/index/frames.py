@@ -27,6 +27,7 @@ class MessagePlace(NamedTuple):
 
 PLACE = np.dtype(list(zip(MessagePlace._fields, ["<u4", "<i8", "<u4", "u1", "<u4", "<u4", "<u4", "<u2"], strict=True)))
 NO_KEY = -1
+# Stored indexes tell this problem from others by these words alone, so they must not change.
 NO_KEY_FRAME = "it has no key frame that can be decoded"
 _SHORTEST_COUNT = 16  # H.264 may number its frames with only four bits, so losing this many leaves no trace.
 

@@ -14,7 +14,7 @@ from grain_robot.formats.recordings.chunks import Chunk
 from grain_robot.formats.recordings.definitions import decoders
 from grain_robot.formats.recordings.definitions.tree import Decoder, to_json
 from grain_robot.formats.recordings.index import clocks
-from grain_robot.formats.recordings.index.frames import StillsIndex, VideoIndex
+from grain_robot.formats.recordings.index.frames import NO_KEY_FRAME, StillsIndex, VideoIndex
 from grain_robot.formats.recordings.messages import Channel
 from grain_robot.formats.recordings.values.json_table import JsonTableBuilder
 from grain_robot.formats.recordings.values.table import Table, TableBuilder, form_of
@@ -40,6 +40,11 @@ class Topic(NamedTuple):
     form: str | None = None
     picture: list[Any] | None = None  # A camera's shape, type and codec.
     details: list[Any] | None = None  # Where the rest is in the index file.
+
+    @property
+    def lacks_a_key_frame(self) -> bool:
+        """Whether its problem is only that the recording ended before the video could be shown."""
+        return self.problem is not None and self.problem.startswith(NO_KEY_FRAME)
 
 
 class Indexed(NamedTuple):
