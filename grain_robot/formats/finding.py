@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from grain_robot.caches import folder as cache_folder
 from grain_robot.errors import ConfigError, DatasetError, abridged
@@ -21,6 +21,7 @@ from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
 
 _DEEPEST_LOOK = 8  # folders below the path
+_NEAR = 3  # folders above or below a path that is no dataset
 _LOOKS_A_LEVEL = 32
 _ARCHIVE = re.compile(r".*\.(tar|tgz|7z|rar|zip)(\.[\w.-]+)?", re.IGNORECASE)
 
@@ -123,12 +124,16 @@ def _format_below(root: Location) -> Format | None:
     return None
 
 
-def _levels_below(root: Location) -> Iterator[list[Location]]:
-    """Some folders of each level, from as many of the level above as can be."""
+def _levels_below(root: Location, ends_at: Callable[[Location], bool] | None = None) -> Iterator[list[Location]]:
+    """Some folders of each level, from as many of the level above as can be. None lies in one that it `ends_at`."""
     level = [root]
     for _ in range(_DEEPEST_LOOK):
-        by_parent = [[place / name for name in worth_a_look(place.path, place.folders()[:1024])] for place in level]
-        level = [place for places in itertools.zip_longest(*by_parent) for place in places if place][:_LOOKS_A_LEVEL]
+        by_parent = []
+        for parent in level:
+            if ends_at is None or not ends_at(parent):
+                by_parent.append([parent / name for name in worth_a_look(parent.path, parent.folders()[:1024])])
+        in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_parent))
+        level = [place for place in in_turns if place][:_LOOKS_A_LEVEL]
         yield level
 
 
@@ -136,7 +141,7 @@ def _archive_at(root: Location) -> Location | None:
     if root.size() is not None:
         return root if _ARCHIVE.fullmatch(root.name) else None
     with contextlib.suppress(OSError):
-        for place in itertools.chain([root], *itertools.islice(_levels_below(root), 3)):
+        for place in itertools.chain([root], *itertools.islice(_levels_below(root), _NEAR)):
             if names := sorted(filter(_ARCHIVE.fullmatch, place.file_names())):
                 return place / names[0]
     return None
@@ -171,22 +176,11 @@ def is_dataset(root: Location) -> bool:
 def _neighbours(root: Location) -> list[Location]:
     """A few folders above and below a mistyped path."""
     parts = root.path.split("/")
-    found = [
-        type(root)("/".join(parts[:-up]))
-        for up in range(1, min(4, len(parts) - (4 if isinstance(root, Hub) else 2 if root.remote else 1)))
-    ]
+    parts_of_top = 4 if isinstance(root, Hub) else 2 if root.remote else 1  # Such as `s3://`, which is no folder.
+    levels_above = min(_NEAR, len(parts) - parts_of_top - 1)
+    found = [type(root)("/".join(parts[:-up])) for up in range(1, levels_above + 1)]
     found += [root / name for name in root.files() if name.lower().endswith(".zip")][:10]
-    level = [root]
-    for _ in range(3):
-        with contextlib.suppress(OSError):
-            level = _folders_below(level)[:20]
-            found += level
+    with contextlib.suppress(OSError):
+        for level in itertools.islice(_levels_below(root, ends_at=is_dataset), _NEAR):
+            found += sorted(level, key=str)
     return found
-
-
-def _folders_below(places: list[Location]) -> list[Location]:
-    below = []
-    for place in places:
-        if not is_dataset(place):
-            below += [place / name for name in place.folders()]
-    return below

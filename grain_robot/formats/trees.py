@@ -17,14 +17,14 @@ _WILDCARD = re.compile(rf"\*\*/|\*|{_PART.pattern}")
 _MOST_WILDCARDS_IN_A_NAME = 6  # Matching more takes too long.
 
 
+def numeric_key(name: str) -> tuple[list[int | str], str]:
+    parts = _NUMBER.split(name.casefold())
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+
+
 def in_numeric_order(names: Sequence[str]) -> list[str]:
     """Sorts names so that `episode_2` comes before `episode_10`."""
-
-    def key(name: str) -> tuple[list[int | str], str]:
-        parts = _NUMBER.split(name.casefold())
-        return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
-
-    return sorted(names, key=key) if len(names) > 1 else list(names)
+    return sorted(names, key=numeric_key) if len(names) > 1 else list(names)
 
 
 def worth_a_look(folder: str, subfolders: Sequence[str]) -> list[str]:
@@ -41,15 +41,22 @@ def _leads_back(folder: str, name: str) -> bool:
     return os.path.commonpath(ends) in ends
 
 
-def files_below(folder: str, children: Children, is_wanted: Callable[[str], object], depth: int = 0) -> Iterator[str]:
-    """Whole paths. A folder's own files come before those of its subfolders."""
+def walk(folder: str, children: Children, depth: int = 0) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, through the folders that are worth a look, in numeric order. Clear the subfolders to skip them."""
     if depth > limits.NESTING:
         raise ConfigError(f"{folder} lies deeper in its dataset than the limit of {limits.NESTING} folders.")
-    files, subfolders = children(folder)
-    for name in in_numeric_order([name for name in files if not name.startswith(".") and is_wanted(name)]):
-        yield f"{folder}/{name}"
+    files, listed = children(folder)
+    subfolders = list(listed)
+    yield folder, files, subfolders
     for name in in_numeric_order(worth_a_look(folder, subfolders)):
-        yield from files_below(f"{folder}/{name}", children, is_wanted, depth + 1)
+        yield from walk(f"{folder}/{name}", children, depth + 1)
+
+
+def files_below(root: str, children: Children, is_wanted: Callable[[str], object]) -> Iterator[str]:
+    """Whole paths. A folder's own files come before those of its subfolders."""
+    for folder, files, _ in walk(root, children):
+        for name in in_numeric_order([name for name in files if not name.startswith(".") and is_wanted(name)]):
+            yield f"{folder}/{name}"
 
 
 class Pattern:

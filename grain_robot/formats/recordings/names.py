@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from grain_robot import limits
-from grain_robot.formats.trees import Children, Parts, in_numeric_order, worth_a_look
+from grain_robot.formats.trees import Children, Parts, in_numeric_order, numeric_key, walk
 from grain_robot.storage.location import Location
 
 METADATA = "metadata.yaml"
@@ -34,26 +33,24 @@ def is_recording(root: Location) -> bool:
     return bool(ending_of(root.name) and root.size() is not None) or any(map(ending_of, root.file_names()))
 
 
-def recordings_in(
-    folder: str, children: Children, is_bag_metadata: Callable[[str], bool], depth: int = 0
-) -> list[Found]:
-    """Every recording in a folder and below it, in the order of their names."""
-    files, folders = children(folder)
-    stored = in_numeric_order([name for name in files if ending_of(name)])
-    paths = [f"{folder}/{name}" for name in stored]
-    if stored and METADATA in files and is_bag_metadata(f"{folder}/{METADATA}"):
-        return [Found(folder, paths, f"{folder}/{METADATA}")]
-    if _could_be_parts(folder, stored):
-        return [Found(folder, paths)] if len(paths) == 1 else [Found(path, [path], part_of=folder) for path in paths]
+def recordings_in(root: str, children: Children, is_bag_metadata: Callable[[str], bool]) -> list[Found]:
+    """Every recording in a folder and below it. Files and folders take turns, in the order of their names."""
     found = []
-    is_stored = set(stored)
-    for name in in_numeric_order([*stored, *worth_a_look(folder, folders)]):
-        path = f"{folder}/{name}"
-        if name in is_stored:
-            found.append(Found(path, [path]))
-        elif depth < limits.NESTING:
-            found += recordings_in(path, children, is_bag_metadata, depth + 1)
-    return found
+    for folder, files, subfolders in walk(root, children):
+        stored = in_numeric_order([name for name in files if ending_of(name)])
+        paths = [f"{folder}/{name}" for name in stored]
+        if stored and METADATA in files and is_bag_metadata(f"{folder}/{METADATA}"):
+            found.append(Found(folder, paths, f"{folder}/{METADATA}"))
+            subfolders.clear()
+        elif _could_be_parts(folder, stored):
+            if len(paths) == 1:
+                found.append(Found(folder, paths))
+            else:
+                found += [Found(path, [path], part_of=folder) for path in paths]
+            subfolders.clear()
+        else:
+            found += [Found(path, [path]) for path in paths]
+    return sorted(found, key=lambda recording: list(map(numeric_key, recording.path.removeprefix(root).split("/"))))
 
 
 def _could_be_parts(folder: str, stored: Sequence[str]) -> bool:
