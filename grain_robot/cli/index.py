@@ -19,21 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from grain_robot.formats.finding import locate_dataset, readable
-    from grain_robot.formats.opening import open_scan, refuse_lost
+    from grain_robot.formats.opening import naming, refuse_lost
     from grain_robot.formats.rlds.index import ensure_index
     from grain_robot.formats.rlds.scan import RldsScan
     from grain_robot.formats.rlds.source import RldsSource
-    from grain_robot.formats.table import RECORDINGS
+    from grain_robot.formats.table import RECORDINGS, RLDS
     from grain_robot.storage.paths import locate
 
     root, format_ = readable(locate_dataset(args.path))
     if format_ is RECORDINGS:
         _index_recordings(root, args.out)
         return
-    scan = open_scan(args.path)
-    if not isinstance(scan, RldsScan):
-        print(f"{scan.name} is neither RLDS nor recordings, and needs no index.")
+    if format_ is not RLDS:
+        print(f"{root} is neither RLDS nor recordings, and needs no index.")
         return
+    with naming(root):
+        scan = RldsScan(root)
     for file in scan.files:
         if file not in scan.listing:
             raise DatasetError(f"The shard {scan.root / file} is missing. Finish the download.")

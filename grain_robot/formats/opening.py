@@ -149,7 +149,7 @@ def _find(path: DatasetPath, options: Options | None = None) -> list[_Found]:
             if options and options.files:
                 raise ConfigError("files= is for a path, and not for a source that is already open.")
             return dataset
-        with _naming(dataset):
+        with naming(dataset):
             return readable(dataset, options)
 
     waits = any(isinstance(dataset, Location) and dataset.remote for dataset in datasets)
@@ -170,7 +170,7 @@ def _one_dataset(found: list[_Found]) -> tuple[list[Location], Format] | None:
 def _open(found: list[_Found], options: Options) -> EpisodeSource:
     if stored := _one_dataset(found):
         roots, format_ = stored
-        with _naming(roots[0]):
+        with naming(roots[0]):
             source = format_.open(roots, options)
         return source if format_.has_clocks else resampled(source, options.timing)
     if len(found) == 1 and isinstance(found[0], EpisodeSource):
@@ -198,7 +198,7 @@ def open_scan(
     options = Options(fields=fields, keep_all=keep_all, timing=timing or Timing())
     if stored := _one_dataset(found):
         roots, format_ = stored
-        with _naming(roots[0]):
+        with naming(roots[0]):
             if scan := format_.scan(roots, options):
                 return scan
     return SourceScan(_open(found, options))
@@ -224,7 +224,7 @@ def refuse_lost(source: EpisodeSource, episodes: Sequence[int] | range) -> None:
 
 
 @contextlib.contextmanager
-def _naming(root: Location) -> Iterator[None]:
+def naming(root: Location) -> Iterator[None]:
     """Turns an OSError into a DatasetError that names the dataset."""
     try:
         yield

@@ -69,6 +69,13 @@ class Location(abc.ABC):
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | OSError]:
         """Reads parts of this folder's files. A range that fails gives its error; one past the end is cut short."""
 
+    def bytes_at(self, offset: int, size: int) -> bytes:
+        """Reads one part of this file, which is cut short at the file's end."""
+        (data,) = self.parent.read_ranges([(self.name, offset, size)])
+        if isinstance(data, OSError):
+            raise data
+        return data
+
     @abc.abstractmethod
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
         """A local folder in which to write files that `publish` will move into this folder."""

@@ -65,7 +65,7 @@ class _StillsColumn(EncodedColumn):
         return self._stamp
 
     def file_of(self, row: int) -> str:
-        return self._strand.recordings[int(block_of(self._strand.starts, np.array(row)))].path
+        return self._strand.file_of(row)
 
     def fetch(self, rows: np.ndarray) -> Encoded:
         units: list[Unit] = []

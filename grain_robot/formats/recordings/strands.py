@@ -33,6 +33,9 @@ class TopicStrand(Strand):
     def _rows_and_numbers(self, recording: int) -> tuple[np.ndarray, np.ndarray]:
         """The stream's messages: their rows from the recording's first, and their numbers among those of the topic."""
 
+    def file_of(self, row: int) -> str:
+        return self.recordings[int(block_of(self.starts, np.array(row)))].path
+
     def messages(self, recording: int) -> tuple[np.ndarray, np.ndarray]:
         def load() -> tuple[np.ndarray, np.ndarray]:
             rows, numbers = self._rows_and_numbers(recording)
@@ -97,7 +100,7 @@ class _ValueColumn(Column):
         return out
 
     def file_of(self, row: int) -> str:
-        return self._strand.recordings[int(block_of(self._strand.starts, np.array(row)))].path
+        return self._strand.file_of(row)
 
 
 def beat_and_starts(beats: Mapping[int, Sequence[int]], rows: Mapping[int, int], count: int) -> tuple[Beat, np.ndarray]:

@@ -52,13 +52,6 @@ def confirmed(read: Callable[[], T]) -> T:
     return read()
 
 
-def bytes_at(file: Location, offset: int, size: int) -> bytes:
-    (data,) = file.parent.read_ranges([(file.name, offset, size)])
-    if isinstance(data, OSError):
-        raise data
-    return data
-
-
 def _record_size(header: bytes, offset: int, end: int) -> int:
     if len(header) < _HEADER.size:
         raise ValueError("the file is cut short")
@@ -80,12 +73,12 @@ def _record(payload: bytes, checksum: bytes, offset: int) -> Record:
 
 
 def _size_at(file: Location, offset: int, end: int) -> int:
-    return confirmed(lambda: _record_size(bytes_at(file, offset, _HEADER.size), offset, end))
+    return confirmed(lambda: _record_size(file.bytes_at(offset, _HEADER.size), offset, end))
 
 
 def _record_at(file: Location, offset: int, size: int) -> Record | ValueError:
     def read() -> Record:
-        data = bytes_at(file, offset + _HEADER.size, size + 4)
+        data = file.bytes_at(offset + _HEADER.size, size + 4)
         return _record(data[:size], data[size:], offset)
 
     try:
@@ -155,7 +148,7 @@ def chunk_table(file: Location, end: int) -> list[tuple[int, int]]:
     while offset < end:
         table.append((first, offset))
         inside = offset % _BLOCK
-        data = bytes_at(file, offset, _CHUNK_HEADER.size + _BLOCK_HEADER)
+        data = file.bytes_at(offset, _CHUNK_HEADER.size + _BLOCK_HEADER)
         cut = (_BLOCK - inside) % _BLOCK  # The bytes before the next block header.
         header = (data[:cut] + data[cut + _BLOCK_HEADER :])[: _CHUNK_HEADER.size]
         if len(header) < _CHUNK_HEADER.size:

@@ -41,22 +41,15 @@ def packed(header: dict[str, Any], topics: Mapping[str, Indexed]) -> bytes:
     return b"".join([_START.pack(_MAGIC, VERSION, len(text), google_crc32c.value(text)), text, *body])
 
 
-def _read(file: Location, offset: int, size: int) -> bytes:
-    (data,) = file.parent.read_ranges([(file.name, offset, size)])
-    if isinstance(data, OSError):
-        raise data
-    return data
-
-
 def read_header(file: Location) -> dict[str, Any]:
     """Raises an OSError, or a ValueError if the file is damaged. `body` is where the arrays begin."""
-    start = _read(file, 0, _FIRST_READ)
+    start = file.bytes_at(0, _FIRST_READ)
     magic, version, size, checksum = _START.unpack(start[: _START.size].ljust(_START.size, b"\0"))
     if (magic, version) != (_MAGIC, VERSION) or (size > _FIRST_READ and size > (file.size() or 0)):
         raise ValueError("it is not the index of a recording")
     text = start[_START.size : _START.size + size]
     if len(text) < size:
-        text = _read(file, _START.size, size)
+        text = file.bytes_at(_START.size, size)
     if google_crc32c.value(text) != checksum:
         raise ValueError("it does not match its checksum")
     return json.loads(text) | {"body": _START.size + size}
@@ -64,7 +57,7 @@ def read_header(file: Location) -> dict[str, Any]:
 
 def read_part(file: Location, body: int, where: Sequence[int]) -> bytes:
     offset, size, checksum = where
-    data = _read(file, body + offset, size) if size else b""
+    data = file.bytes_at(body + offset, size) if size else b""
     if len(data) != size or google_crc32c.value(data) != checksum:
         raise ValueError("it does not match its checksum")
     return data
