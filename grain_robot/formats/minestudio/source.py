@@ -56,7 +56,7 @@ def _entries(files: list[Location], snapshot: Snapshot) -> dict[str, Entry]:
 def _joined_by_name(entries: Mapping[str, Mapping[str, Entry]]) -> tuple[list[str], dict[str, str]]:
     """The episodes that every modality has at one length, and the reason for each of the others."""
     names = []
-    left_out = {}
+    left_out: dict[str, str] = {}
     for episode in sorted(set().union(*entries.values())):
         frames = {modality: by_name[episode].frames for modality, by_name in entries.items() if episode in by_name}
         if len(frames) < len(entries):
