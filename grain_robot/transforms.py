@@ -17,10 +17,12 @@ from grain_robot.batch.actions import AbsoluteActions, DeltaActions
 from grain_robot.batch.agent_actions import AgentActions, EnvActions
 from grain_robot.batch.augment import AddNoise, ColorJitter, RandomCrop
 from grain_robot.batch.base import RandomTransform, Transform
+from grain_robot.batch.cast import Cast
 from grain_robot.batch.choose import Choose
 from grain_robot.batch.dimensions import PadDimensions, TakeDimensions
 from grain_robot.batch.dropout import Dropout
-from grain_robot.batch.layout import Cast, Concatenate, Drop, FillCamera, Rename, Select
+from grain_robot.batch.fill_camera import FillCamera
+from grain_robot.batch.layout import Concatenate, Drop, Rename, Select
 from grain_robot.batch.normalize import Normalize, Unnormalize
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.batch.poses import AbsolutePoses, RelativePoses

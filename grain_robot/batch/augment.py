@@ -9,8 +9,8 @@ import numpy as np
 
 from grain_robot import arguments, threads
 from grain_robot.batch import masks
-from grain_robot.batch.base import Keyed, RandomTransform, Writes, one_or_several
-from grain_robot.batch.builtin import KnowsItsInput
+from grain_robot.batch.base import Keyed, RandomTransform, Writes
+from grain_robot.batch.builtin import KnowsItsInput, one_or_several
 from grain_robot.codecs.resize import cv2
 from grain_robot.core.corrections import Correction
 from grain_robot.core.field import computed_field

@@ -8,7 +8,6 @@ from typing import Any, Self, TypeAlias
 import grain
 import numpy as np
 
-from grain_robot import arguments
 from grain_robot.batch.guess import guess_spec
 from grain_robot.core.corrections import Correction
 from grain_robot.core.randomness import Keys, keys_at
@@ -138,16 +137,6 @@ def _matches_apply(stage: BatchStage, method: str) -> bool:
     """False if a user's subclass overrides `apply` but inherits this method, which then covers only part of it."""
     nearest = next(each for each in type(stage).__mro__ if vars(each).keys() & {"apply", method})
     return method in vars(nearest) or nearest.__module__.startswith("grain_robot.")
-
-
-def one_or_several(stage: object, setting: str) -> tuple[str, ...]:
-    """Checks a frozen transform's setting that is a key or a list of keys. A list of one becomes that key."""
-    label = f"{type(stage).__name__}'s {setting}"
-    keys = arguments.names(label, getattr(stage, setting))
-    if not keys or len(set(keys)) < len(keys):
-        raise ConfigError(f"{label} must be a key, or a list of different keys, not {getattr(stage, setting)!r}.")
-    object.__setattr__(stage, setting, keys if len(keys) > 1 else keys[0])
-    return keys
 
 
 class Transform(BatchStage, grain.transforms.Map):

@@ -2,14 +2,26 @@
 
 import abc
 import copy
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, Self
 
-from grain_robot.batch.base import Transform, Writes, one_or_several
+from grain_robot import arguments
+from grain_robot.batch.base import Transform, Writes
 from grain_robot.batch.guess import guess_spec
 from grain_robot.core.spec import KeySpec, Spec, blank_batch, fitted, without_lost_masks
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError
+
+
+def one_or_several(stage: object, setting: str) -> tuple[str, ...]:
+    """Checks a frozen transform's setting that is a key or a list of keys. A list of one becomes that key."""
+    label = f"{type(stage).__name__}'s {setting}"
+    keys = arguments.names(label, getattr(stage, setting))
+    if not keys or len(set(keys)) < len(keys):
+        raise ConfigError(f"{label} must be a key, or a list of different keys, not {getattr(stage, setting)!r}.")
+    object.__setattr__(stage, setting, keys if len(keys) > 1 else keys[0])
+    return keys
 
 
 class KnowsItsInput:
@@ -121,3 +133,13 @@ class SpecTransform(KnowsItsInput, Transform):
         for key in (timed & example.keys()) - meanings.keys():
             meanings[key] = KeySpec(fitted(None, example[key]).field, steps=1)
         return bound, without_lost_masks({key: fitted(meanings.get(key), value) for key, value in example.items()})
+
+
+@dataclasses.dataclass(frozen=True)
+class OfKeys(SpecTransform):
+    """A built-in transform of a list of keys, which it gets all at once."""
+
+    keys: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", arguments.names(f"{type(self).__name__}'s keys", self.keys))

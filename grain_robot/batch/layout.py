@@ -1,28 +1,19 @@
-"""Transforms that bring different robots' keys and shapes to one layout. A key's masks go where it goes."""
+"""Transforms that rename, keep, drop and join keys. A key's masks go where it goes."""
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
-import numpy.typing as npt
 
 from grain_robot import arguments
 from grain_robot.batch import masks
-from grain_robot.batch.base import Keyed, Writes
-from grain_robot.batch.builtin import SpecTransform
+from grain_robot.batch.base import Writes
+from grain_robot.batch.builtin import OfKeys, SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
-from grain_robot.core.spec import MASK_GROUPS, KeySpec, Mask, Spec, common_offsets, is_own_key, mask_for, spec_of
+from grain_robot.core.spec import MASK_GROUPS, KeySpec, Mask, Spec, common_offsets, is_own_key, mask_for
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
-
-
-@dataclasses.dataclass(frozen=True)
-class _OfKeys(SpecTransform):
-    keys: Sequence[str]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "keys", arguments.names(f"{type(self).__name__}'s keys", self.keys))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +63,14 @@ class Rename(SpecTransform):
 
     def _meanings(self, spec: Spec) -> Spec:
         moves = self._moves(spec)
-        return {
-            moves.get(key, key): dataclasses.replace(
-                each, masks=tuple(dataclasses.replace(mask, key=moves.get(mask.key, mask.key)) for mask in each.masks)
-            )
-            for key, each in spec.items()
-        }
+        renamed = {}
+        for key, key_spec in spec.items():
+            moved = tuple(dataclasses.replace(mask, key=moves.get(mask.key, mask.key)) for mask in key_spec.masks)
+            renamed[moves.get(key, key)] = dataclasses.replace(key_spec, masks=moved)
+        return renamed
 
 
-class Select(_OfKeys):
+class Select(OfKeys):
     """Keeps only some keys, together with their masks, `origin/*` and `valid`.
 
     Args:
@@ -98,13 +88,16 @@ class Select(_OfKeys):
         return {}
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        kept = {key for name in self.keys for key in masks.members(spec, name)}
-        kept |= {mask.key for key in kept for mask in spec[key].masks}
-        kept |= {mask for name in self.keys for mask in masks.masks_named_after(spec, name)}
+        kept: set[str] = set()
+        for name in self.keys:
+            kept.update(masks.masks_named_after(spec, name))
+            for member in masks.members(spec, name):
+                kept.add(member)
+                kept.update(mask.key for mask in spec[member].masks)
         return {key: value for key, value in batch.items() if key in kept or is_own_key(key)}
 
 
-class Drop(_OfKeys):
+class Drop(OfKeys):
     """Removes some keys, and the masks that are named after them.
 
     Args:
@@ -126,7 +119,7 @@ class Drop(_OfKeys):
 
 
 @dataclasses.dataclass(frozen=True)
-class Concatenate(_OfKeys):
+class Concatenate(OfKeys):
     """Replaces several keys by one key that joins them along the last axis.
 
     A step is real in `masks/<into>` if it is real in all the keys that the sample has. Masks of dimensions are joined
@@ -218,11 +211,13 @@ class Concatenate(_OfKeys):
 
     def _meanings(self, spec: Spec) -> Spec:
         model = next((spec[key] for key in self.keys if spec[key].steps is not None), spec[self.keys[0]])
-        unnamed = [("",) * (spec[key].field.shape or (1,))[-1] for key in self.keys]
-        names = tuple(name for key, blank in zip(self.keys, unnamed, strict=True) for name in spec[key].names or blank)
+        names: list[str] = []
+        for key in self.keys:
+            width = (spec[key].field.shape or (1,))[-1]
+            names += spec[key].names or [""] * width
         offsets = common_offsets(spec[key] for key in self.keys)
-        names = names if any(names) else ()
-        return {self.into: dataclasses.replace(model, masks=self._masks(spec), names=names, offsets=offsets)}
+        known_names = tuple(names) if any(names) else ()
+        return {self.into: dataclasses.replace(model, masks=self._masks(spec), names=known_names, offsets=offsets)}
 
 
 def _real_columns(batch: Flat, spec: Spec, key: str, width: int) -> np.ndarray:
@@ -239,125 +234,3 @@ class JoinParts(Concatenate):
 
     def _undo(self, prediction: Flat, before: Flat) -> Flat:
         return prediction
-
-
-@dataclasses.dataclass(frozen=True)
-class FillCamera(SpecTransform):
-    """Adds a black camera if a dataset lacks it, so that datasets with different cameras fit one batch.
-
-    It also adds `camera_masks/<key>`, a bool array `[B]` that is True where the camera is real. Give this transform to
-    every dataset of a mixture, so that all have the mask. Every step of an added window counts as padding.
-
-    Args:
-        key: The key of the camera, or a list of such keys.
-        like: The key of the camera whose shape and type a missing one gets.
-        present: A key with one flag for each sample, or a list with one such key for each camera. The mask takes its
-            place, and the camera is made black where the flag is False.
-
-    Example:
-        ```python
-        config = gr.configs.chunks("data/bridge", {"observation/image_0": 0})
-        config.transforms = (T.FillCamera("wrist_image", like="observation/image_0"),)
-        assert not gr.make_loader(config).batch(0)["camera_masks"]["wrist_image"].any()
-        ```
-    """
-
-    key: Keyed
-    like: str
-    present: Keyed | None = dataclasses.field(default=None, kw_only=True)
-    _LISTED = ("key", "present")
-
-    def __post_init__(self) -> None:
-        arguments.name("FillCamera's like", self.like)
-        self._check_lists()
-
-    def _written(self, spec: Spec) -> Writes:
-        if self.present is None:
-            return {}  # It adds only constants, and only under keys that are not there.
-        changed = [self.key, *self._own_time_masks(spec)]
-        return {key: [key, self.present] for key in changed} | {f"camera_masks/{self.key}": [self.present]}
-
-    def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        model = get(batch, self.like)
-        if self.present is not None:
-            return self._masked_by(self.present, batch, spec)
-        added: Flat = {f"camera_masks/{self.key}": np.full(len(model), self.key in batch)}
-        if self.key in batch and (is_absent := masks.absent_samples(batch, spec, self.key)) is not None:
-            added[f"camera_masks/{self.key}"] = ~is_absent
-        if self.key not in batch:
-            added[self.key] = np.zeros(model.shape, model.dtype)
-            for old, mask in masks.time_masks_for(spec, self.like, self.key).items():
-                added[mask.key] = np.full(batch[old].shape, mask.true_is_pad)
-        return added | batch
-
-    def _undo(self, prediction: Flat, before: Flat) -> Flat:
-        return prediction
-
-    def _masked_by(self, present: str, batch: Flat, spec: Spec) -> Flat:
-        flags, images = get(batch, present), get(batch, self.key).copy()
-        if flags.size != len(flags) or flags.dtype.hasobject:
-            raise ConfigError(f"{self} needs one number or bool a sample in {present!r}, not {spec[present]}.")
-        is_there = flags.reshape(len(flags)).astype(bool)
-        images[~is_there] = 0
-        changed = {self.key: images, f"camera_masks/{self.key}": is_there}
-        for key, mask in self._own_time_masks(spec).items():
-            changed[key] = np.where(is_there[:, None], batch[key], mask.true_is_pad)
-        return masks.without(batch, spec, [present]) | changed
-
-    def _own_time_masks(self, spec: Spec) -> dict[str, Mask]:
-        own = masks.masks_named_after(spec, self.key)
-        return {mask.key: mask for mask in spec[self.key].masks if mask.over == "time" and mask.key in own}
-
-    def _meanings(self, spec: Spec) -> Spec:
-        own = spec[self.key].masks if self.key in spec else masks.time_masks_for(spec, self.like, self.key).values()
-        every = tuple(dict.fromkeys([*own, Mask(f"camera_masks/{self.key}", "camera")]))
-        return {self.key: dataclasses.replace(spec.get(self.key, spec[self.like]), masks=every)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Cast(_OfKeys):
-    """Changes the type of some keys.
-
-    Args:
-        keys: The keys to convert.
-        dtype: Their new NumPy type.
-
-    Example:
-        ```python
-        config = gr.configs.chunks("data/bridge", {"action": range(4)})
-        config.transforms = (T.Cast(["action"], np.float16),)
-        assert gr.make_loader(config).batch(0)["action"].dtype == np.float16
-        ```
-    """
-
-    dtype: npt.DTypeLike
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        try:
-            np.dtype(self.dtype)
-        except TypeError as error:
-            raise ConfigError(f"Cast's dtype must be a NumPy type, such as np.float32, not {self.dtype!r}.") from error
-
-    def _written(self, spec: Spec) -> Writes:
-        return {key: [key] for key in self.keys}
-
-    def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        try:
-            return batch | {key: get(batch, key).astype(self.dtype) for key in self.keys}
-        except ValueError as error:
-            raise ConfigError(f"{self} cannot convert text that is not a number: {error}.") from error
-
-    def _undo(self, prediction: Flat, before: Flat) -> Flat:
-        restored = dict(prediction)
-        for key in prediction.keys() & self.keys:
-            is_rounded = before[key].dtype.kind in "biu" and prediction[key].dtype.kind not in "biu"
-            value = np.rint(prediction[key].astype(np.float64)) if is_rounded else prediction[key]
-            restored[key] = value.astype(before[key].dtype)
-        return restored
-
-    def _example(self, spec: Spec) -> Flat:
-        blank = super()._example(spec)  # Text may hold numbers, which the empty text of a blank sample does not.
-        return blank | {
-            key: np.full(blank[key].shape, "0", object) for key in self.keys if spec_of(spec, key).dtype.hasobject
-        }

@@ -13,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.batch.normalize import Affine
+from grain_robot.batch.affine import Affine
 from grain_robot.batch.stats import Stats
 from grain_robot.configs._open_x.stages import AsDepth, OctoNormalize
 from grain_robot.core.spec import Spec, is_own_key, show

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from grain_robot.batch.base import RandomTransform, Transform, declares_its_inverse, has_a_serving_form, is_built_in
-from grain_robot.batch.layout import Cast
+from grain_robot.batch.cast import Cast
 from grain_robot.batch.per_sample import PerSample
 from grain_robot.core.spec import OWN_KEYS, Spec
 from grain_robot.core.tree import Flat, checked_batch

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from grain_robot.batch.base import Transform, Writes
-from grain_robot.batch.layout import Cast
+from grain_robot.batch.cast import Cast
 from grain_robot.core.spec import Mask, Spec
 from grain_robot.core.tree import Flat
 

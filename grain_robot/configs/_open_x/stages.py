@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.batch.affine import Affine
 from grain_robot.batch.base import Transform, Writes
 from grain_robot.batch.builtin import SpecTransform
-from grain_robot.batch.normalize import Affine
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, computed_field
 from grain_robot.core.spec import FLAG, Spec, check_size

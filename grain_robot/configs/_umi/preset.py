@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 
 from grain_robot import arguments, limits
 from grain_robot.batch.augment import AddNoise
-from grain_robot.batch.layout import Cast, Concatenate, Drop, JoinParts
+from grain_robot.batch.cast import Cast
+from grain_robot.batch.layout import Concatenate, Drop, JoinParts
 from grain_robot.batch.poses import RelativePoses
 from grain_robot.configs._diffusion_policy.preset import open_for_seeded_split, seeded_split
 from grain_robot.configs._settings import Preset, make_config, register
