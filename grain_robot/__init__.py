@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from grain_robot.conversion.writer import EpisodeWriter
     from grain_robot.exporting.convert import convert
     from grain_robot.formats.opening import open_source
-    from grain_robot.inference.chain import serving
+    from grain_robot.inference.serving import serving
     from grain_robot.loading.loader import make_dataset, make_loader
     from grain_robot.scoring.annotate import annotate
     from grain_robot.scoring.quality import quality
@@ -72,7 +72,7 @@ _HOMES = {
     "open_source": "formats.opening",
     "quality": "scoring.quality",
     "save_stats": "batch.stats_file",
-    "serving": "inference.chain",
+    "serving": "inference.serving",
 }
 
 

@@ -1,148 +1,27 @@
-"""`serving`: what a config does to a sample, for one observation on a robot."""
+"""A config's transforms for one observation on a robot, and their inverses for one prediction."""
 
-import contextlib
 import dataclasses
 import difflib
-import functools
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
-from ml_collections import ConfigDict
 
 from grain_robot import arguments
 from grain_robot.batch.affine import Affine
 from grain_robot.batch.stats import Stats
-from grain_robot.configs._open_x.stages import AsDepth, OctoNormalize
+from grain_robot.configs._open_x.stages import AsDepth
 from grain_robot.core.spec import Spec, is_own_key, show
 from grain_robot.core.tree import Flat, flatten, sample_at
 from grain_robot.episodes.derive import ByFormula
-from grain_robot.errors import ConfigError, DatasetError, abridged, unknown, with_advice
+from grain_robot.errors import ConfigError, abridged, unknown
 from grain_robot.inference import replaced
 from grain_robot.inference.flow import Flow
-from grain_robot.inference.observed import Observed, named_array, names_an_action, observed_keys
-from grain_robot.inference.steps import Step, run_backward, run_forward, steps_of
-from grain_robot.loading.build import build_pipeline
-from grain_robot.pipeline.branch import Branch
-from grain_robot.pipeline.pipeline import Pipeline
-from grain_robot.readers.chunk import Chunk
+from grain_robot.inference.observed import Observed, named_array, names_an_action
+from grain_robot.inference.steps import Step, run_backward, run_forward
 from grain_robot.warn_once import WarnOnce
-
-_EXAMPLES = 24
-
-
-def serving(
-    config: ConfigDict,
-    dataset: str | int | None = None,
-    *,
-    actions: Sequence[str] | None = None,
-    as_derived: Sequence[str] = (),
-) -> "ServingChain":
-    """Takes a config's transforms out of it, to run them on the robot: forwards for inputs, and backwards for actions.
-
-    This opens the dataset to learn the shapes, but decodes no image. The result needs no dataset, so pickle it beside
-    the checkpoint, and load it on the robot.
-
-    Args:
-        config: The config that the policy was trained with.
-        dataset: In a mixture, the name or number of the dataset whose robot is being served.
-        actions: The keys that the policy predicts, as the readers name them. None is those that have `action` in their
-            name or in their field's.
-        as_derived: The keys whose field a `derived` stage replaces, and which your robot's code gives or takes in
-            that derived form.
-
-    Returns:
-        An object with the methods `inputs` and `outputs`, and the properties `stats`, `fps` and `windows`.
-
-    Raises:
-        ConfigError: A transform changes an action, and has no inverse. Or a `derived` stage replaces a field that
-            the robot gives or takes, and its key is not in `as_derived`.
-
-    Example:
-        ```python
-        config = gr.configs.chunks("data/bridge", {"observation/state": 0, "action": range(4)})
-        config.transforms = (T.Normalize(gr.compute_stats(config, ["observation/state", "action"])),)
-        chain = gr.serving(config)
-
-        observation = {"observation": {"state": np.zeros(7)}}
-        inputs = chain.inputs(observation)
-        prediction = {"action": np.zeros((4, 7))}  # This stands for what the policy makes of `inputs`.
-        command = chain.outputs(prediction, observation)["action"]
-        ```
-    """
-    try:
-        pipeline = build_pipeline(config)
-    except DatasetError as error:
-        advice = "gr.serving learns the shapes from the dataset. Call it where the data is, and pickle the result."
-        raise with_advice(error, advice) from error
-    names = pipeline.names
-    if dataset is None and len(names) > 1:
-        raise ConfigError(f"This config has several datasets. Give dataset= one of: {abridged(names, 40)}.")
-    number = 0 if dataset is None else pipeline.number_with_samples(dataset)
-    branch = pipeline.branches[number]
-    examples = _examples(pipeline, number)
-    steps = list(steps_of(branch.anchor_spec, pipeline.steps_of(number)))
-    chain = ServingChain(steps, _observed_keys(branch, examples[0]), examples, pipeline.spec, actions)
-    chain._fps = branch.dataset.source.fps
-    chain._windows = _windows_of(branch)
-    chain._note_replaced(replaced.replacing_stages(branch), arguments.names("as_derived", as_derived))
-    # A preset that computes its own statistics hands them out through the chain, which is then refused only in use.
-    if chain._refusal and not any(isinstance(step.transform, OctoNormalize) for step in chain._steps):
-        raise ConfigError(chain._refusal)
-    return chain
-
-
-def _observed_keys(branch: Branch, example: Flat) -> dict[str, Observed]:
-    found: dict[str, Observed] = {}
-    for step in branch.steps:
-        for bound in step.readers:
-            for observed in observed_keys(bound, branch.dataset, example["origin/episode"], example["origin/step"]):
-                if found.setdefault(observed.key, observed) is not observed:
-                    raise ConfigError(
-                        f"Two readers give the key {observed.key!r}. To serve, give one of them another key."
-                    )
-    return found
-
-
-def _windows_of(branch: Branch) -> dict[str, tuple[float, ...]]:
-    source = branch.dataset.source
-    windows = {}
-    for step in branch.steps:
-        for bound in step.readers:
-            if source.fps and isinstance(bound.reader, Chunk) and bound.reader.at is None:
-                offsets = np.array(bound.reader._offsets_in(source)) / source.fps
-                windows[bound.reader.key] = tuple(np.round(offsets, 9).tolist())
-    return windows
-
-
-def _examples(pipeline: Pipeline, number: int) -> list[Flat]:
-    """A few samples as they are before any transform, with blank images."""
-    branch = pipeline.branches[number]
-    if not branch.reading:
-        raise ConfigError("This chain reads nothing, so there is nothing to serve.")
-    as_read = functools.partial(_as_read, pipeline, number)
-    examples = [branch.dataset.first_readable(as_read)]
-    # Blank images are large and all alike, so the examples share them.
-    images: Flat = {}
-    for step in branch.steps:
-        for bound in step.readers:
-            images |= {key: examples[0][key] for key, spec in bound.spec.items() if spec.field.kind == "image"}
-    for sample in branch.dataset.some_samples(_EXAMPLES)[:, None]:
-        with contextlib.suppress(DatasetError):  # One example is needed. The others may be damaged.
-            examples.append(as_read(sample) | images)
-    return examples
-
-
-def _as_read(pipeline: Pipeline, number: int, sample: np.ndarray) -> Flat:
-    """The keys that all readers give for the sample of this number."""
-    first, *later = [step for step in pipeline.branches[number].steps if step.readers]
-    example = pipeline.blank_samples_after(first, number, sample)
-    for step in later:
-        batch = pipeline.blank_samples_after(step, number, sample)
-        example |= {key: batch[key] for bound in step.readers for key in bound.spec}
-    return example
 
 
 class ServingChain:
@@ -159,18 +38,26 @@ class ServingChain:
         ```
     """
 
-    _fps: float | None = None
-    _windows: Mapping[str, tuple[float, ...]] = {}
-    _refusal = ""  # Why the chain cannot serve at all.
-    _refusals: Mapping[str, str] = {}  # For some keys, why an observation must not have them.
-
     def __init__(
-        self, steps: list[Step], observed: dict[str, Observed], examples: list[Flat], spec: Spec, actions: Any
+        self,
+        steps: list[Step],
+        observed: dict[str, Observed],
+        examples: list[Flat],
+        spec: Spec,
+        actions: Any,
+        fps: float | None,
+        windows: Mapping[str, tuple[float, ...]],
     ) -> None:
-        flow = Flow(steps, examples, [key for key, each in observed.items() if each.spec.field.kind == "image"])
+        self._fps = fps
+        self._windows = windows
+        self._refusal = ""  # Why the chain cannot serve at all.
+        self._refusals: Mapping[str, str] = {}  # For some keys, why an observation must not have them.
+        cameras = [key for key, read in observed.items() if read.spec.field.kind == "image"]
+        flow = Flow(steps, examples, cameras)
         for depth in (step.transform for step in steps if isinstance(step.transform, AsDepth)):
             observed[depth.key] = dataclasses.replace(observed[depth.key], has_any_size=depth.size is not None)
-        self._steps, self._placeholders = steps, examples[0]
+        self._steps = steps
+        self._placeholders = examples[0]
         self._spec = {key: spec[key] for key in flow.batches[-1] if key in spec}
         # Keys that the loader gives, such as `origin/step`, count as observed too. `origin/dataset` and `valid` do not,
         # because their values are known.
@@ -211,19 +98,22 @@ class ServingChain:
                     f"actions must be keys that readers give. {unknown('key', strays[0], self._observed)}"
                 )
             return set(arguments.as_tuple(given))
-        # A key also counts if a transform gives it an action's name.
-        renamed = (sources for key, sources in self._sources.items() if names_an_action(key) and key not in self._masks)
-        return {key for key, each in self._observed.items() if each.is_action} | {
-            key
-            for sources in renamed
-            for key in sources
-            if not any(self._observed[each].is_action for each in sources)
-            and (len(sources) == 1 or self._observed[key].is_later)
-        }
+        actions = {key for key, observed in self._observed.items() if observed.is_action}
+        renamed: set[str] = set()  # A key also counts if a transform gives it an action's name.
+        for made, sources in self._sources.items():
+            if names_an_action(made) and made not in self._masks and not sources & actions:
+                renamed.update(key for key in sources if len(sources) == 1 or self._observed[key].is_later)
+        return actions | renamed
 
     @property
     def _masks(self) -> set[str]:
-        return {mask.key for each in self._spec.values() for mask in each.masks}
+        return self._masks_of(self._spec)
+
+    def _masks_of(self, keys: Iterable[str]) -> set[str]:
+        masks: set[str] = set()
+        for key in keys:
+            masks.update(mask.key for mask in self._spec[key].masks)
+        return masks
 
     @property
     def _prompts(self) -> set[str]:
@@ -233,15 +123,23 @@ class ServingChain:
 
     def _required_keys(self, actions: set[str]) -> set[str]:
         """The cameras and vectors that reach the model, and whatever a transform combines them with."""
-        unknowable = actions | {key for key, each in self._observed.items() if each.is_later and not each.is_sensed}
-        inputs = [sources for sources in self._sources.values() if not sources & unknowable]
-        return set().union(*(sources for sources in inputs if any(self._observed[key].is_sensed for key in sources)))
+        sensed = {key for key, observed in self._observed.items() if observed.is_sensed}
+        later = {key for key, observed in self._observed.items() if observed.is_later}
+        unknowable = actions | (later - sensed)
+        required: set[str] = set()
+        for sources in self._sources.values():
+            if sources & sensed and not sources & unknowable:
+                required |= sources
+        return required
 
     @property
     def stats(self) -> dict[str, Stats]:
         """The statistics that the chain normalises with, by key, as `gr.save_stats` takes them."""
-        scalers = (step.transform for step in self._steps if isinstance(step.transform, Affine))
-        return {key: stats for each in scalers for key, stats in each.stats.items()}
+        stats: dict[str, Stats] = {}
+        for step in self._steps:
+            if isinstance(step.transform, Affine):
+                stats.update(step.transform.stats)
+        return stats
 
     @property
     def fps(self) -> float | None:
@@ -258,9 +156,8 @@ class ServingChain:
 
         Args:
             observation: A flat or nested dict under the readers' keys, without a batch axis. A key with a window has
-                its steps on the first axis, in the window's order. It
-                needs every camera and vector that the model sees. Actions, goals, text
-                and single numbers may be missing. A missing mask marks every step as real.
+                its steps on the first axis, in the window's order. It needs every camera and vector that the model
+                sees. Actions, goals, text and single numbers may be missing. A missing mask marks every step as real.
 
         Returns:
             The sample for the model, as a nested dict. Keys that are made from missing ones are left out.
@@ -278,8 +175,7 @@ class ServingChain:
             self._warn_once("The observation lacks the text %r, so the inputs lack %s.", key, made, about=[key])
         batch = run_forward(self._steps, self._completed(given))[-1]
         missing = {key for key, sources in self._sources.items() if sources - given.keys()}
-        needed = {mask.key for key, each in self._spec.items() if key not in missing for mask in each.masks}
-        missing |= self._masks - needed
+        missing |= self._masks - self._masks_of(self._spec.keys() - missing)
         return sample_at({key: batch[key] for key in self._spec if key not in missing and not is_own_key(key)}, 0)
 
     def outputs(self, prediction: Mapping[str, Any], observation: Mapping[str, Any]) -> dict[str, Any]:
@@ -338,11 +234,12 @@ class ServingChain:
         for key in flat.keys() - self._observed.keys():
             if not is_own_key(key):
                 self._note_unused(key, flat, with_images)
-        return {
-            key: each.prepared(flat[key])
-            for key, each in self._observed.items()
-            if key in flat and (with_images or key in required or each.spec.field.kind != "image")
-        }
+        given = {}
+        for key, observed in self._observed.items():
+            is_wanted = with_images or key in required or observed.spec.field.kind != "image"
+            if key in flat and is_wanted:
+                given[key] = observed.prepared(flat[key])
+        return given
 
     def _note_unused(self, key: str, observation: Flat, is_for_inputs: bool) -> None:
         """A misspelt prompt or mask would change what the model gets, so that is an error. Other keys do no harm."""
@@ -363,11 +260,10 @@ class ServingChain:
 
     def _completed(self, given: Flat) -> Flat:
         """Adds placeholders for the missing keys, so that every transform gets the keys that it got in training."""
-        masks = {
-            key: np.full((1, *each.spec.shape), each.real)
-            for key, each in self._observed.items()
-            if each.real is not None
-        }
+        masks = {}
+        for key, observed in self._observed.items():
+            if observed.real is not None:
+                masks[key] = np.full((1, *observed.spec.shape), observed.real)
         for key, value in given.items():
             spec = self._observed[key].spec
             for mask in spec.masks:
