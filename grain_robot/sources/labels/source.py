@@ -7,7 +7,7 @@ import numpy as np
 from grain_robot.core.rows import block_of
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column
-from grain_robot.sources.labels.joining import Labels
+from grain_robot.sources.labels.values import Labels
 from grain_robot.sources.views import SourceView
 
 

@@ -14,8 +14,9 @@ import numpy as np
 from grain_robot.caches import folder as cache_folder
 from grain_robot.core.field import objects
 from grain_robot.sources.labels.csv_table import CsvTable
-from grain_robot.sources.labels.joining import Episodes, Labels, join
+from grain_robot.sources.labels.joining import Episodes, join
 from grain_robot.sources.labels.tables import ParquetTable, Table
+from grain_robot.sources.labels.values import Labels
 from grain_robot.sources.lasting_ids import as_name
 from grain_robot.storage import documents
 from grain_robot.storage.stamps import Stamp
