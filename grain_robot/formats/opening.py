@@ -135,9 +135,8 @@ def roots_of(path: DatasetPath) -> list[Location]:
     roots = locate_all(path)
     for given in listed(path):
         if isinstance(given, EpisodeSource):
-            roots += given._dataset_roots() or [
-                locate(given.source_info.name)
-            ]  # A user's source may be named for its path.
+            # A user's source may be named for its path.
+            roots += given._dataset_roots() or [locate(given.source_info.name)]
     return roots
 
 

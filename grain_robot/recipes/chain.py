@@ -373,10 +373,12 @@ def chain_in(dataset: Any) -> Chain:
         return dataset if isinstance(dataset, Chain) else dataset._chain
     if not isinstance(dataset, grain.MapDataset | grain.IterDataset):
         raise ConfigError(f"from_dataset needs a chain that starts with gr.recipes.anchors, not {dataset!r:.80}.")
-    stage, ours = dataset, Chain | Batches | _Tracked
+    ours = Chain | Batches | _Tracked
+    stage = dataset  # It becomes the first stage that is not ours.
     while foreign := [parent for parent in stage.parents if not isinstance(parent, ours)]:
         stage = foreign[0]
-    kind, before = type(stage).__name__, stage.parents[0] if stage.parents else None
+    kind = type(stage).__name__
+    before = stage.parents[0] if stage.parents else None
     if before is None:
         advice = "Start from gr.recipes.anchors(source)."
     elif "Filter" in kind:

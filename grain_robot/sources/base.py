@@ -16,32 +16,13 @@ from grain_robot.codecs.sink import FrameSink
 from grain_robot.core.corrections import Correction
 from grain_robot.core.field import Field, empty_rows
 from grain_robot.core.rows import block_of, groups, starts_of
-from grain_robot.errors import ConfigError, DamagedRowError, DatasetError, describe, unknown
-from grain_robot.sources import lasting_ids
-from grain_robot.sources.column import FRAMES_A_TASK, Column, RowFault, StoredRows
+from grain_robot.errors import ConfigError, DatasetError, unknown
+from grain_robot.sources import faults, lasting_ids
+from grain_robot.sources.column import FRAMES_A_TASK, AbsentColumn, Column, ColumnsByName, StoredRows
 from grain_robot.sources.info import SourceInfo
 from grain_robot.sources.metadata import MetadataColumn
 from grain_robot.sources.own import OwnColumn
-from grain_robot.storage import documents
 from grain_robot.storage.location import Location
-
-
-class ColumnsByName(dict[str, Column]):
-    """The columns that a source has made so far. They may hold open files, so a pickle of it starts with none."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ColumnsByName, ()
-
-
-class _AbsentColumn(Column):
-    """A field that is declared, but has no data."""
-
-    def __init__(self, field: Field, reason: str) -> None:
-        self.field = field
-        self._reason = reason
-
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        raise DatasetError(self._reason)
 
 
 class EpisodeSource(abc.ABC):
@@ -269,7 +250,7 @@ class EpisodeSource(abc.ABC):
     def _column_of(self, name: str) -> Column:
         """The column of a field, even one that has no data, or of a *side field*, which `fields` does not list."""
         if name in self.source_info.absent:
-            return _AbsentColumn(*self.source_info.absent[name])
+            return AbsentColumn(*self.source_info.absent[name])
         if name in self._fields:
             return self._column_of_field(name)
         column = self._side_columns.get(name)
@@ -333,10 +314,8 @@ class EpisodeSource(abc.ABC):
         column = self._readable_column(name)
         if not len(rows):
             return empty_rows(column.field, 0)
-        try:
+        with self._wording_faults(name, rows):
             return column.read(rows)
-        except RowFault as fault:
-            raise self._worded(fault, name, rows) from _first_cause(fault)
 
     def _image_files_of(self, name: str, rows: np.ndarray) -> list[ImageFile] | None:
         with self._wording_faults(name, rows):
@@ -347,26 +326,9 @@ class EpisodeSource(abc.ABC):
         (part,) = self._column_of(name).located(np.array([row]))
         return str(part.column.file_of(int(part.rows[0])) or self.source_info.name)
 
-    @contextlib.contextmanager
-    def _wording_faults(self, name: str, rows: np.ndarray) -> Iterator[None]:
+    def _wording_faults(self, name: str, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
         """Turns a RowFault among these rows of a field into the error that users see."""
-        try:
-            yield
-        except RowFault as fault:
-            raise self._worded(fault, name, rows) from _first_cause(fault)
-
-    def _worded(self, fault: RowFault, name: str, rows: np.ndarray) -> DamagedRowError:
-        row = int(rows[fault.index])
-        episode = int(block_of(self._starts, np.array(row)))
-        if self._starts[episode] <= row + fault.offset < self._starts[episode + 1]:
-            row += fault.offset
-        step = row - int(self._starts[episode])
-        file = str(fault.file or self.source_info.name)
-        cause = fault.cause
-        if isinstance(cause, DamagedRowError):
-            return DamagedRowError(file, cause.reason, cause.field, row, episode, step, cause.permanent)
-        reason = documents.explain(fault.file, cause) if isinstance(fault.file, Location) else describe(cause)
-        return DamagedRowError(file, reason, name, row, episode, step, permanent=not isinstance(cause, OSError))
+        return faults.wording(self.source_info.name, self._starts, name, rows)
 
     def _dataset_roots(self) -> Sequence[Location]:
         """The places that hold the dataset's files, as far as they are known."""
@@ -381,7 +343,10 @@ class EpisodeSource(abc.ABC):
 
     def _own_corrections(self) -> list[Correction]:
         """The mended defaults that change which episodes or steps there are."""
-        return [found for shown in self._sources_shown for found in shown._own_corrections()]
+        found = []
+        for shown in self._sources_shown:
+            found += shown._own_corrections()
+        return found
 
     def _metadata_corrections(self, key: str) -> list[Correction]:
         """The mended defaults that change a key of the metadata."""
@@ -435,7 +400,3 @@ class EpisodeSource(abc.ABC):
                 f"Rows {rows.min()} to {rows.max()} are outside {self.source_info.name}, which has {len(self)}."
             )
         return rows
-
-
-def _first_cause(fault: RowFault) -> BaseException | None:
-    return fault.cause.__cause__ if isinstance(fault.cause, DamagedRowError) else fault.cause

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from grain_robot.codecs.encoded import Encoded, ImageFile, Unit
 from grain_robot.codecs.sink import FrameSink
 from grain_robot.core.corrections import Correction
 from grain_robot.core.field import Field, empty_rows
-from grain_robot.errors import DamagedRowError
+from grain_robot.errors import DamagedRowError, DatasetError
 from grain_robot.storage.location import Location
 
 T = TypeVar("T")
@@ -284,3 +284,21 @@ class ComposedColumn(Column):
                 return None
             by_place.update(zip(part.places.tolist(), files, strict=True))
         return [by_place[place] for place in range(len(rows))]
+
+
+class ColumnsByName(dict[str, Column]):
+    """The columns that a source has made so far. They may hold open files, so a pickle of it starts with none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ColumnsByName, ()
+
+
+class AbsentColumn(Column):
+    """A field that is declared, but has no data."""
+
+    def __init__(self, field: Field, reason: str) -> None:
+        self.field = field
+        self._reason = reason
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        raise DatasetError(self._reason)

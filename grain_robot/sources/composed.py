@@ -11,8 +11,8 @@ import numpy as np
 from grain_robot.codecs.sink import FrameSink
 from grain_robot.core.field import empty_rows
 from grain_robot.sources import frames, own
-from grain_robot.sources.base import ColumnsByName, EpisodeSource
-from grain_robot.sources.column import Column
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.column import Column, ColumnsByName
 from grain_robot.storage.location import Location
 
 

@@ -101,7 +101,8 @@ class Segmentation(Reader):
                             out[key][i, slots[step]] = value
                 except (ValueError, KeyError, OverflowError) as error:
                     row = np.array([first_rows[i] + step])
-                    raise plan._source._worded(RowFault(0, None, error), _FIELD, row) from error
+                    with plan._source._wording_faults(_FIELD, row):
+                        raise RowFault(0, None, error) from error
 
         threads.for_each(work, np.flatnonzero(real.any(axis=1)).tolist())
         return {f"{_FIELD}/{key}": value for key, value in out.items()} | {key: real.copy() for key in self.masks}

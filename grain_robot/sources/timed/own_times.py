@@ -6,8 +6,8 @@ import numpy as np
 
 from grain_robot.caches.memory import memory
 from grain_robot.errors import ConfigError, DatasetError, describe
-from grain_robot.sources.base import ColumnsByName, EpisodeSource
-from grain_robot.sources.column import Column, RowFault
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.column import Column, ColumnsByName, RowFault
 from grain_robot.sources.timed.dimensions import ChosenDimensions
 from grain_robot.sources.timed.stream import Stream
 from grain_robot.sources.timed.track import LATEST_TIME, ROUNDING, SECOND, Beat, Strand, beat_of, time_of
