@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot.batch.stats import ARRAYS, RULES, ByDataset, ByKey, MaskedStats, Stats, is_by_dataset, rule_of
-from grain_robot.errors import ConfigError, DatasetError, describe, unknown
+from grain_robot.errors import ConfigError, DatasetError, describe
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location, PathLike
 from grain_robot.storage.paths import locate
@@ -78,7 +78,7 @@ def _entry_of(stats: Stats) -> dict[str, Any]:
     return entry
 
 
-def load_stats(path: PathLike, dataset: str | None = None) -> dict[str, Any]:
+def load_stats(path: PathLike) -> dict[str, Any]:
     """Reads the statistics that `gr.save_stats`, openpi, lerobot, OpenVLA or Octo wrote.
 
     Of lerobot's, it leaves out what is not to be normalised: pictures, counters such as `index`, the flags `next.done`
@@ -86,10 +86,9 @@ def load_stats(path: PathLike, dataset: str | None = None) -> dict[str, Any]:
 
     Args:
         path: A `.json` file, or a folder that holds `norm_stats.json`, `dataset_statistics.json` or `meta/stats.json`.
-        dataset: In a file of several datasets, the name of the one to read.
 
     Returns:
-        The statistics of each key. A file of several datasets gives such a dict for each name, unless one is named.
+        The statistics of each key. A file of several datasets gives such a dict for each name.
 
     Example:
         ```python
@@ -103,15 +102,9 @@ def load_stats(path: PathLike, dataset: str | None = None) -> dict[str, Any]:
     with documents.parsing(file):
         is_ours = bool(content.keys() & {"version", "norm_stats"})
         stats = _of_ours(content, file) if is_ours else _of_another_tool(content)
-    if not is_by_dataset(stats):
-        if dataset is not None:
-            raise ConfigError(f"{file} names no datasets, so leave dataset={dataset!r} out.")
-        return stats
-    if dataset is None:
-        return next(iter(stats.values())) if len(stats) == 1 and not is_ours else stats
-    if dataset not in stats:
-        raise ConfigError(f"{file}: {unknown('dataset', dataset, stats)}")
-    return stats[dataset]
+    if is_by_dataset(stats) and len(stats) == 1 and not is_ours:  # OpenVLA names even a lone dataset.
+        return next(iter(stats.values()))
+    return stats
 
 
 def _file_to_read(location: Location) -> Location:

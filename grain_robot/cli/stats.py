@@ -1,7 +1,6 @@
 """Compute normalisation statistics of what the model sees."""
 
 import argparse
-from typing import Any
 
 from grain_robot.cli._config import add_config_arguments, config_of, name_or_number
 
@@ -11,8 +10,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keys", nargs="+", metavar="KEY", help="keys of the batch; by default all that hold floats")
     parser.add_argument("--out", metavar="FILE", help="a .json file, or a folder for openpi's norm_stats.json")
     parser.add_argument("--dataset", metavar="NAME|N", help="describe only this dataset of a mixture")
-    parser.add_argument("--per-dataset", action="store_true", help="describe each dataset of a mixture by itself")
-    parser.add_argument("--per-step", action="store_true", help="describe each step of a chunk by itself")
     parser.add_argument(
         "--padding", action=argparse.BooleanOptionalAction, help="count the steps that pad a window; by default not"
     )
@@ -26,16 +23,13 @@ def run(args: argparse.Namespace) -> None:
 
     from grain_robot.batch.stats import ARRAYS
     from grain_robot.batch.stats_file import save_stats
-    from grain_robot.core.tree import flatten
     from grain_robot.statistics.compute import compute_stats, float_keys
 
     config = config_of(args)
     keys = [key for word in args.keys for key in word.split(",") if key] if args.keys else float_keys(config)
-    settings = {name: getattr(args, name) for name in ("padding", "rule", "per_step", "per_dataset")}
-    stats = compute_stats(config, keys, dataset=name_or_number(args.dataset), **settings)
-    by_label: dict[str, Any] = flatten(stats)
-    for label, own in by_label.items():
-        print(f"{label} ({own.count} rows)")
+    stats = compute_stats(config, keys, dataset=name_or_number(args.dataset), padding=args.padding, rule=args.rule)
+    for key, own in stats.items():
+        print(f"{key} ({own.count} rows)")
         for name in ARRAYS:
             print(f"  {name:4} {np.array2string(getattr(own, name), 120, 4, True, threshold=64, prefix=' ' * 7)}")
     if args.out:

@@ -30,9 +30,7 @@ def test_octos_and_openvlas_files_keep_their_quantiles_and_their_mask(content, t
 
 def test_a_file_of_several_datasets_gives_each_by_name(tmp_path):
     file = written(tmp_path / "dataset_statistics.json", {"bridge": OPENVLA, "taco": {"action": SPREAD}})
-    assert gr.load_stats(file).keys() == {"bridge", "taco"} and gr.load_stats(file, "taco")["action"].q01 is None
-    with pytest.raises(gr.ConfigError, match="Did you mean 'taco'"):
-        gr.load_stats(file, "tako")
+    assert gr.load_stats(file).keys() == {"bridge", "taco"} and gr.load_stats(file)["taco"]["action"].q01 is None
 
 
 def test_lerobots_file_gives_what_is_to_be_normalised(tmp_path):

@@ -83,7 +83,7 @@ def test_a_mixture_normalises_each_dataset_by_its_own_as_if_each_had_the_transfo
     config, by_hand = robots(), robots()
     gr.save_stats(gr.compute_stats(config, ["state", "action"], per_step=True, per_dataset=True), tmp_path)
     stats = gr.load_stats(tmp_path)
-    assert stats["captions"] == {} and (gr.load_stats(tmp_path, "far")["state"].mean[:3] > 50).all()
+    assert stats["captions"] == {} and (stats["far"]["state"].mean[:3] > 50).all()
     config.transforms = (*config.transforms, T.Normalize(stats), T.Dropout("state", 0.5))
     for name in ("small", "far"):
         member = by_hand.configs[name]
