@@ -169,8 +169,8 @@ def preset_of(config: Any) -> Preset:
     """The preset that made a config. It refuses a config that lacks a setting, or has one that would be ignored."""
     if not isinstance(config, ConfigDict) or "preset" not in config:
         raise ConfigError(
-            f"Expected a config from gr.configs, such as droid(path), custom(path, recipe) or from_dataset(chain), "
-            f"not a {type(config).__name__}."
+            f"Expected a config from gr.configs, such as chunks(path, windows), not a {type(config).__name__}. "
+            "gr.configs.from_dataset makes one of a chain."
         )
     if config.preset not in _presets:
         raise ConfigError(unknown("preset", config.preset, _presets))

@@ -25,8 +25,9 @@ class Mask:
 
     Example:
         ```python
-        chunk = R.Chunk("action", window=range(4), masks=[R.Mask("action_is_pad", true_is_pad=True)])
-        assert not R.anchors("data/bridge").map(chunk)[0]["action_is_pad"].any()
+        config = gr.configs.chunks("data/bridge", {"observation/state": 0})
+        config.readers = [R.Chunk("action", window=range(4), masks=[R.Mask("action_is_pad", true_is_pad=True)])]
+        assert not gr.make_loader(config).batch(0)["action_is_pad"][:, 0].any()
         ```
     """
 

@@ -111,7 +111,7 @@ def _examples(pipeline: Pipeline, number: int) -> list[Flat]:
     """A few samples as they are before any transform, with blank images."""
     branch = pipeline.branches[number]
     if not branch.reading:
-        raise ConfigError("This chain reads nothing, so there is nothing to serve.")
+        raise ConfigError("This config reads nothing, so there is nothing to serve.")
     as_read = functools.partial(_as_read, pipeline, number)
     examples = [branch.dataset.first_readable(as_read)]
     # Blank images are large and all alike, so the examples share them.

@@ -133,7 +133,7 @@ def bind_reader(reader: Reader, anchors: Anchors, source: EpisodeSource, before:
         if group in _RESERVED and not (group == "masks" and key in masks):
             raise ConfigError(
                 f"{source.source_info.name}: the key {key!r} collides with a batch's own {_RESERVED}. Read the field "
-                "under another key, with gr.recipes.Chunk(key, field)."
+                "under another key, with gr.recipes.Chunk(key, field) in `config.readers`."
             )
         if key in before:
             raise ConfigError(f"The key {key!r} is given twice. Give one of its readers another key.")

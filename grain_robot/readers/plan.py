@@ -87,8 +87,9 @@ class Plan:
             def last_reward(plan):
                 return plan.read("reward", plan.lengths - 1)
 
-            reader = R.Computed("last_reward", last_reward, gr.sources.Field((), np.float32))
-            assert R.anchors("data/bridge").map(reader)[0]["last_reward"] == 4
+            config = gr.configs.chunks("data/bridge", {"action": 0})
+            config.readers = [R.Computed("last_reward", last_reward, gr.sources.Field((), np.float32))]
+            assert gr.make_loader(config).batch(0)["last_reward"].shape == (32,)
             ```
         """
         steps = np.asarray(steps)

@@ -1,9 +1,10 @@
-"""Describes how samples are cut, as a `Recipe` for `gr.configs.custom` or as a chain of Grain operators.
+"""The stages for a config's `readers`, `sampler` and `edits`; also `Recipe`, and the chain of Grain operators.
 
 Example:
     ```python
-    recipe = R.Recipe(readers=[R.Chunk("actions", "action", range(4))])
-    batch = gr.make_loader(gr.configs.custom("data/bridge", recipe)).batch(0)
+    config = gr.configs.chunks("data/bridge", {"observation/state": 0})
+    config.readers = [R.Chunk("actions", "action", range(4))]
+    batch = gr.make_loader(config).batch(0)
     ```
 """
 

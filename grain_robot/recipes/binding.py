@@ -20,8 +20,8 @@ def bind(recipe: Recipe, dataset: Dataset, in_order: Callable[[Pipeline], Pipeli
     dataset = _with_policy(dataset, recipe)
     if not recipe.readers:
         raise ConfigError(
-            f"The recipe has no readers, such as gr.recipes.Chunk(key, field). {dataset.name} has the fields "
-            f"{list(dataset.source.fields)}."
+            f"The config reads nothing. Give it `readers`, such as gr.recipes.Chunk(key, field). {dataset.name} has "
+            f"the fields {list(dataset.source.fields)}."
         )
     pipeline = building.start(dataset.derived(recipe.derived))
     for filter_ in recipe.filters:
@@ -40,8 +40,8 @@ def with_recipe_and_edits(pipeline: Pipeline, recipe: Recipe, edits: Any) -> Pip
     """Gives a chain the `recipe` and the `edits` of its config."""
     if recipe.derived or recipe.filters or recipe.sampler is not None:
         raise ConfigError(
-            "The chain has chosen its anchors, so the recipe of its config can have no derived fields, filters or "
-            "sampler. Pass them to gr.recipes.anchors(), .filter() and .sample()."
+            "The chain has chosen its anchors, so its config can add no derived fields, filters or sampler. "
+            "Pass them to gr.recipes.anchors(), .filter() and .sample()."
         )
     if edits and len(pipeline.datasets) > 1:
         raise ConfigError(

@@ -23,6 +23,13 @@ _LISTS = {
 }
 
 
+def _where_it_goes(stage: object) -> str:
+    for setting, (kind, _) in _LISTS.items():
+        if isinstance(stage, kind):
+            return f" It goes in `{setting}`."
+    return " It goes in `sampler`." if isinstance(stage, Sampler) else ""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Describes how samples are cut from a dataset. It holds no data.
@@ -66,11 +73,9 @@ class Recipe:
         for setting, (kind, example) in _LISTS.items():
             for stage in getattr(self, setting):
                 if not isinstance(stage, kind):
-                    homes = {name: each for name, (each, _) in _LISTS.items()} | {"sampler": Sampler}
-                    hint = next(
-                        (f" It goes in `{name}`." for name, each in homes.items() if isinstance(stage, each)), ""
+                    raise ConfigError(
+                        f"{stage!r} cannot be in `{setting}`, which takes such as {example}.{_where_it_goes(stage)}"
                     )
-                    raise ConfigError(f"{stage!r} cannot be in `{setting}`, which takes such as {example}.{hint}")
         for stage in self.transforms:
             if isinstance(stage, Reader):
                 raise ConfigError(f"{stage!r} cannot be in `transforms`. It goes in `readers`.")

@@ -86,7 +86,7 @@ def open_x_mix(
         split: `train` or `val`, as Octo divides them, or any other split or slice. None is `train`.
         balance: Whether each weight is multiplied by the dataset's number of training steps, as in Octo's pretraining.
         changes: For any position in the stream, a dict of new weights for some of the datasets, to use from there on.
-        recipe: A recipe to add to every dataset, such as one that sets `on_damage`.
+        recipe: A recipe to add to every dataset.
         settings: For any dataset, a dict of settings for its own `open_x` config, such as `filters`, `edits`, `stats`
             or `bgr`.
 
