@@ -136,7 +136,7 @@ class SpecTransform(KnowsItsInput, Transform):
 
 
 @dataclasses.dataclass(frozen=True)
-class OfKeys(SpecTransform):
+class KeysTransform(SpecTransform):
     """A built-in transform of a list of keys, which it gets all at once."""
 
     keys: Sequence[str]

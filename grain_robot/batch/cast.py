@@ -6,14 +6,14 @@ import numpy as np
 import numpy.typing as npt
 
 from grain_robot.batch.base import Writes
-from grain_robot.batch.builtin import OfKeys
+from grain_robot.batch.builtin import KeysTransform
 from grain_robot.core.spec import Spec, spec_of
 from grain_robot.core.tree import Flat, get
 from grain_robot.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True)
-class Cast(OfKeys):
+class Cast(KeysTransform):
     """Changes the type of some keys.
 
     Args:

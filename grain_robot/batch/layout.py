@@ -9,7 +9,7 @@ import numpy as np
 from grain_robot import arguments
 from grain_robot.batch import masks
 from grain_robot.batch.base import Writes
-from grain_robot.batch.builtin import OfKeys, SpecTransform
+from grain_robot.batch.builtin import KeysTransform, SpecTransform
 from grain_robot.batch.guess import GuessedKeySpec
 from grain_robot.core.spec import MASK_GROUPS, KeySpec, Mask, Spec, common_offsets, is_own_key, mask_for
 from grain_robot.core.tree import Flat, get
@@ -70,7 +70,7 @@ class Rename(SpecTransform):
         return renamed
 
 
-class Select(OfKeys):
+class Select(KeysTransform):
     """Keeps only some keys, together with their masks, `origin/*` and `valid`.
 
     Args:
@@ -97,7 +97,7 @@ class Select(OfKeys):
         return {key: value for key, value in batch.items() if key in kept or is_own_key(key)}
 
 
-class Drop(OfKeys):
+class Drop(KeysTransform):
     """Removes some keys, and the masks that are named after them.
 
     Args:
@@ -119,7 +119,7 @@ class Drop(OfKeys):
 
 
 @dataclasses.dataclass(frozen=True)
-class Concatenate(OfKeys):
+class Concatenate(KeysTransform):
     """Replaces several keys by one key that joins them along the last axis.
 
     A step is real in `masks/<into>` if it is real in all the keys that the sample has. Masks of dimensions are joined

@@ -20,8 +20,8 @@ def bind(recipe: Recipe, dataset: Dataset, in_order: Callable[[Pipeline], Pipeli
     dataset = _with_policy(dataset, recipe)
     if not recipe.readers:
         raise ConfigError(
-            f"The config reads nothing. Give it `readers`, such as gr.recipes.Chunk(key, field). {dataset.name} has "
-            f"the fields {list(dataset.source.fields)}."
+            f"The config has no readers, such as gr.recipes.Chunk(key, field). {dataset.name} has the fields "
+            f"{list(dataset.source.fields)}."
         )
     pipeline = building.start(dataset.derived(recipe.derived))
     for filter_ in recipe.filters:
