@@ -54,7 +54,9 @@ class DatasetError(Error):
         self, *args: object, file: str | None = None, episode: int | None = None, step: int | None = None
     ) -> None:
         super().__init__(*args)
-        self.file, self.episode, self.step = file, episode, step
+        self.file = file
+        self.episode = episode
+        self.step = step
 
 
 class ConfigError(Error):
@@ -120,7 +122,12 @@ class DamagedRowError(DatasetError):
         self, file: str, reason: str, field: str, row: int, episode: int, step: int, permanent: bool = True
     ) -> None:
         super().__init__(file, reason, field, row, episode, step, permanent)
-        self.file, self.reason, self.field, self.row, self.episode, self.step = file, reason, field, row, episode, step
+        self.file = file
+        self.reason = reason
+        self.field = field
+        self.row = row
+        self.episode = episode
+        self.step = step
         self.permanent = permanent
 
     def __str__(self) -> str:

@@ -15,8 +15,10 @@ class Moments:
         self.count = 0  # of rows
         self.counts = np.zeros(dimensions, np.int64)
         self.weights = np.zeros(dimensions)
-        self.mean, self._squares = np.zeros(dimensions), np.zeros(dimensions)
-        self.min, self.max = np.full(dimensions, np.inf), np.full(dimensions, -np.inf)
+        self.mean = np.zeros(dimensions)
+        self._squares = np.zeros(dimensions)
+        self.min = np.full(dimensions, np.inf)
+        self.max = np.full(dimensions, -np.inf)
 
     def add(self, rows: np.ndarray, weight: float, is_real: np.ndarray | None = None) -> None:
         """Merges each batch's own mean and spread, so that a large offset cannot swallow a small spread.
@@ -68,8 +70,10 @@ class Histogram:
         offsets = rows - self._low if is_real is None else np.where(is_real, rows - self._low, 0)
         bins = np.clip(offsets * self._scale + 1, 0, BINS + 1).astype(np.intp) + np.arange(rows.shape[1]) * (BINS + 2)
         if is_real is not None:
-            bins, offsets = bins[is_real], offsets[is_real]
-        size, shape = self._weights.size, self._weights.shape
+            bins = bins[is_real]
+            offsets = offsets[is_real]
+        size = self._weights.size
+        shape = self._weights.shape
         self._weights += weight * np.bincount(bins.ravel(), minlength=size).reshape(shape)
         self._sums += weight * np.bincount(bins.ravel(), offsets.ravel(), size).reshape(shape)
 

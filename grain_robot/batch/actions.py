@@ -72,7 +72,8 @@ class _ShiftActions(SpecTransform):
         return state.reshape(len(state), *[1] * (actions.ndim - state.ndim), *state.shape[1:])
 
     def _shifted(self, batch: Flat, spec: Spec, sign: int) -> Flat:
-        actions, width = with_dimensions(batch, spec, self.actions), len(self.mask)
+        actions = with_dimensions(batch, spec, self.actions)
+        width = len(self.mask)
         state = self._current_state(batch, spec, actions)
         if actions.dtype.hasobject or state.dtype.hasobject:
             raise ConfigError(f"{self} needs numbers, not text.")

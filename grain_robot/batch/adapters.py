@@ -91,7 +91,8 @@ class GrainMap(_Adapter, Transform):
             return results
 
         failures: list[Exception] = []
-        size, wholes = batch_size_of(batch), tried(slice(None), slice(None))
+        size = batch_size_of(batch)
+        wholes = tried(slice(None), slice(None))
         if failures and isinstance(failures[0], ConfigError):
             raise failures[0]
         parts = tried(*(slice(index, index + 1) for index in range(size))) or tried(

@@ -27,8 +27,11 @@ _GROUPS = (
 _BUTTONS = tuple(itertools.chain.from_iterable(_GROUPS))
 _CANCELLING = ("forward", "left")
 _INVENTORY = 8640
-_BINS, _STILL = 11, 5
-_MAX_DEGREES, _BIN_SIZE, _MU = 10, 2, 10
+_BINS = 11
+_STILL = 5
+_MAX_DEGREES = 10
+_BIN_SIZE = 2
+_MU = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +61,8 @@ class _Conversion(SpecTransform):
 
     def _meanings(self, spec: Spec) -> Spec:
         """The new keys have the camera's time axis, and the masks that it shares with other keys."""
-        camera, own = spec[f"{self.key}/camera"], masks.masks_named_after(spec, self.key)
+        camera = spec[f"{self.key}/camera"]
+        own = masks.masks_named_after(spec, self.key)
         model = dataclasses.replace(camera, masks=tuple(mask for mask in camera.masks if mask.key not in own))
         names = ["buttons", "camera", "inventory", *_BUTTONS]
         return {f"{self.into}/{name}": model for name in names}

@@ -203,7 +203,8 @@ class ColorJitter(ImageTransform):
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
         if self.mask is not None:
             for key in self._keys:
-                frames, mask = math.prod(spec_of(spec, key).shape[:-3]), spec_of(spec, self.mask)
+                frames = math.prod(spec_of(spec, key).shape[:-3])
+                mask = spec_of(spec, self.mask)
                 if (math.prod(mask.shape), mask.dtype) != (frames, bool):
                     raise ConfigError(f"{self} needs a mask of one bool for each of {frames} frames, not {mask}.")
         return super().with_spec(spec)

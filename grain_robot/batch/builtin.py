@@ -95,7 +95,8 @@ class SpecTransform(KnowsItsInput, Transform):
         return super().undo(prediction, before) if is_changed else prediction
 
     def undo(self, prediction: Flat, before: Flat) -> Flat:
-        parts, inputs = self._parts() or [self], [before]
+        parts = self._parts() or [self]
+        inputs = [before]
         for part in parts[:-1]:
             inputs.append(SpecTransform.apply(part, inputs[-1]))
         for part in reversed(parts):

@@ -57,7 +57,8 @@ class PadDimensions(SpecTransform):
         return _in_place(spec, self.key)
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        value, mask_key = with_dimensions(batch, spec, self.key), f"dimension_masks/{self.key}"
+        value = with_dimensions(batch, spec, self.key)
+        mask_key = f"dimension_masks/{self.key}"
         if value.dtype.hasobject or value.shape[-1] > self.size:
             raise ConfigError(f"{self} cannot pad {spec[self.key]}; it pads numbers, and never cuts.")
         check_size((*value.shape[:-1], self.size), value.dtype)
@@ -81,7 +82,8 @@ class PadDimensions(SpecTransform):
         return prediction | {self.key: prediction[self.key][..., slice(shape[-1]) if shape else 0]}
 
     def _meanings(self, spec: Spec) -> Spec:
-        mask, given = Mask(f"dimension_masks/{self.key}", "dimension"), spec[self.key]
+        mask = Mask(f"dimension_masks/{self.key}", "dimension")
+        given = spec[self.key]
         others = (each for each in given.masks if each != mask)
         names = (*given.names, *[""] * (self.size - len(given.names))) if given.names else ()
         return {self.key: dataclasses.replace(given, masks=(mask, *others), names=names)}
@@ -126,8 +128,10 @@ class TakeDimensions(SpecTransform):
 
     def _numbers(self, spec: Spec) -> list[int]:
         """The numbers of the columns. A dimension that is named `<group>/<name>` is also found by either part."""
-        given, found = spec_of(spec, self.key), []
-        width, aliases = (given.field.shape or (1,))[-1], [{name, *name.split("/", 1)} - {""} for name in given.names]
+        given = spec_of(spec, self.key)
+        found = []
+        width = (given.field.shape or (1,))[-1]
+        aliases = [{name, *name.split("/", 1)} - {""} for name in given.names]
         for column in self.columns:
             if isinstance(column, int):
                 if not -width <= column < width:
@@ -153,8 +157,10 @@ class TakeDimensions(SpecTransform):
     def _undo(self, prediction: Flat, before: Flat) -> Flat:
         if self.key not in prediction:
             return prediction
-        spec, taken = self._input_spec(before), prediction[self.key]
-        columns, shape = self._numbers(spec), spec[self.key].field.shape
+        spec = self._input_spec(before)
+        taken = prediction[self.key]
+        columns = self._numbers(spec)
+        shape = spec[self.key].field.shape
         width = shape[-1] if shape else 1
         if len(set(columns)) < width and self.fill is None:
             raise ConfigError(

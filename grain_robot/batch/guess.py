@@ -69,7 +69,8 @@ def _looks_like_images(value: np.ndarray) -> bool:
 
 def _masks(batch: Flat, key: str, known: Spec, time_masks: set[str]) -> tuple[Mask, ...]:
     """Finds a key's masks by our own names for them, and by LeRobot's and MineStudio's."""
-    shape, group = np.shape(batch[key]), key.partition("/")[0]
+    shape = np.shape(batch[key])
+    group = key.partition("/")[0]
     names = [f"masks/{key}", f"{key}_is_pad"]
     # For a plain vector `state`, a `state_mask` or `mask` could also be data or a mask of dimensions, so it is skipped.
     for name in (f"{'action' if group.endswith('_action') else group}_mask", "mask"):

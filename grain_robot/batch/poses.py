@@ -80,7 +80,8 @@ class _PoseTransform(SpecTransform):
         return arguments.as_tuple(self.base) if is_needed else ()
 
     def _apply(self, batch: Flat, spec: Spec) -> Flat:
-        into, poses = self.into or self.key, self._converted(get(batch, self.key), batch, spec)
+        into = self.into or self.key
+        poses = self._converted(get(batch, self.key), batch, spec)
         for base in self._references([into]):
             present.require_reference(self, batch, spec, self.key, base)
         if (is_absent := masks.absent_samples(batch, spec, self.key)) is not None:
@@ -135,14 +136,17 @@ class RelativePoses(_PoseTransform):
     def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
         if arm.shape[-1] < 6:
             raise ConfigError(f"{self} needs 6 columns for each arm, not {arm.shape[-1]}.")
-        position, rotation = arm[..., :3], rotations.matrix_of(arm[..., 3:6])
+        position = arm[..., :3]
+        rotation = rotations.matrix_of(arm[..., 3:6])
         if representation == "delta":
             origin = np.concatenate([origin, position[:, :-1]], axis=1)
             frame = np.concatenate([frame, rotation[:, :-1]], axis=1)
         if representation == "relative":
-            position, rotation = (_inverse(frame) @ (position - origin)[..., None])[..., 0], _inverse(frame) @ rotation
+            position = (_inverse(frame) @ (position - origin)[..., None])[..., 0]
+            rotation = _inverse(frame) @ rotation
         elif representation in ("rel", "delta"):
-            position, rotation = position - origin, rotation @ _inverse(frame)
+            position = position - origin
+            rotation = rotation @ _inverse(frame)
         return np.concatenate([position, rotation[..., 0, :], rotation[..., 1, :], arm[..., 6:]], axis=-1)
 
 
@@ -168,13 +172,16 @@ class AbsolutePoses(_PoseTransform):
     def _convert(self, arm: np.ndarray, origin: np.ndarray, frame: np.ndarray, representation: str) -> np.ndarray:
         if arm.shape[-1] < 9:
             raise ConfigError(f"{self} needs 9 columns for each arm, not {arm.shape[-1]}.")
-        position, rotation = arm[..., :3], rotations.matrix_of_rows(arm[..., 3:9])
+        position = arm[..., :3]
+        rotation = rotations.matrix_of_rows(arm[..., 3:9])
         if representation == "delta":
             position = position.cumsum(axis=1)
             for step in range(1, arm.shape[1]):
                 rotation[:, step] = rotation[:, step] @ rotation[:, step - 1]
         if representation == "relative":
-            position, rotation = origin + (frame @ position[..., None])[..., 0], frame @ rotation
+            position = origin + (frame @ position[..., None])[..., 0]
+            rotation = frame @ rotation
         elif representation in ("rel", "delta"):
-            position, rotation = origin + position, rotation @ frame
+            position = origin + position
+            rotation = rotation @ frame
         return np.concatenate([position, rotations.vector_of_matrix(rotation), arm[..., 9:]], axis=-1)

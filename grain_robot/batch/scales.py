@@ -9,7 +9,8 @@ from grain_robot.batch.stats import Stats
 METHODS = {"z_score": ("mean", "std"), "quantile": ("q01", "q99"), "min_max": ("min", "max")}
 TINY = 1e-4
 # A spread under this is only a sensor's noise, if the values also reach over a hundred times as far.
-_NOISE, _FAR = 1e-2, 100
+_NOISE = 1e-2
+_FAR = 100
 _OFTEN = 0.04  # The deviation's share of the range, if about one step in 600 crosses all of it.
 _PADDING = 1e-8  # openpi's quantiles of a dimension of zeros are only nearly 0.
 

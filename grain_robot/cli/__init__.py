@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
-        name, text = module.__name__.rpartition(".")[2], module.__doc__ or ""
+        name = module.__name__.rpartition(".")[2]
+        text = module.__doc__ or ""
         command = commands.add_parser(name, help=text.partition("\n")[0], description=text, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument(
@@ -43,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.rest = rest
 
-    log, handler = logging.getLogger("grain_robot"), logging.StreamHandler()
+    log = logging.getLogger("grain_robot")
+    handler = logging.StreamHandler()
     before = log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -81,7 +81,8 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
             config = _trained_config(config)
         if isinstance(config, EpisodeSource):
             name, given = suggest_preset(config)
-            config, overrides = getattr(configs, name)(config, **given), defaults | overrides
+            config = getattr(configs, name)(config, **given)
+            overrides = defaults | overrides
         preset_of(config)
         overrides = ({} if args.path is None else {"path": args.path}) | overrides
     elif args.path is None:
@@ -91,7 +92,8 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
             name, given = suggest_preset(open_whole(args.path, allow_lost=True))
             overrides = defaults | overrides
         else:
-            name, given = args.config.lower().replace("-", "_"), {}
+            name = args.config.lower().replace("-", "_")
+            given = {}
         presets = [each for each in configs.__all__ if each not in _NOT_FROM_A_PATH]
         if name not in presets:
             raise ConfigError(f"{unknown('preset', args.config, presets)} A config file's name ends in .py.")

@@ -73,7 +73,9 @@ def _train(config: Any, state_file: pathlib.Path) -> None:
 
     def train(it: Any, model: Any) -> Any:
         nonlocal step
-        began, first, losses = time.perf_counter(), step, []
+        began = time.perf_counter()
+        first = step
+        losses = []
         while step < first + _STEPS and (step == first or time.perf_counter() - began < _MOST_SECONDS):
             model, loss = policy.train_step(model, *_examples(next(it)))
             losses.append(float(loss))

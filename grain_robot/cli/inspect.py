@@ -71,7 +71,8 @@ def _rate_lines(dataset: dict[str, Any]) -> list[str]:
 
 
 def _chain_lines(chain: dict[str, Any]) -> list[str]:
-    lines, run = [], f"{'the first ' if chain['is_endless'] else 'its '}{chain['samples']:,} samples"
+    lines = []
+    run = f"{'the first ' if chain['is_endless'] else 'its '}{chain['samples']:,} samples"
     for number, dataset in enumerate(chain["datasets"]):
         shares = (
             f"{e['share']:.1%}" + (f" from position {e['from']:,}" if e["from"] else "") for e in dataset["shares"]
@@ -97,7 +98,9 @@ def _chain_lines(chain: dict[str, Any]) -> list[str]:
 
 
 def _dataset_lines(summary: dict[str, Any]) -> list[str]:
-    lengths, fields, tasks = summary["episode_length"], summary["fields"], summary["tasks"]
+    lengths = summary["episode_length"]
+    fields = summary["fields"]
+    tasks = summary["tasks"]
     width = max(map(len, fields), default=0)
     return [
         summary["path"],

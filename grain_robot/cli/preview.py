@@ -50,7 +50,8 @@ def _write_page(args: argparse.Namespace, config: Any) -> str:
     from grain_robot.loading.loader import make_loader
     from grain_robot.sources.identity import evenly_spaced
 
-    loader, title = make_loader(config), f"Batch {args.batch or 0}"
+    loader = make_loader(config)
+    title = f"Batch {args.batch or 0}"
     pipeline = loader._producer.pipeline
     dataset = _dataset_number(args, pipeline)
     if dataset is not None and args.batch is None:  # A dataset of little weight may have no row in the first batch.

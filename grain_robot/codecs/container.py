@@ -167,7 +167,8 @@ class Container:
         In H.264 with open GOPs, the packets after a key frame name frames before it, only to drop them. FFmpeg calls
         that damage unless it has seen those frames.
         """
-        key, is_past_key = next(self._packets_from(time)).pts, False
+        key = next(self._packets_from(time)).pts
+        is_past_key = False
         for packet in self._packets_from(key - 1):
             is_past_key = is_past_key or packet.pts == key
             with contextlib.suppress(*([] if is_past_key else [av.InvalidDataError])):

@@ -13,7 +13,8 @@ from grain_robot.codecs import nal
 from grain_robot.codecs.mp4 import Format, Packets
 
 _MOST_IDLE = 32
-_MOST_AT_ONCE, _PIXELS_AT_ONCE = 16, 1 << 20
+_MOST_AT_ONCE = 16
+_PIXELS_AT_ONCE = 1 << 20
 # Where the configuration gives the size of a unit's length, and the first bytes of the units that are parameter sets.
 _UNITS = {
     "h264": (4, frozenset(byte for byte in range(256) if byte & 31 in (7, 8))),
@@ -28,11 +29,13 @@ class Decoder:
     """One thread uses it at a time. It raises ValueError or one of FFmpeg's errors for what it cannot decode."""
 
     def __init__(self, of: Format) -> None:
-        self.format, self.converter = of, av.video.reformatter.VideoReformatter()
+        self.format = of
+        self.converter = av.video.reformatter.VideoReformatter()
         self.is_reusable = True
         self._at_once = min(_MOST_AT_ONCE, 1 + _PIXELS_AT_ONCE // math.prod(of.size))
         self._context = context = av.CodecContext.create(of.decoder, "r")
-        context.extradata, context.thread_count = of.extradata or None, 1
+        context.extradata = of.extradata or None
+        context.thread_count = 1
         context.height, context.width = of.size
         context.color_primaries, context.color_trc, context.colorspace, context.color_range = of.colours
         # Fail on damage; never paint over it.
@@ -82,7 +85,8 @@ def _leaves_traces(packet: bytes, of: Format) -> bool:
         return _annex_b_leaves_traces(packet, of.extradata, parameter_sets)
     if len(of.extradata) <= place or of.extradata[0] != 1:
         return True  # The units have no lengths to find them by.
-    width, start = (of.extradata[place] & 3) + 1, 0
+    width = (of.extradata[place] & 3) + 1
+    start = 0
     while start + width < len(packet):
         size = int.from_bytes(packet[start : start + width], "big")
         start += width

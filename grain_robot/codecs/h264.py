@@ -5,7 +5,10 @@ from typing import NamedTuple
 from grain_robot.codecs import nal
 from grain_robot.codecs.nal import Bits
 
-_OTHER_SLICE, _IDR_SLICE, _SEQUENCE_SET, _PICTURE_SET = 1, 5, 7, 8
+_OTHER_SLICE = 1
+_IDR_SLICE = 5
+_SEQUENCE_SET = 7
+_PICTURE_SET = 8
 _HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244})
 _B_SLICES = (1, 6)
 _SLICE_HEADER_BYTES = 40

@@ -26,7 +26,10 @@ _MOST_DETAIL = {5.5: 35, 2.75: 20, 2.45: 13, 2: 7}
 _WEIGHT_OF_SUBSAMPLING = {"Gray": 1, "444": 1, "420": 1, "422": 1.5}  # At half size, 4:2:2 loses half of its colour.
 _SMALLEST_SIDE = 64  # A smaller picture has too few blocks to judge by.
 _FIRST_RARE_BYTE = 0xFC
-_BASELINE, _HUFFMAN_TABLES, _SCAN, _QUANTISERS = 0xC0, 0xC4, 0xDA, 0xDB
+_BASELINE = 0xC0
+_HUFFMAN_TABLES = 0xC4
+_SCAN = 0xDA
+_QUANTISERS = 0xDB
 # How the standard's table for the detail of brightness starts: its id, the codes of each length, and the first symbols.
 _STANDARD_TABLE = bytes.fromhex("10 0002010303020403050504040000017d 01020300041105122131410613516107")
 

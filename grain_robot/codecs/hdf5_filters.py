@@ -6,7 +6,9 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-_DEFLATE, _SHUFFLE, _LZF = 1, 2, 32000
+_DEFLATE = 1
+_SHUFFLE = 2
+_LZF = 32000
 SUPPORTED = frozenset({_DEFLATE, _SHUFFLE, _LZF})
 
 

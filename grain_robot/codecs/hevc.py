@@ -9,7 +9,9 @@ from typing import NamedTuple
 from grain_robot.codecs import nal
 from grain_robot.codecs.nal import Bits
 
-_VIDEO_SET, _SEQUENCE_SET, _PICTURE_SET = 32, 33, 34
+_VIDEO_SET = 32
+_SEQUENCE_SET = 33
+_PICTURE_SET = 34
 _LEADING = range(6, 10)  # Stored after a key frame, and shown before it.
 _KEYS = range(16, 22)
 _IDR = (19, 20)

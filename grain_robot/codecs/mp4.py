@@ -187,7 +187,9 @@ def _index(data: bytes, file_size: int) -> Index:
         times += _expanded(tables[b"ctts"], count)
     order = times.argsort(kind="stable")
     shown = times[order]
-    first, last, delay = int(shown[0]), int(shown[-1]), int((order - np.arange(count)).max())
+    first = int(shown[0])
+    last = int(shown[-1])
+    delay = int((order - np.arange(count)).max())
     _require(order[0] == 0 and delay <= _MOST_REORDERED and (shown[1:] > shown[:-1]).all())
     if b"edts" in track:
         _require_all_shown(dict(_each_box(track[b"edts"]))[b"elst"], first, last, rate, _after_dates(movie[b"mvhd"]))

@@ -26,8 +26,11 @@ def decode_plain(data: bytes, out: np.ndarray) -> bool:
     if out.dtype != np.uint8 or channels not in _COLOUR_TYPES or len(data) * _MOST_COMPRESSION < out.nbytes:
         return False
     header = struct.pack(">IIBB3x", width, height, 8, _COLOUR_TYPES[channels])
-    start, end = _SIGNATURE + _chunk(b"IHDR", header), _chunk(b"IEND", b"")
-    at, view, pieces = len(start), memoryview(data), []
+    start = _SIGNATURE + _chunk(b"IHDR", header)
+    end = _chunk(b"IEND", b"")
+    at = len(start)
+    view = memoryview(data)
+    pieces = []
     checked: list[bytes | memoryview] = []
     while data[at + 4 : at + 8] == b"IDAT":
         stop = at + 8 + int.from_bytes(data[at : at + 4])

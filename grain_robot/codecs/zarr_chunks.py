@@ -57,7 +57,9 @@ class Sharding:
             raise ValueError(f"its shards are nested over the limit of {limits.NESTING} levels")
         if 0 in self.inner_shape or any(outer % inner for outer, inner in zip(shape, self.inner_shape, strict=True)):
             raise ValueError("its chunks are empty, or do not divide its shards")
-        self._shape, self._dtype, self._fill = shape, dtype, fill
+        self._shape = shape
+        self._dtype = dtype
+        self._fill = fill
         self.counts = tuple(outer // inner for outer, inner in zip(shape, self.inner_shape, strict=True))
         self.inner = ChunkDecoder(named(settings["codecs"]), self.inner_shape, dtype, fill, depth)
         self._index = ChunkDecoder(named(settings["index_codecs"]), (*self.counts, 2), np.dtype(np.uint64))
@@ -74,7 +76,8 @@ class Sharding:
 
     def decode(self, data: Any) -> np.ndarray:
         """Decodes a whole shard. This is needed if other codecs wrap it, so that no chunk can be read alone."""
-        data, out = bytes(data), np.full(self._shape, self._fill, self._dtype)
+        data = bytes(data)
+        out = np.full(self._shape, self._fill, self._dtype)
         index = self._index.decode(data[self.index_offset :][: self.index_size])
         for place in np.ndindex(self.counts):
             if span := self.span(index, place):
@@ -96,7 +99,8 @@ class ChunkDecoder:
         depth: int = 0,
     ) -> None:
         """`codecs` are names and settings, in the order in which the writer applied them."""
-        self._shape, self._dtype = shape, dtype
+        self._shape = shape
+        self._dtype = dtype
         self._axes = list(range(len(shape)))
         self._steps: list[tuple[str, Any]] = []
         size = math.prod(shape) * dtype.itemsize

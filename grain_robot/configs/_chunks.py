@@ -54,7 +54,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     windows = arguments.mapping("windows", config.windows)
     if not windows and not config.readers:
         raise ConfigError(f"windows is empty. {source.source_info.name} has the fields {list(source.fields)}.")
-    readers, sizes = [], image_sizes(config, windows)
+    readers = []
+    sizes = image_sizes(config, windows)
     for name, window in windows.items():
         try:
             window = window if isinstance(window, Window | Seconds) else Window(window)

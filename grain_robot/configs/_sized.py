@@ -23,7 +23,8 @@ ImageSize: TypeAlias = tuple[int, int] | Mapping[str, tuple[int, int]] | None
 
 def image_sizes(config: ConfigDict, cameras: Iterable[str]) -> dict[str, tuple[int, int] | None]:
     """The size of each of these. A camera that a dict of sizes leaves out keeps its stored size."""
-    given, sizes = config.image_size, dict.fromkeys(cameras)
+    given = config.image_size
+    sizes = dict.fromkeys(cameras)
     if not isinstance(given, Mapping | ConfigDict):
         return dict.fromkeys(sizes, None if given is None else arguments.image_size(given))
     for name, size in given.items():

@@ -115,7 +115,8 @@ class BinarizeGripper(_Gripper):
     """
 
     def _rewrite(self, gripper: np.ndarray) -> np.ndarray:
-        opened, closed = gripper > 0.95, gripper < 0.05
+        opened = gripper > 0.95
+        closed = gripper < 0.05
         decided = np.flatnonzero(opened | closed)
         return np.append(opened[decided], gripper[-1])[np.searchsorted(decided, np.arange(len(gripper)))]
 

@@ -50,7 +50,8 @@ def listed_episodes(listed: Sequence[int] | PathLike, source: EpisodeSource) -> 
     setting = "episodes"
     if isinstance(listed, str | os.PathLike):
         file = locate(listed)
-        listed, setting = documents.read_json(file, ConfigError), str(file)
+        listed = documents.read_json(file, ConfigError)
+        setting = str(file)
     if isinstance(listed, Mapping | ConfigDict):
         raise ConfigError(
             f"{setting} must be a list of episodes, not a dict. To keep ranges of steps, write a gr.recipes.Filter "
@@ -200,7 +201,8 @@ class Trim(Filter):
             arguments.integer(f"Trim's {setting}", value)
 
     def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        start, end = min(self.start, _NO_END), min(self.end, _NO_END)
+        start = min(self.start, _NO_END)
+        end = min(self.end, _NO_END)
         # A preset may take anchors past an episode's end. They stay unless the end is trimmed.
         stops = source.episode_lengths - end if end else np.full_like(source.episode_lengths, _NO_END)
         if self.limit is not None:

@@ -22,7 +22,8 @@ from grain_robot.storage import documents
 from grain_robot.storage.location import PathLike
 from grain_robot.storage.paths import locate
 
-_BYTES_AT_ONCE, _ROWS_AT_ONCE = 64 << 20, 1 << 18
+_BYTES_AT_ONCE = 64 << 20
+_ROWS_AT_ONCE = 1 << 18
 OPENPI_NAMES = ("recording_folderpath", "file_path")
 _BY_EPISODE_INDEX = Correction(
     "ranges_by_index",
@@ -74,11 +75,13 @@ class Keep(Filter):
         arguments.function("Keep's predicate", self.predicate)
 
     def keep(self, anchors: Anchors, source: EpisodeSource) -> Anchors:
-        is_kept, starts = np.zeros(len(source), bool), source.episode_starts.tolist()
+        is_kept = np.zeros(len(source), bool)
+        starts = source.episode_starts.tolist()
         for episodes, values in _in_groups(anchors, source, self.field):
             end = 0
             for episode in episodes.tolist():
-                start, end = end, end + starts[episode + 1] - starts[episode]
+                start = end
+                end = end + starts[episode + 1] - starts[episode]
                 is_kept[starts[episode] : starts[episode + 1]] = self._answer(values[start:end], episode)
         flags = np.empty(len(anchors), bool)
         for piece, rows in anchors._rows(source.episode_starts):

@@ -66,8 +66,12 @@ class SourceScan:
 
     def __init__(self, source: EpisodeSource) -> None:
         info = source.source_info
-        self.source, self.name, self.fps, self.videos = source, info.name, source.fps, set(info.videos)
-        self.named_only, self.dimension_names = info.named_only, info.dimension_names
+        self.source = source
+        self.name = info.name
+        self.fps = source.fps
+        self.videos = set(info.videos)
+        self.named_only = info.named_only
+        self.dimension_names = info.dimension_names
         self.shards: list[Shard] = []
         self._members: list[np.ndarray] = []
         row_bytes = max(1, sum(map(step_bytes, source.fields.values())))
@@ -108,7 +112,9 @@ class SourceScan:
 
 class _SourceEpisode:
     def __init__(self, source: EpisodeSource, episode: int) -> None:
-        self._source, self._episode, self._rows = source, episode, source._rows_of_episode(episode)
+        self._source = source
+        self._episode = episode
+        self._rows = source._rows_of_episode(episode)
         self.length = len(self._rows)
 
     def metadata(self) -> dict[str, Any]:

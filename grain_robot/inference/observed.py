@@ -48,7 +48,8 @@ class Observed:
 
     def prepared(self, given: Any) -> np.ndarray:
         """Checks and resizes a raw value, and returns it as a new batch of one sample."""
-        value, spec = named_array(self.key, given), self.spec
+        value = named_array(self.key, given)
+        spec = self.spec
         if spec.dtype.hasobject:
             value = np.vectorize(self._text, [object])(value)
         elif value.dtype.hasobject or not self._can_hold(value):
@@ -120,10 +121,12 @@ def names_an_action(name: str) -> bool:
 
 def observed_keys(bound: BoundReader, dataset: Dataset, episodes: np.ndarray, steps: np.ndarray) -> list[Observed]:
     """The keys of one reader. `episodes` and `steps` are an anchor that it can read."""
-    reader, chunk = bound.reader, bound.reader if isinstance(bound.reader, Chunk) else None
+    reader = bound.reader
+    chunk = bound.reader if isinstance(bound.reader, Chunk) else None
     offsets = np.ravel(chunk.window.offsets if chunk else 0)
     is_moved = chunk is not None and chunk.at is not None
-    is_later, has_begun = is_moved or offsets.max() > 0, not is_moved and offsets.min() <= 0
+    is_later = is_moved or offsets.max() > 0
+    has_begun = not is_moved and offsets.min() <= 0
     is_past = not is_moved and offsets.max() < 0
     masks = {mask.key: not mask.true_is_pad for each in bound.spec.values() for mask in each.masks}
     has_images = any(each.field.kind == "image" for each in bound.spec.values())
@@ -136,7 +139,8 @@ def observed_keys(bound: BoundReader, dataset: Dataset, episodes: np.ndarray, st
         if key in masks:
             found.append(Observed(key, spec, real=masks[key], is_later=bool(is_later)))
             continue
-        is_image, names = spec.field.kind == "image", [key, *(chunk._fields_read() if chunk else ())]
+        is_image = spec.field.kind == "image"
+        names = [key, *(chunk._fields_read() if chunk else ())]
         is_named = any(map(names_an_action, names)) and names_an_action(f"{key} action")
         is_action = is_named and spec.field.kind == "array" and not is_past and not isinstance(reader, Computed)
         is_vector = chunk is not None and spec.dtype.kind == "f" and math.prod(spec.field.shape) > 1

@@ -18,7 +18,8 @@ from grain_robot.inspection.plots import plots
 from grain_robot.pipeline.pipeline import Pipeline
 
 _LOSSLESS_BYTES = 128 << 20  # A larger batch is shown as JPEG, or no browser would open it.
-_MOST_CHARACTERS, _MOST_METADATA_CHARACTERS = 2000, 200
+_MOST_CHARACTERS = 2000
+_MOST_METADATA_CHARACTERS = 200
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 0 auto; padding: 12px; max-width: 1280px }
 body { color: #1c2330; background: #f4f5f7; overflow-wrap: anywhere }
@@ -82,7 +83,8 @@ def _widths(batch: Flat, pipeline: Pipeline) -> dict[str, int]:
 
 class _Page:
     def __init__(self, batch: Flat, pipeline: Pipeline) -> None:
-        self._pipeline, self._widths = pipeline, _widths(batch, pipeline)
+        self._pipeline = pipeline
+        self._widths = _widths(batch, pipeline)
         self.codec = "png" if sum(value.nbytes for value in batch.values()) <= _LOSSLESS_BYTES else "jpeg"
         self._spec = spec = guess_spec(
             batch, pipeline.spec
@@ -94,7 +96,9 @@ class _Page:
         self._keys = [key for key in in_order if key not in hidden and not key.startswith("origin/")]
 
     def section(self, sample: Flat, number: int) -> str:
-        pictures, texts, numbers = [], [], []
+        pictures = []
+        texts = []
+        numbers = []
         series: dict[tuple[str, int], list[str]] = collections.defaultdict(list)
         for key in self._keys:
             value = sample[key]
@@ -128,7 +132,8 @@ class _Page:
                 self._pipeline, *(int(sample[f"origin/{each}"]) for each in ("dataset", "episode", "step"))
             )
         except DatasetError as error:
-            files, metadata = [str(error)], {}
+            files = [str(error)]
+            metadata = {}
         entries = [_entry("stored in", "\n".join(files), "fixed")]
         entries += [_entry(str(key), _shortened(value), "fixed") for key, value in metadata.items()]
         return f"<details open><summary>Where it comes from</summary><dl>{''.join(entries)}</dl></details>"
@@ -145,21 +150,26 @@ class _Page:
         return _figure(f"{key} {list(sample[key].shape)}{remark}", "".join(tags))
 
     def _real_dimensions(self, sample: Flat, key: str) -> np.ndarray:
-        real, width = real_parts(sample, self._spec, key, "dimension"), sample[key].shape[-1]
+        real = real_parts(sample, self._spec, key, "dimension")
+        width = sample[key].shape[-1]
         if real is not None:
             return np.atleast_1d(real.reshape(-1, width).any(axis=0))
         return np.arange(width) < self._widths.get(key, int(width))
 
     def _plots(self, sample: Flat, title: str, keys: list[str]) -> str:
-        key, value, left_out = keys[0], sample[keys[0]], []
+        key = keys[0]
+        value = sample[keys[0]]
+        left_out = []
         real = _real_steps(sample, self._spec, key)
         if value.ndim == 1:
             columns = {each.rpartition("/")[2]: sample[each] for each in keys}
         else:
-            is_real, names = self._real_dimensions(sample, key), self._spec[key].names
+            is_real = self._real_dimensions(sample, key)
+            names = self._spec[key].names
             left_out += [] if is_real.all() else [f"{(~is_real).sum()} dimensions"]
             if value.ndim == 3 and "action" in key:  # Of a history of chunks, as Octo has, the current one is drawn.
-                mask, value = real_parts(sample, self._spec, key, "dimension"), value[-1]
+                mask = real_parts(sample, self._spec, key, "dimension")
+                value = value[-1]
                 real = mask[-1].any(axis=-1) if mask is not None and mask.ndim == 3 else np.ones(len(value), bool)
             indices = (index for index in np.ndindex(value.shape[1:]) if is_real[index[-1]])
             columns = {_dimension_name(index, names): value[:, *index] for index in indices}

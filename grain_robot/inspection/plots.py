@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _MARGIN = 100, 36, 3
+_WIDTH = 100
+_HEIGHT = 36
+_MARGIN = 3
 _MOST_PLOTS = 64
 
 

@@ -47,7 +47,8 @@ def describe_chain(pipeline: Pipeline, batch_size: int) -> dict[str, Any]:
 
 
 def _anchor_stages(dataset: Dataset) -> list[dict[str, Any]]:
-    found, before = [], dataset.stages[0].anchors
+    found = []
+    before = dataset.stages[0].anchors
     for kind, label, episodes, anchors in dataset.stages:
         counts = {} if kind == "derive" else {"episodes": episodes, "anchors": anchors}
         removed = {"removed": before - anchors} if kind == "filter" else {}

@@ -148,7 +148,8 @@ class _Checker:
         if not np.isfinite(values).all():
             yield _NOT_FINITE
         if (is_float(values.dtype) or values.dtype == bool) and values.ndim <= 2:
-            low, high = values.min(axis=0), values.max(axis=0)
+            low = values.min(axis=0)
+            high = values.max(axis=0)
             with self._lock:
                 known = self._ranges.get(name, (low, high))
                 self._ranges[name] = np.minimum(low, known[0]), np.maximum(high, known[1])

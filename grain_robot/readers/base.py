@@ -80,7 +80,8 @@ class Reader(grain.transforms.Map):
             assert R.Chunk("action").map(R.anchors("data/bridge")[0])["action"].shape == (7,)
             ```
         """
-        given, flat = provenance_of(self, element), flatten(element)
+        given = provenance_of(self, element)
+        flat = flatten(element)
         bound = bind_reader(self, given.anchors, given.source, given.spec)
         episode, step, label = np.array([[flat["origin/episode"]], [flat["origin/step"]], [given.label]])
         pixels = decoded_in_full if given.decodes_in_full else decoded

@@ -52,7 +52,8 @@ class Computed(Reader):
         return self, {self.key: KeySpec(self.field, self.steps)}
 
     def read(self, plan: Plan) -> Flat:
-        values, dtype = np.asarray(self.function(plan)), self.field.dtype
+        values = np.asarray(self.function(plan))
+        dtype = self.field.dtype
         is_text = values.dtype.kind in "OU"
         if is_text == dtype.hasobject:
             with np.errstate(invalid="ignore"):

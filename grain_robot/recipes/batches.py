@@ -21,7 +21,9 @@ class Batches(Stage):
     def __init__(self, chain: Any, size: int, drop_remainder: bool) -> None:
         """`chain` is a `Chain`, whose file imports this one."""
         whole, rest = divmod(len(chain), size)
-        self._chain, self._size, self._drop_remainder = chain, size, drop_remainder
+        self._chain = chain
+        self._size = size
+        self._drop_remainder = drop_remainder
         self._is_even = drop_remainder or not rest or len(chain) == ENDLESS
         super().__init__(whole if drop_remainder or not rest else whole + 1, [chain])
 
@@ -29,7 +31,8 @@ class Batches(Stage):
         if isinstance(index, slice):
             return self.slice(index)
         epoch, number = divmod(int(checked_indices([operator.index(index)], len(self))[0]), len(self))
-        start, stop = number * self._size, min((number + 1) * self._size, len(self._chain))
+        start = number * self._size
+        stop = min((number + 1) * self._size, len(self._chain))
         return self._chain.take(np.arange(start, stop) + epoch * len(self._chain))
 
     def take(self, positions: Any) -> Any:

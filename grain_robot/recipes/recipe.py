@@ -96,7 +96,8 @@ class Recipe:
             return NotImplemented
         joined = {setting: (*getattr(self, setting), *getattr(other, setting)) for setting in (*_LISTS, "transforms")}
         for setting in ("sampler", "on_damage", "max_damage"):
-            ours, theirs = getattr(self, setting), getattr(other, setting)
+            ours = getattr(self, setting)
+            theirs = getattr(other, setting)
             if ours is not None and theirs is not None:
                 raise ConfigError(f"Both recipes set {setting}: {ours!r} and {theirs!r}. Leave one of them None.")
             joined[setting] = theirs if ours is None else ours

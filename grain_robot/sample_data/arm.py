@@ -36,7 +36,8 @@ def _draw(joints: np.ndarray, goal: np.ndarray, ball: str, camera: str, size: tu
 def arm_episode(number: int, steps: int, size: tuple[int, int] = (72, 128)) -> dict[str, Any]:
     """Every tenth episode is marked as a failure."""
     rng = np.random.default_rng(number)
-    start, reach = rng.uniform(-0.6, 0.6, 2), rng.uniform(-1, 1)
+    start = rng.uniform(-0.6, 0.6, 2)
+    reach = rng.uniform(-1, 1)
     start, goal = (np.resize(each, 7) for each in (start, [reach, 0.6 * reach]))
     path = goal + (start - goal) * 0.93 ** np.arange(steps + 1)[:, None]
     gripper = np.clip(1 - 3 * np.abs(path - goal).max(axis=1, keepdims=True), 0, 1)

@@ -15,7 +15,8 @@ def _features(inputs: list[jax.Array]) -> jax.Array:
 
 def start(inputs: list[jax.Array], targets: jax.Array) -> dict[str, Any]:
     """The training state. Inputs are centred, and targets scaled, by this one batch."""
-    features, flat = _features(inputs), targets.reshape(len(targets), -1) * 1.0
+    features = _features(inputs)
+    flat = targets.reshape(len(targets), -1) * 1.0
     weights = {
         "first": jax.random.normal(jax.random.key(0), (features.shape[1], _HIDDEN)),
         "bias": jnp.zeros(_HIDDEN),

@@ -81,9 +81,11 @@ def _features(episode: Episode) -> dict[str, Any]:
 def write_rlds(folder: pathlib.Path, name: str, splits: Mapping[str, list[Iterable[Episode]]]) -> pathlib.Path:
     """Each split is a list of shards. The first episode must have a step, from which the features are taken."""
     folder.mkdir(parents=True, exist_ok=True)
-    infos, features = [], None
+    infos = []
+    features = None
     for split, shards in splits.items():
-        counts, size = [0] * len(shards), 0
+        counts = [0] * len(shards)
+        size = 0
         for number, episodes in enumerate(shards):
             with (folder / f"{name}-{split}.tfrecord-{number:05d}-of-{len(shards):05d}").open("wb") as file:
                 for episode in episodes:

@@ -103,7 +103,8 @@ def column(parquet: Any, name: str) -> Any:
 def image_files(parquet: Any, name: str, row_group: int) -> list[bytes | None]:
     """Each row's image file, or None. Arrow gets a few rows at a time, so that it never holds all the images."""
     _require(parquet, [name])
-    cells, is_struct = [], holds_images(parquet, name)
+    cells = []
+    is_struct = holds_images(parquet, name)
     for batch in parquet.iter_batches(_IMAGES_AT_ONCE, [row_group], [name], use_threads=False):
         values = batch.column(name)
         cells += (values.flatten()[values.type.get_field_index("bytes")] if is_struct else values).to_pylist()
@@ -141,7 +142,8 @@ def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:
             sizes = values.value_lengths().to_numpy(zero_copy_only=False)
             if values.null_count or (sizes != sizes[:1]).any():
                 raise ValueError("its rows differ in length")
-            values, shape = values.flatten(), (*shape, int(sizes[0]) if len(sizes) else 0)
+            values = values.flatten()
+            shape = (*shape, int(sizes[0]) if len(sizes) else 0)
         else:
             return values, shape
 

@@ -89,7 +89,8 @@ class Bucket(Location):
             raise
         except OSError as error:
             refusal = error
-        connection, prefix = self._connection, f"{self._key}/".lstrip("/")
+        connection = self._connection
+        prefix = f"{self._key}/".lstrip("/")
 
         async def head(name: str) -> tuple[str, Entry] | None:
             try:
@@ -114,7 +115,8 @@ class Bucket(Location):
 
     def tree(self) -> dict[str, Entry]:
         """Every file below this folder, by its path from here."""
-        prefix, found = f"{self._key}/".lstrip("/"), self._request(self._list_all)
+        prefix = f"{self._key}/".lstrip("/")
+        found = self._request(self._list_all)
         return {each["path"].removeprefix(prefix): _entry(each) for each in found if each["path"].startswith(prefix)}
 
     def _list_all(self, store: Any) -> Awaitable[list[dict[str, Any]]]:
@@ -139,12 +141,14 @@ class Bucket(Location):
         for whole, numbers in reversed(requests):
             data = fetched.pop()  # Each reply is freed in turn, so that its memory can hold the next one's ranges.
             for number in numbers:
-                start, size = ranges[number][1] - whole[1], ranges[number][2]
+                start = ranges[number][1] - whole[1]
+                size = ranges[number][2]
                 results[number] = data if isinstance(data, OSError) else bytes(data[start : start + size])
         return results
 
     def _read_each(self, ranges: Sequence[Range], seen: dict[str, set[Entry]] | None) -> list[memoryview | OSError]:
-        connection, prefix = self._connection, f"{self._key}/".lstrip("/")
+        connection = self._connection
+        prefix = f"{self._key}/".lstrip("/")
         results: list[memoryview | OSError] = [memoryview(b"")] * len(ranges)
         waiting = ((number, *each) for number, each in enumerate(ranges))
         outages: list[OutageError] = []
@@ -184,7 +188,9 @@ class _Download(io.RawIOBase):
     """Reads an object in ranged requests, each retried by itself, so a slow reader never times a connection out."""
 
     def __init__(self, file: Bucket, size: int) -> None:
-        self._file, self._size, self._position = file, size, 0
+        self._file = file
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True

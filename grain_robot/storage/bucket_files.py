@@ -25,9 +25,11 @@ class BucketFiles(ListedFiles):
 
     def __init__(self, root: Bucket) -> None:
         """`root` is a folder, or one file."""
-        self._folder, listing = root, root.tree()
+        self._folder = root
+        listing = root.tree()
         if not listing:
-            self._folder, listing = root.parent, root.parent.entries([root.name])
+            self._folder = root.parent
+            listing = root.parent.entries([root.name])
         super().__init__({f"{self._folder.path}/{name}": entry for name, entry in listing.items()})
         self._also_listed: set[tuple[str, Entry]] = set()
 
@@ -44,7 +46,8 @@ class BucketFiles(ListedFiles):
             yield copy.name
 
     def fetch(self, ranges: Sequence[Range], exactly: bool = False) -> list[bytes | OSError]:
-        start, seen = len(self._folder.path) + 1, dict[str, set[Entry]]()
+        start = len(self._folder.path) + 1
+        seen = dict[str, set[Entry]]()
         named = [(path[start:], offset, size) for path, offset, size in ranges]
         results = self._folder.read_ranges(named, touching if exactly else coalesced, seen)
         changed = {name for name, versions in seen.items() if not all(self._is_listed(name, e) for e in versions)}
@@ -73,11 +76,14 @@ class BucketFiles(ListedFiles):
 
 class _RemoteFile(OpenFile):
     def __init__(self, files: BucketFiles, path: str, size: int) -> None:
-        self._files, self._path, self.size = files, path, size
+        self._files = files
+        self._path = path
+        self.size = size
         self._held: list[Piece] = []  # by offset
 
     def read(self, offset: int, size: int) -> bytes:
-        stop, parts = min(offset + size, self.size), []
+        stop = min(offset + size, self.size)
+        parts = []
         while offset < stop:
             place = bisect.bisect_right(self._held, offset, key=_offset_of)
             start, held = self._held[place - 1] if place else (offset, b"")
@@ -110,7 +116,8 @@ class _RemoteFile(OpenFile):
 
 class _Stream(io.RawIOBase):
     def __init__(self, file: OpenFile) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -44,7 +44,8 @@ class ListedFiles(Files):
         return sorted(files - folders), sorted(folders)  # Some tools leave an empty object for each folder.
 
     def glob(self, root: Location, pattern: str) -> list[str]:
-        found, parts = [root.path], [part for part in pattern.split("/") if part not in ("", ".")]
+        found = [root.path]
+        parts = [part for part in pattern.split("/") if part not in ("", ".")]
         for number, part in enumerate(parts, 1):
             found = [
                 f"{folder}/{name}"

@@ -79,14 +79,16 @@ class Local(Location):
         # No descriptor outlives the call. Opening costs a hundredth of a JPEG decode, and any number of shards then
         # reads at one speed under any limit on open files.
         results: list[bytes | OSError] = []
-        opened, descriptor = None, -1
+        opened = None
+        descriptor = -1
         for name, offset, size in ranges:
             try:
                 if name != opened:
                     if opened is not None:
                         opened = None
                         os.close(descriptor)
-                    descriptor, opened = os.open(f"{self.path}/{name}", os.O_RDONLY), name
+                    descriptor = os.open(f"{self.path}/{name}", os.O_RDONLY)
+                    opened = name
                 results.append(os.pread(descriptor, size, offset))
             except OSError as error:
                 results.append(error)

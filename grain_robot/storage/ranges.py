@@ -11,7 +11,9 @@ _MOST_BYTES = 8 << 20  # Past this, a request's delay is small beside its transf
 _FREE_GAP = 1024  # Fewer bytes than a request's own headers, such as those between neighbouring records.
 # Wider gaps are crossed only in a dense cluster, such as a run of frames of which each sample draws one camera in two.
 # Ranges that are near each other by chance, in a shuffle, make no such cluster.
-_WIDEST_GAP_IN_RANGES, _FEWEST_IN_A_CLUSTER, _MOST_FETCHED_FOR_ONE_USED = 12, 4, 4
+_WIDEST_GAP_IN_RANGES = 12
+_FEWEST_IN_A_CLUSTER = 4
+_MOST_FETCHED_FOR_ONE_USED = 4
 
 
 def coalesced(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
@@ -33,14 +35,19 @@ def touching(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
 def _joined(
     ranges: Sequence[Range], in_order: list[int], widest_gap: Callable[[int], int]
 ) -> Iterator[tuple[Range, list[int]]]:
-    file, start, stop, numbers = "", 0, 0, list[int]()
+    file = ""
+    start = 0
+    stop = 0
+    numbers = list[int]()
     for number in in_order:
         name, offset, size = ranges[number]
         if numbers and (name != file or offset - stop > widest_gap(size) or offset + size - start > _MOST_BYTES):
             yield (file, start, stop - start), numbers
             numbers = []
         if not numbers:
-            file, start, stop = name, offset, offset
+            file = name
+            start = offset
+            stop = offset
         numbers.append(number)
         stop = max(stop, offset + size)
     if numbers:

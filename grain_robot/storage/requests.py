@@ -26,7 +26,9 @@ from grain_robot.storage.credentials import CredentialsError, GoogleCredentials,
 T = TypeVar("T")
 _log = logging.getLogger("grain_robot")
 _DEFAULT_RETRY_SECONDS = 120
-_FIRST_WAIT, _LONGEST_WAIT, _QUIET_SECONDS = 0.05, 5.0, 5.0
+_FIRST_WAIT = 0.05
+_LONGEST_WAIT = 5.0
+_QUIET_SECONDS = 5.0
 _LOOK_SECONDS = 0.2
 _SILENT_SECONDS = 30  # A connection that sends nothing for this long is given up, and the request tried again.
 _SEARCH_SECONDS = 1  # After this long without credentials, a read sees whether the bucket is public.

@@ -82,7 +82,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     space = arguments.choice("action_space", config.action_space, ("joint_position", "joint_velocity"))
     chunk = Window(range(arguments.integer("action_horizon", config.action_horizon, 1, limits.WINDOW_STEPS)))
     cameras = [arguments.choice("camera", name, list(_CAMERAS)) for name in arguments.as_tuple(config.cameras)]
-    names, sizes = recording_names(source), image_sizes(config, _CAMERAS)
+    names = recording_names(source)
+    sizes = image_sizes(config, _CAMERAS)
     is_corrected = _is_corrected(config)
     joints = Window(chunk.offsets, "zero") if is_corrected and space == "joint_velocity" else chunk
     prompt = LabelledPrompt if is_corrected else Chunk

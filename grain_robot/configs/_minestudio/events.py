@@ -48,7 +48,8 @@ def event_anchors(
     train_fraction: float,
 ) -> tuple[Anchors, list[str]]:
     """An anchor `lead` steps before each kept event, name after name, and the names that the anchors' labels number."""
-    names, rows = [], []
+    names = []
+    rows = []
     for label, (name, named) in enumerate(itertools.groupby(events, lambda event: event.name)):
         stores = itertools.groupby(named, lambda event: event.store)
         kept = [event for _, stored in stores for event in itertools.islice(_thinned(stored, min_nearby), max_within)]

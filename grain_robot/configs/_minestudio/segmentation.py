@@ -67,7 +67,8 @@ class Segmentation(Reader):
             "frame_id": Field((), np.int64),
             "frame_range": Field((2,), np.int64),
         }
-        steps, masks = len(self.offsets), tuple(map(Mask, self.masks))
+        steps = len(self.offsets)
+        masks = tuple(map(Mask, self.masks))
         spec = {f"{_FIELD}/{name}": KeySpec(field, steps, masks) for name, field in fields.items()}
         return self, spec | dict.fromkeys(self.masks, KeySpec(FLAG, steps))
 
@@ -83,7 +84,9 @@ class Segmentation(Reader):
             "frame_id": np.full(steps.shape, -1),
             "frame_range": np.full((*steps.shape, 2), -1),
         }
-        keys, first_rows, lengths = plan.keys.fold("object")._values, plan._first_rows, plan.lengths
+        keys = plan.keys.fold("object")._values
+        first_rows = plan._first_rows
+        lengths = plan.lengths
 
         def work(i: int) -> None:
             slots = {int(steps[i, slot]): slot for slot in np.flatnonzero(real[i]).tolist()}

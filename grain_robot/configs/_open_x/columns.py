@@ -42,7 +42,8 @@ def joined(name: str, *parts: str | Columns | Sequence[float]) -> Derive:
 
 
 def _side_by_side(pieces: Sequence[Columns | Sequence[float]], *fields: np.ndarray) -> np.ndarray:
-    values, steps = iter(fields), len(fields[0])
+    values = iter(fields)
+    steps = len(fields[0])
     blocks = [
         piece.of(next(values)) if isinstance(piece, Columns) else np.broadcast_to(piece, (steps, len(piece)))
         for piece in pieces

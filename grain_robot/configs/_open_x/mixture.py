@@ -118,7 +118,8 @@ def _weights(mix: Any) -> dict[str, float]:
 
 def _expand(config: ConfigDict) -> ConfigDict:
     weights = _weights(config.mix)
-    entries, settings = {name: entry_of(name) for name in weights}, arguments.mapping("settings", config.settings)
+    entries = {name: entry_of(name) for name in weights}
+    settings = arguments.mapping("settings", config.settings)
     if strays := [name for name in settings if name not in weights]:
         raise ConfigError(f"settings: {unknown('dataset', strays[0], weights)}")
     members = {}
@@ -159,7 +160,8 @@ def _expand(config: ConfigDict) -> ConfigDict:
     def scaled(given: Mapping[str, float]) -> dict[str, float]:
         return {name: weight * factors.get(name, 1) for name, weight in given.items()}
 
-    changes, current = {}, weights
+    changes = {}
+    current = weights
     for position, given in sorted(arguments.mapping("changes", config.changes).items()):
         current = current | _weights(given)
         changes[position] = scaled(current)

@@ -122,7 +122,8 @@ def derivations_of(config: ConfigDict, source: EpisodeSource) -> list[Derivation
 
 def views_of(config: ConfigDict) -> dict[str, tuple[int, int] | None]:
     """The size of each view that is asked for."""
-    views, sizes = arguments.as_tuple(config.cameras), image_sizes(config, VIEWS)
+    views = arguments.as_tuple(config.cameras)
+    sizes = image_sizes(config, VIEWS)
     return {view: sizes[view] for view in (arguments.choice("camera", each, VIEWS) for each in views)}
 
 
@@ -154,7 +155,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
     own = own_recipe(config, source)
     later = [*own.derived, *added_recipe(config, source).derived]
     widths = vector_widths(config.name, Dataset.open(source).derived(later).source)
-    steps, views = _steps(config, entry), views_of(config)
+    steps = _steps(config, entry)
+    views = views_of(config)
     groups = ["observation", "task"] if steps.has_goal else ["observation"]
     in_bgr = bgr_cameras(config, source, [entry.cameras[view] for view in views if view in entry.cameras])
     history = range(1 - steps.window, 1)
@@ -174,7 +176,8 @@ def _recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
             readers.append(chunk(f"task/{name}", field, at=steps.goal, **options))
 
     observe("proprio", PROPRIO)
-    proprio_keys, absent = [f"{group}/proprio" for group in groups], {}
+    proprio_keys = [f"{group}/proprio" for group in groups]
+    absent = {}
     transforms: list[Any] = [Cast(proprio_keys, np.float32)]
     for view, size in views.items():
         if view in entry.cameras:
@@ -228,7 +231,8 @@ def _normalisation(
         if config.stats is not None:
             raise ConfigError("stats has no effect with normalize=False.")
         return []
-    entry, stats = entry_of(config.name), config.stats
+    entry = entry_of(config.name)
+    stats = config.stats
     if stats is None:
         whole = open_all_splits(config)
         episodes = counted_episodes(config, whole, own_recipe(config, source))

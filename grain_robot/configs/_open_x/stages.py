@@ -18,8 +18,10 @@ from grain_robot.errors import ConfigError
 from grain_robot.recipes import Anchors, Filter, KeySpec, Mask, Plan, Reader
 from grain_robot.sources.base import EpisodeSource
 
-HISTORY_MASK, COMPLETED = "observation/timestep_pad_mask", "observation/task_completed"
-_ACTION_MASK, _INSTRUCTION = "action_pad_mask", "task/language_instruction"
+HISTORY_MASK = "observation/timestep_pad_mask"
+COMPLETED = "observation/task_completed"
+_ACTION_MASK = "action_pad_mask"
+_INSTRUCTION = "task/language_instruction"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +107,8 @@ class AsDepth(SpecTransform):
         depth = (batch[self.key][..., 0] if len(shape) == 3 else batch[self.key]).astype(np.float32)
         if self.size is None:
             return batch | {self.key: depth}
-        frames, resize = depth.reshape(-1, *depth.shape[-2:], 1), Resize(self.size, "lanczos")
+        frames = depth.reshape(-1, *depth.shape[-2:], 1)
+        resize = Resize(self.size, "lanczos")
         out = np.empty((len(frames), *self.size, 1), np.float32)
         threads.for_each(lambda i: resize.scale(frames[i], out[i]), range(len(frames)))
         return batch | {self.key: out.reshape(*depth.shape[:-2], *self.size)}

@@ -40,7 +40,8 @@ def standardised(whole: EpisodeSource, derivations: Sequence[Derivation], episod
 
 def _needed(whole: EpisodeSource, derivations: Sequence[Derivation]) -> list[Derivation]:
     """Leaves out the stages for other fields, such as a table of labels that covers only the training split."""
-    wanted, needed = set(FIELD_OF_KEY.values()), []
+    wanted = set(FIELD_OF_KEY.values())
+    needed = []
     for stage in reversed(derivations):
         if not isinstance(stage, ByFormula):
             if wanted - whole.fields.keys():  # It may be the stage that adds a field that is not stored.

@@ -23,7 +23,9 @@ from grain_robot.recipes import Recipe
 from grain_robot.transforms import ActionsFromStates, BinarizeGripper, Derive, GripperFromCommands
 
 VIEWS = ("primary", "secondary", "wrist")
-ACTION, PROPRIO, INSTRUCTION = "action", "proprio", "language_instruction"
+ACTION = "action"
+PROPRIO = "proprio"
+INSTRUCTION = "language_instruction"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +134,8 @@ def _derived(*stages: Any) -> Recipe:
 
 
 _RLDS = "_converted_externally_to_rlds"
-_STATE, _CLOSEDNESS = "observation/state", "action/gripper_closedness_action"
+_STATE = "observation/state"
+_CLOSEDNESS = "action/gripper_closedness_action"
 _MOTION = "action/world_vector", "action/rotation_delta"
 _COMMANDS = GripperFromCommands(_CLOSEDNESS)
 _COMMANDED_ACTION = _COMMANDS, _action(*_MOTION, _CLOSEDNESS)
@@ -142,7 +145,8 @@ _INVERTED_ACTION = _action(Columns(ACTION, 0, 6), Columns(ACTION, 6, 7, inverted
 _EULER_MOTION = Columns(ACTION, 0, 3), Columns(ACTION, 3, 7, euler_angles)
 _OBSERVED = "observation/natural_language_instruction"
 _OBSERVED_TEXT = Derive(INSTRUCTION, [_OBSERVED], np.copy)
-_ONE_CAMERA, _TWO_CAMERAS = _observed(primary="image"), _observed(primary="image", wrist="wrist_image")
+_ONE_CAMERA = _observed(primary="image")
+_TWO_CAMERAS = _observed(primary="image", wrist="wrist_image")
 
 _BUILT_IN = {
     "fractal20220817_data": Entry(

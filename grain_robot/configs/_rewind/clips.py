@@ -74,12 +74,14 @@ class ProgressClip(Reader):
         return dataclasses.replace(self, image_size=size, tasks=tasks, episodes=episodes), spec
 
     def read(self, plan: Plan) -> dict[str, np.ndarray]:
-        keys, ends = plan.keys.fold("clip"), plan.steps
+        keys = plan.keys.fold("clip")
+        ends = plan.steps
         starts = keys.integers("start", ends - SHORTEST_CLIP + 2) if self.random_start else np.zeros_like(ends)
         forward = ends - starts + 1
         rewinds = keys.uniform("rewind") < self.rewind_probability
         backward = np.where(rewinds, 1 + keys.integers("rewind length", forward - 1), 0)
-        count, slots = (forward + backward)[:, None], np.arange(self.length)
+        count = (forward + backward)[:, None]
+        slots = np.arange(self.length)
         # A clip that is too long is evenly subsampled. In a shorter one, the last frame repeats.
         places = np.where(
             count > self.length, slots * (count - 1) // max(self.length - 1, 1), np.minimum(slots, count - 1)

@@ -25,7 +25,9 @@ from grain_robot.readers.window import Window
 from grain_robot.recipes import Chunk, Recipe
 from grain_robot.sources.base import EpisodeSource
 
-POSITION, ROTATION, WIDTH = "eef_pos", "eef_rot_axis_angle", "gripper_width"
+POSITION = "eef_pos"
+ROTATION = "eef_rot_axis_angle"
+WIDTH = "gripper_width"
 _GRASP_WIDTH = 0.08  # metres
 _TRAINING_NOISE = 0.05
 _HISTORY = Correction(

@@ -40,7 +40,8 @@ class Columns(Transform):
     parts: Mapping[str, slice]
 
     def with_spec(self, spec: Spec) -> tuple[Self, Spec]:
-        whole, mask = spec[self.key], spec[f"masks/{self.key}"]
+        whole = spec[self.key]
+        mask = spec[f"masks/{self.key}"]
         out = {key: each for key, each in spec.items() if key not in (self.key, f"masks/{self.key}")}
         for key, columns in self.parts.items():
             field = Field([len(range(whole.shape[-1])[columns])], whole.dtype)
@@ -56,7 +57,8 @@ class Columns(Transform):
 
     def apply(self, batch: Flat) -> Flat:
         out = dict(batch)
-        whole, mask = out.pop(self.key), out.pop(f"masks/{self.key}")
+        whole = out.pop(self.key)
+        mask = out.pop(f"masks/{self.key}")
         for key, columns in self.parts.items():
             out |= {key: whole[..., columns].copy(), f"masks/{key}": mask.copy()}
         return out

@@ -49,7 +49,8 @@ class Extents(NamedTuple):
         shape = (stop - start, *self.shape[1:])
         if self.chunks is None:
             row = math.prod(shape[1:]) * self.dtype.itemsize
-            offset, size = self.offset + start * row, shape[0] * row
+            offset = self.offset + start * row
+            size = shape[0] * row
             if out is None or out.dtype != self.dtype or not 0 <= offset <= file.size - size:
                 return np.frombuffer(_read(file, offset, size), self.dtype).reshape(shape)
             if file.read_into(offset, out.data.cast("B")) != size:
@@ -57,7 +58,8 @@ class Extents(NamedTuple):
             return out
         if shape == self.chunk and not start % shape[0]:
             return self._decoded(file, *self.chunks[start // shape[0]].ravel().tolist())
-        out, height = np.empty(shape, self.dtype), self.chunk[0]
+        out = np.empty(shape, self.dtype)
+        height = self.chunk[0]
         sides = zip(self.shape[1:], self.chunk[1:], strict=True)
         tiles = list(
             itertools.product(*([slice(at, at + side) for at in range(0, size, side)] for size, side in sides))
@@ -128,7 +130,9 @@ def is_as_numpy_has_it(array: Any) -> bool:
 
 def extents_of(array: Any) -> Extents | None:
     """Finds where an array's bytes are. Returns None for an array that only HDF5 itself can read."""
-    dtype, filters, chunk = array.dtype, filters_of(array), chunk_shape(array)
+    dtype = array.dtype
+    filters = filters_of(array)
+    chunk = chunk_shape(array)
     if not is_as_numpy_has_it(array) or not hdf5_filters.SUPPORTED.issuperset(filters):
         return None
     if chunk is None:

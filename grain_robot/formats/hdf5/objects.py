@@ -74,7 +74,8 @@ def find(group: Any, path: str, depth: int = 0) -> Any:
 
 def arrays_in(top: Any) -> Iterator[tuple[str, Any]]:
     """Every array below a group, by its path. A link to another file comes as an ElsewhereError."""
-    waiting, count = [("", top, [top])], 0
+    waiting = [("", top, [top])]
+    count = 0
     while waiting:
         prefix, group, above = waiting.pop()
         for name in names_in(group):
@@ -113,7 +114,8 @@ def attribute_names(group: Any) -> list[str]:
 
 def attributes_of(group: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
     """Reads the attributes of a group that are numbers or text: all, or those with these names."""
-    found, attributes = {}, h5py.Group(group).attrs
+    found = {}
+    attributes = h5py.Group(group).attrs
     for name in attributes if names is None else filter(attributes.__contains__, names):
         with contextlib.suppress(TypeError):  # NumPy has no type for it.
             value = as_text(attributes[name])

@@ -43,7 +43,8 @@ def _episode_rows(snapshot: Files, files: list[Location]) -> list[dict[str, Any]
 
 class Meta:
     def __init__(self, root: Location, share: float = 1) -> None:
-        self.root, self.snapshot = root, files_at(root, share)
+        self.root = root
+        self.snapshot = files_at(root, share)
         self._file = root / "meta/info.json"
         self.snapshot.add([self._file.path])
         self.info = info = documents.read_json(self._file)

@@ -57,7 +57,8 @@ class Schema:
 
         Rather than download a file for that alone, it takes one that is here, or that of the wanted episode.
         """
-        errors, candidates = [], [*tables.named_files.tolist(), *range(len(tables.files))]
+        errors = []
+        candidates = [*tables.named_files.tolist(), *range(len(tables.files))]
         present = list(dict.fromkeys(filter(tables.exists, candidates)))
         here = (file for file in present if not self.meta.snapshot.needs_download(tables.files[file].path))
         wanted = filter(tables.exists, [tables.named_file_of(wanted_episode)])
@@ -124,8 +125,10 @@ class Schema:
         return Field((*images.declared_size(data), channels), np.uint16 if is_deep else np.uint8, "image")
 
     def add_camera(self, name: str, timestamps: Callable[[np.ndarray], list[np.ndarray | None]]) -> None:
-        feature, meta = self.meta.features[name], self.meta
-        field, declared = _declared_image(feature), f"{meta.root}: meta/info.json declares the camera {name!r}, but"
+        feature = self.meta.features[name]
+        meta = self.meta
+        field = _declared_image(feature)
+        declared = f"{meta.root}: meta/info.json declares the camera {name!r}, but"
         is_depth = depth.is_marked(feature.get("info")) or depth.is_marked(feature.get("video_info"))
         if not meta.info.get("video_path"):
             self.absent[name] = field, f"{declared} video_path is not set."

@@ -40,7 +40,8 @@ class Tables:
     """A *block* is a run of episodes for which the list names one file. Its methods raise ValueError or OSError."""
 
     def __init__(self, meta: Meta) -> None:
-        self._meta, self._token = meta, object()
+        self._meta = meta
+        self._token = object()
         named = np.array(meta.paths())
         # The name of a file of one episode is what ties it to its videos, so its rows are not looked for elsewhere.
         others = [] if meta.has_a_file_for_each_episode else meta.data_files()
@@ -147,8 +148,10 @@ class Tables:
         return whole if len(whole) == 1 else list(counts) if sum(counts.values()) == length else []
 
     def _find(self, block: int) -> _Runs:
-        episodes, named = np.arange(*self.block_episodes[block : block + 2]), int(self.named_files[block])
-        indices, lengths = self._meta.indices[episodes], self._meta.lengths[episodes]
+        episodes = np.arange(*self.block_episodes[block : block + 2])
+        named = int(self.named_files[block])
+        indices = self._meta.indices[episodes]
+        lengths = self._meta.lengths[episodes]
         rows_of = functools.cache(
             lambda file: self._rows_by_episode(file, indices[0] if len(indices) == 1 and file == named else None)
         )

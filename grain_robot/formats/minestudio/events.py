@@ -66,7 +66,8 @@ def read_events(
     from grain_robot.formats.minestudio import database, pickles
 
     numbers = {name: number for number, name in enumerate(episodes)}
-    events, unusable = [], []
+    events = []
+    unusable = []
     for store, file in enumerate(stores):
         with documents.parsing(file), database.reading(file, snapshot) as get:
             try:

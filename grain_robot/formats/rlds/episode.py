@@ -23,7 +23,9 @@ class RldsEpisode:
     def __init__(self, record: bytes, offset: int, leaves: Sequence[Leaf], where: str, checksum_at: int = 0) -> None:
         """`offset` and `checksum_at` are places in the record's shard, and `where` names it in errors."""
         self.checksum_at = checksum_at
-        self._record, self._offset, self._where = record, offset, where
+        self._record = record
+        self._offset = offset
+        self._where = where
         self._steps = {leaf.name: leaf for leaf in leaves if leaf.in_steps}
         self._others = [leaf for leaf in leaves if not leaf.in_steps]
         with self._reading("the record"):
@@ -87,7 +89,8 @@ class RldsEpisode:
             else:
                 spans = self._feature(leaf.key).spans(example.BYTES)
             self._check_length(len(spans))
-        crc, record = google_crc32c.value, self._record
+        crc = google_crc32c.value
+        record = self._record
         return np.array([(self._offset + start, stop - start, crc(record[start:stop])) for start, stop in spans], RANGE)
 
     @contextlib.contextmanager

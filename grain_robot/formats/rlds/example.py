@@ -11,7 +11,9 @@ import numpy as np
 
 from grain_robot.formats.store.arrays import decode_varints
 
-BYTES, FLOATS, INTEGERS = 1, 2, 3
+BYTES = 1
+FLOATS = 2
+INTEGERS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Feature:
         """Where each item of a bytes list lies, or each run of packed numbers."""
         if self.kind != kind and self.start < self.stop:
             raise ValueError("it is stored as another type than features.json declares")
-        record, spans = self.record, []
+        record = self.record
+        spans = []
         for number, start, stop in _fields(record, self.start, self.stop):
             if number == 1:
                 spans.append((start, stop))

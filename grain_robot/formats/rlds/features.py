@@ -87,7 +87,8 @@ def _kind_and_body(node: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         kind = next((body for body in _BODIES if body in node), node.get("pythonClassName", "?"))
         return kind, node.get(kind, {})
     name = node["type"].rpartition(".")[2]
-    kind, body = _OLD_KINDS.get(name, name.lower()), node["content"]
+    kind = _OLD_KINDS.get(name, name.lower())
+    body = node["content"]
     if "proto_cls" in node:
         return kind, json.loads(body) if isinstance(body, str) else body
     return kind, {"features": body} if kind == "featuresDict" else body
@@ -121,7 +122,8 @@ def _leaves(
         dtype = np.dtype(object if type_name in ("string", "str", "object") else type_name)
         encoding = (body.get("encoding") or "none").lower() if kind == "tensor" else "image"
         if kind == "video":
-            sequences, shape = (*sequences, shape[0]), shape[1:]
+            sequences = (*sequences, shape[0])
+            shape = shape[1:]
         if encoding not in ("none", "bytes", "zlib", "image") or (encoding == "image" and shape[2:] not in _CHANNELS):
             yield _Unsupported(key, f"has the encoding {encoding!r} and shape {shape}, which are not supported")
         elif encoding == "none" and sequences and None in shape:

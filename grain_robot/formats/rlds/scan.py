@@ -29,7 +29,8 @@ class LostEpisodeError(DatasetError):
 
 class RldsScan:
     def __init__(self, root: Location, is_quiet: bool = False) -> None:
-        self.root, self.name = root, str(root)
+        self.root = root
+        self.name = str(root)
         self.fps: float | None = None
         self.videos: set[str] = set()
         self.dimension_names: Mapping[str, Sequence[str]] = {}
@@ -57,11 +58,13 @@ class RldsScan:
 
     def _add_split(self, dataset: str, split: dict) -> None:
         counts = [int(count) for count in split.get("shardLengths", [])]
-        width, first = max(5, len(str(len(counts)))), 0
+        width = max(5, len(str(len(counts))))
+        first = 0
         for number, count in enumerate(counts):
             if not 0 <= count <= 1 << 24:
                 raise ValueError(f"a shard cannot hold {count} episodes; the limit is {1 << 24}")
-            index, total = f"{number:0{width}d}", f"{len(counts):0{width}d}"
+            index = f"{number:0{width}d}"
+            total = f"{len(counts):0{width}d}"
             names = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": self.container}
             names |= {"SHARD_INDEX": index, "NUM_SHARDS": total, "SHARD_X_OF_Y": f"{index}-of-{total}"}
             parts = re.split(r"\{(\w+)\}", split.get("filepathTemplate") or _TEMPLATE)
@@ -121,7 +124,8 @@ class RldsScan:
 
         A damaged episode is yielded as an error. A failure of the disk or the network is raised instead.
         """
-        file, info = self.root / self.files[shard], self.shards[shard]
+        file = self.root / self.files[shard]
+        info = self.shards[shard]
         # Only a whole pass finds that a shard has too many records, which is counted against its last episode.
         whole = numbers is None or (numbers[-1] == info.episodes - 1 and self.container != "tfrecord")
         records = self._records(shard, None if whole else numbers)

@@ -24,7 +24,9 @@ _HEADER = struct.Struct("<QI")
 _READINGS = 3
 # ArrayRecord's files are Riegeli's: chunks that start with this header, under a block header at every 64 KiB.
 _CHUNK_HEADER = struct.Struct("<8xQ8xQ8x")
-_BLOCK, _BLOCK_HEADER, _FIRST_CHUNK = 1 << 16, 24, 64
+_BLOCK = 1 << 16
+_BLOCK_HEADER = 24
+_FIRST_CHUNK = 64
 
 
 class Record(NamedTuple):
@@ -107,7 +109,8 @@ def tfrecords(file: Location, end: int) -> Iterator[Record | ValueError]:
 
 def chosen_tfrecords(file: Location, end: int, numbers: Sequence[int]) -> Iterator[Record | ValueError]:
     """As `tfrecords`, for ascending record numbers. Of the other records, it reads only the headers."""
-    offset, wanted = 0, set(numbers)
+    offset = 0
+    wanted = set(numbers)
     for number in range(numbers[-1] + 1):
         size = _size_at(file, offset, end)
         if number in wanted:
@@ -144,7 +147,9 @@ def local_array_record(path: str, number: int) -> bytes:
 
 def chunk_table(file: Location, end: int) -> list[tuple[int, int]]:
     """The first record and the offset of each chunk of an `array_record` file, and then those of its footer."""
-    table, first, offset = [], 0, _FIRST_CHUNK
+    table = []
+    first = 0
+    offset = _FIRST_CHUNK
     while offset < end:
         table.append((first, offset))
         inside = offset % _BLOCK
@@ -154,9 +159,11 @@ def chunk_table(file: Location, end: int) -> list[tuple[int, int]]:
         if len(header) < _CHUNK_HEADER.size:
             break
         size, kind_and_count = _CHUNK_HEADER.unpack(header)
-        size, count = size + _CHUNK_HEADER.size, kind_and_count >> 8
+        size = size + _CHUNK_HEADER.size
+        count = kind_and_count >> 8
         headers = (size + (offset + _BLOCK - _BLOCK_HEADER - 1) % _BLOCK) // (_BLOCK - _BLOCK_HEADER)
-        first, offset = first + count, offset + size + _BLOCK_HEADER * headers
+        first = first + count
+        offset = offset + size + _BLOCK_HEADER * headers
     return table
 
 

@@ -44,7 +44,8 @@ def frame_numbers(frames: np.ndarray, stretches: Sequence[Stretch], fps: float) 
     starts = np.nan_to_num(starts) if len(stretches) == 1 else starts
     if not len(frames):
         return [np.full(stretch.length, NO_FRAME) for stretch in stretches], Matching.BY_TIME
-    found, fits = [], not np.isnan(starts).any()
+    found = []
+    fits = not np.isnan(starts).any()
     ordered = np.sort(starts)
     for stretch, start in zip(stretches, starts.tolist(), strict=True):
         if stretch.timestamps is None or not stretch.length:
@@ -53,7 +54,8 @@ def frame_numbers(frames: np.ndarray, stretches: Sequence[Stretch], fps: float) 
         times = start + stretch.timestamps
         slack = _SLACK + _FLOAT32 * np.minimum(np.abs(stretch.timestamps), frames[-1])
         numbers = _nearest(frames, times - slack)  # Of two that are equally near, the earlier.
-        distances, is_past = np.abs(frames[numbers] - times) - slack, times - slack > frames[-1] + period / 2
+        distances = np.abs(frames[numbers] - times) - slack
+        is_past = times - slack > frames[-1] + period / 2
         fits = fits and not is_past[0] and bool((is_past | (distances <= period / 4)).all())
         end = _end_of_own(stretch._replace(start=start), ordered, frames[-1] + period, period, fps)
         is_own = frames[numbers] < end - min(period, 1 / fps) / 2

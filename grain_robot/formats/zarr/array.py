@@ -37,7 +37,8 @@ class ChunkError(ValueError):
 
     def __init__(self, key: str, cause: Exception) -> None:
         super().__init__(describe(cause))
-        self.key, self.cause = key, cause
+        self.key = key
+        self.cause = cause
 
 
 def fills_missing_chunks() -> bool:
@@ -71,7 +72,9 @@ def _check_supported(document: dict[str, Any]) -> None:
 
 class Array:
     def __init__(self, files: ZarrFiles, key: str, document: dict[str, Any]) -> None:
-        self._files, self.key, self._token = files, key, object()
+        self._files = files
+        self.key = key
+        self._token = object()
         _check_supported(document)
         # Zarr interprets the metadata, but never sees the codecs: it would load any that the dataset names.
         plain: dict[str, Any]

@@ -58,7 +58,9 @@ def _span(total: int, offset: int, size: int | None) -> tuple[int, int]:
 
 class _Folder:
     def __init__(self, root: Location, snapshot: Files) -> None:
-        self._root, self._snapshot, self.waits = root, snapshot, snapshot.waits
+        self._root = root
+        self._snapshot = snapshot
+        self.waits = snapshot.waits
         self._folders: dict[str, list[str]] = {}
         self._snapshot.add([path for group in ("data", "meta") for path in self._walk(group, 0)])
 
@@ -92,7 +94,9 @@ class _Folder:
 
 class _Zip:
     def __init__(self, root: Location, snapshot: Files) -> None:
-        self._path, self._snapshot, self.waits = root.path, snapshot, snapshot.waits
+        self._path = root.path
+        self._snapshot = snapshot
+        self.waits = snapshot.waits
         self._snapshot.add([root.path])
         with documents.parsing(root), self._snapshot.opened(root.path) as file:
             try:

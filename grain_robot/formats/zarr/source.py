@@ -30,7 +30,8 @@ _MOST_BLOCKS_SEARCHED = 1024
 class ZarrSource(StoredSource):
     def __init__(self, root: Location, fills: bool | None = None) -> None:
         """`fills` says whether missing chunks are filled. Only a worker's copy is given it, and that logs nothing."""
-        self._root, self._files = root, open_files(root)
+        self._root = root
+        self._files = open_files(root)
         self._fills = fills_missing_chunks() if fills is None else fills
         self._unsupported: dict[str, str] = {}
         self._arrays, self._meta = dict(self._find("data")), dict(self._find("meta"))
@@ -116,7 +117,8 @@ class ZarrSource(StoredSource):
         return lengths
 
     def _field_of(self, array: Array) -> Field:
-        shape, dtype = array.shape[1:], array.dtype
+        shape = array.shape[1:]
+        dtype = array.dtype
         is_image = len(shape) == 3 and shape[2] in (1, 3, 4) and dtype.name in ("uint8", "uint16", "float32")
         is_image = is_image and (min(shape[:2]) >= _SMALLEST_IMAGE or array.decoder.is_image_file or dtype == np.uint8)
         if is_image and dtype == np.float32 and shape[2] == 3 and array.shape[0]:

@@ -67,7 +67,8 @@ def _cells_of_array(name: str, values: np.ndarray) -> Cells:
 
 class ParquetTable:
     def __init__(self, path: str) -> None:
-        self._path, self._parquet = path, import_extra("pyarrow.parquet", "labels")
+        self._path = path
+        self._parquet = import_extra("pyarrow.parquet", "labels")
         self.names = self._parquet.read_schema(path).names
 
     def pieces(self, as_text: Collection[str], as_numbers: Collection[str]) -> Iterator[Piece]:

@@ -91,7 +91,8 @@ def find_file(repo_id: str, commit: str, name: str, entry: Entry) -> pathlib.Pat
     if cached := cached_file(repo_id, commit, name):
         return cached
     folder = lerobot_home() / repo_id  # lerobot records here, and older versions download here.
-    file, note = folder / name, folder / f"{_NOTES}/{name}.metadata"
+    file = folder / name
+    note = folder / f"{_NOTES}/{name}.metadata"
     if not file.is_file() or file.stat().st_size != entry.size:
         return None
     if note.is_file() and note.stat().st_mtime >= file.stat().st_mtime and note.read_text().startswith(commit):

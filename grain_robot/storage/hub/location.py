@@ -142,7 +142,8 @@ class HubFiles(ListedFiles):
 
     def _copy(self, path: str) -> tuple[str, Snapshot]:
         if path not in self._copies:
-            copy, snapshot = Hub(path).fetched().path, Snapshot(share=0)
+            copy = Hub(path).fetched().path
+            snapshot = Snapshot(share=0)
             snapshot.add([copy])
             if snapshot.size(copy) != self.size(path):
                 raise OSError(f"its copy has {snapshot.size(copy)} bytes, not {self.size(path)}. Delete {copy}")

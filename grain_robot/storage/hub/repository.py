@@ -19,7 +19,8 @@ class Repository:
     """Its methods raise OSErrors. Any thread may use it."""
 
     def __init__(self, repo_id: str, commit: str) -> None:
-        self.repo_id, self.commit = repo_id, commit
+        self.repo_id = repo_id
+        self.commit = commit
         self._turns = threading.Semaphore(_DOWNLOADS_AT_ONCE)
         self.new_revisions: set[str] = set()  # Those that name this commit, and are not yet noted for offline use.
         self._has_access = False
