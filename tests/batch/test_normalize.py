@@ -127,3 +127,35 @@ def test_a_rarely_used_gripper_is_not_blown_up_in_large_units_either():
     config = gr.configs.chunks(Numbers([2000], gripper=gripper[:, None]), {"gripper": 0})
     normalised = T.Normalize(gr.compute_stats(config, ["gripper"]), "quantile").map({"gripper": gripper[:, None]})
     assert 0.9 < normalised["gripper"].max() < 1.1
+
+
+@pytest.mark.parametrize(("method", "centre", "scale"), [("z_score", 2, 4), ("quantile", 2, 1), ("MIN_MAX", 4, 4)])
+def test_normalising_and_its_inverse(method, centre, scale):
+    ones = np.ones(7)
+    stats = {"state": gr.Stats(mean=2 * ones, std=4 * ones, min=0 * ones, max=8 * ones, q01=ones, q99=3 * ones)}
+    state = NOISE[:42].reshape(6, 7)
+    masks = {"state": [True] * 6 + [False]}
+    normal = T.Normalize(stats, method, masks).map({"state": state})
+    np.testing.assert_allclose(normal["state"][:, :6], (state[:, :6] - centre) / scale, atol=1e-5)
+    assert (normal["state"][:, 6] == state[:, 6]).all()
+    padded = T.PadDimensions("state", 9).map(normal)
+    restored = T.Unnormalize(stats | {"other": stats["state"]}, method, masks).map(padded)["state"]
+    np.testing.assert_allclose(restored, np.pad(state, [(0, 0), (0, 2)]), atol=1e-12)
+
+
+def test_a_nearly_constant_dimension_warns_unless_masked(caplog):
+    stats = {"state": gr.Stats(mean=np.zeros(2), std=np.array([1, 1e-7]), rule="openpi")}
+    T.Normalize(stats, masks={"state": [True, False]})
+    assert not caplog.text
+    T.Normalize(stats)
+    assert "'state' is nearly constant in dimensions [1]" in caplog.text
+    with pytest.raises(gr.ConfigError, match="q01"):
+        T.Normalize(stats, "quantile")
+
+
+def test_constant_dimensions_can_be_made_zero_with_one_warning(caplog):
+    stats = {"state": gr.Stats(mean=np.array([1, 5.0]), std=np.array([2, 0.0]), rule="openpi")}
+    scalers = [kind(stats, zero_constant=True) for kind in (T.Normalize, T.Normalize, T.Unnormalize)]
+    assert caplog.text.count("nearly constant") == 1
+    np.testing.assert_allclose(scalers[0].map({"state": np.array([[3, 5.1]])})["state"], [[1, 0]], atol=1e-5)
+    np.testing.assert_allclose(scalers[2].map({"state": np.array([[1, 0.3]])})["state"], [[3, 5]], atol=1e-5)

@@ -6,6 +6,7 @@ import pytest
 
 import grain_robot as gr
 from grain_robot.formats.minestudio import pickles
+from grain_robot.inspection.validation import validate
 from grain_robot.sources import modalities
 from tests.support import assert_same, assert_same_source, everything
 from tests.writers import minestudio, pictures
@@ -56,6 +57,8 @@ def test_left_out_episodes_are_reported_and_survive_conversion(tmp_path, caplog)
     assert everything(gr.configs.minestudio_events(root, "", win_len=4))["episode"].tolist() == ["b"]
     assert "Left out 1 events" in caplog.text
     gr.convert(root, tmp_path / "converted", num_workers=1)
+    for path in (root, tmp_path / "converted"):  # Other modalities would give other numbers.
+        assert validate(path).good["train"] == ["b", "d"]
     for wanted, count in ((None, 2), (["image", "action"], 3), (["image"], 4)):
         original, converted = (gr.open_source(path, modalities=wanted) for path in (root, tmp_path / "converted"))
         assert len(original.episode_lengths) == count
