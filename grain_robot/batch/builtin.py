@@ -130,7 +130,10 @@ class SpecTransform(KnowsItsInput, Transform):
             return bound, spec
         example = self._apply(self._example(spec), spec)
         meanings = {**spec, **self._meanings(spec)}
-        timed = {mask.key for each in meanings.values() if each.steps for mask in each.masks if mask.over == "time"}
+        timed: set[str] = set()
+        for meaning in meanings.values():
+            if meaning.steps:
+                timed.update(mask.key for mask in meaning.masks if mask.over == "time")
         for key in (timed & example.keys()) - meanings.keys():
             meanings[key] = KeySpec(fitted(None, example[key]).field, steps=1)
         return bound, without_lost_masks({key: fitted(meanings.get(key), value) for key, value in example.items()})

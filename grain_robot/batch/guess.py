@@ -76,12 +76,12 @@ def _masks(batch: Flat, key: str, known: Spec, time_masks: set[str]) -> tuple[Ma
     for name in (f"{'action' if group.endswith('_action') else group}_mask", "mask"):
         if name in time_masks or len(shape) > 2 or group != key:
             names.append(name)
-    fitting = [
-        name
-        for name in names
-        if name in batch and name != key and len(shape) > 1 and np.shape(batch[name]) == shape[:2]
-        if name not in known or name in time_masks  # A key that is known to be something else is no mask.
-    ]
+    fitting = []
+    for name in names:
+        has_its_steps = name in batch and len(shape) > 1 and np.shape(batch[name]) == shape[:2]
+        is_something_else = name == key or (name in known and name not in time_masks)
+        if has_its_steps and not is_something_else:
+            fitting.append(name)
     found = [Mask(name, true_is_pad=name.endswith("_is_pad")) for name in fitting[:1]]
     others = [mask_for(key, over) for over in ("dimension", "camera", "sample")]
     return (*found, *(mask for mask in others if mask.key in batch))

@@ -202,7 +202,9 @@ class Concatenate(KeysTransform):
         return max(3 if has_time else 2, *(batch[key].ndim for key in self.keys))
 
     def _masks(self, spec: Spec) -> tuple[Mask, ...]:
-        kinds = {mask.over for key in self.keys for mask in spec[key].masks if mask.over != "time" or spec[key].steps}
+        kinds: set[str] = set()
+        for key in self.keys:
+            kinds.update(mask.over for mask in spec[key].masks if mask.over != "time" or spec[key].steps)
         if "sample" in kinds:  # A sample may lack only some of the keys, whose dimensions then count as padding.
             kinds.add("dimension")
         if not all(any(mask.over == "sample" for mask in spec[key].masks) for key in self.keys):

@@ -26,14 +26,16 @@ def members(spec: Spec, name: str) -> list[str]:
 
 def masks_named_after(spec: Spec, name: str, new_name: str = "") -> dict[str, str]:
     """The masks that are named after a key or group, each with the key that it would have under a new name."""
-    declared = {mask.key for key in members(spec, name) for mask in spec[key].masks}
-    return {name + suffix: new_name + suffix for suffix in _SUFFIXES if name + suffix in declared} | {
-        key: group + new_name + key.removeprefix(group + name)
-        for key in spec
-        if key.startswith(_GROUPS)
-        for group in _GROUPS
-        if _is_in(key, group + name)
-    }
+    declared: set[str] = set()
+    for key in members(spec, name):
+        declared.update(mask.key for mask in spec[key].masks)
+    moves = {name + suffix: new_name + suffix for suffix in _SUFFIXES if name + suffix in declared}
+    for key in spec:
+        if key.startswith(_GROUPS):
+            for group in _GROUPS:
+                if _is_in(key, group + name):
+                    moves[key] = group + new_name + key.removeprefix(group + name)
+    return moves
 
 
 def without(batch: Flat, spec: Spec, names: Collection[str]) -> Flat:

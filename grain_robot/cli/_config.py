@@ -170,3 +170,8 @@ def _value(text: str) -> Any:
         return ast.literal_eval(re.sub(r"\brange\(([-\d, ]+)\)", expand, text))
     except (ValueError, SyntaxError, TypeError):
         return words.get(text.lower(), text)
+
+
+def names_in(words: list[str]) -> list[str]:
+    """A list of names is typed with spaces or with commas."""
+    return [name for name in ",".join(words).split(",") if name]

@@ -8,7 +8,7 @@ import argparse
 import re
 from typing import Any
 
-from grain_robot.cli._config import OneOrMany, _from_file, config_of
+from grain_robot.cli._config import OneOrMany, _from_file, config_of, names_in
 from grain_robot.errors import ConfigError
 
 
@@ -64,7 +64,9 @@ def run(args: argparse.Namespace) -> None:
     source = _given_in(args.config, overrides) if args.path is None else args.path
     # 224 224, 224x224 and 224,224 are all typed.
     words = re.split(r"[\sxX,]+", " ".join(args.image_size or []).strip("() "))
-    size = None if args.image_size is None else tuple(int(word) if word.isdecimal() else word for word in words)
+    size = None
+    if args.image_size is not None:
+        size = tuple(int(word) if word.isdecimal() else word for word in words)
     runner, *beam_runners = args.runner or ["local"]
     convert(
         source,
@@ -75,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
         stored_fps=args.stored_fps,
         task=args.task,
         image_format=args.image_format,
-        fields=args.fields and [name for word in args.fields for name in word.split(",") if name],
+        fields=args.fields and names_in(args.fields),
         runner=runner,
         append=args.append,
         beam_options=[

@@ -74,9 +74,10 @@ def _chain_lines(chain: dict[str, Any]) -> list[str]:
     lines = []
     run = f"{'the first ' if chain['is_endless'] else 'its '}{chain['samples']:,} samples"
     for number, dataset in enumerate(chain["datasets"]):
-        shares = (
-            f"{e['share']:.1%}" + (f" from position {e['from']:,}" if e["from"] else "") for e in dataset["shares"]
-        )
+        shares = []
+        for era in dataset["shares"]:
+            since = f" from position {era['from']:,}" if era["from"] else ""
+            shares.append(f"{era['share']:.1%}{since}")
         epochs = "" if dataset["epochs"] is None else f" The run makes {dataset['epochs']:,.2f} epochs of it in {run}."
         if epochs and any(edit.startswith("Exclude") for edit in dataset["edits"]):
             epochs += " An epoch counts the excluded episodes too, whose samples are drawn again from the others."
@@ -88,7 +89,8 @@ def _chain_lines(chain: dict[str, Any]) -> list[str]:
             *_rate_lines(dataset),
             f"  {share} {', then '.join(shares)}.{epochs}",
         ]
-    lines += ["All datasets together:", *map(_stage_line, chain["stages"])] if chain["stages"] else []
+    if chain["stages"]:
+        lines += ["All datasets together:", *map(_stage_line, chain["stages"])]
     lines.append("A batch:")
     width = max(map(len, chain["batch"]))
     for key, each in chain["batch"].items():

@@ -2,7 +2,7 @@
 
 import argparse
 
-from grain_robot.cli._config import add_config_arguments, config_of, name_or_number
+from grain_robot.cli._config import add_config_arguments, config_of, name_or_number, names_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from grain_robot.statistics.compute import compute_stats, float_keys
 
     config = config_of(args)
-    keys = [key for word in args.keys for key in word.split(",") if key] if args.keys else float_keys(config)
+    keys = names_in(args.keys) if args.keys else float_keys(config)
     stats = compute_stats(config, keys, dataset=name_or_number(args.dataset), padding=args.padding, rule=args.rule)
     for key, own in stats.items():
         print(f"{key} ({own.count} rows)")

@@ -165,12 +165,12 @@ def checked_spec(stage: object, spec: Any) -> Spec:
 
 
 def without_lost_masks(spec: Spec) -> Spec:
-    return {
-        key: each
-        if all(mask.key in spec for mask in each.masks)
-        else dataclasses.replace(each, masks=tuple(mask for mask in each.masks if mask.key in spec))
-        for key, each in spec.items()
-    }
+    kept = dict(spec)
+    for key, key_spec in spec.items():
+        masks = tuple(mask for mask in key_spec.masks if mask.key in spec)
+        if len(masks) < len(key_spec.masks):
+            kept[key] = dataclasses.replace(key_spec, masks=masks)
+    return kept
 
 
 def blank_batch(spec: Spec) -> Flat:

@@ -47,12 +47,14 @@ class ListedFiles(Files):
         found = [root.path]
         parts = [part for part in pattern.split("/") if part not in ("", ".")]
         for number, part in enumerate(parts, 1):
-            found = [
-                f"{folder}/{name}"
-                for folder in found
-                for name in self.children(folder)[number < len(parts)]
-                if fnmatch.fnmatchcase(name, part) and (part.startswith(".") or not name.startswith("."))
-            ]
+            below = []
+            for folder in found:
+                files, folders = self.children(folder)
+                for name in folders if number < len(parts) else files:
+                    is_hidden = name.startswith(".") and not part.startswith(".")
+                    if not is_hidden and fnmatch.fnmatchcase(name, part):
+                        below.append(f"{folder}/{name}")
+            found = below
         return sorted(path.removeprefix(f"{root.path}/") for path in found)
 
     def digest(self, prefix: str = "") -> str:

@@ -141,7 +141,11 @@ def _umi_recipe(config: ConfigDict, source: EpisodeSource) -> Recipe:
         )
         readers.append(Chunk("work/before_grasp", "before_grasp"))
 
-    stored = ["action"] if "action" in source.fields else [arm + n for arm in arms for n in (POSITION, ROTATION, WIDTH)]
+    stored = ["action"]
+    if "action" not in source.fields:
+        stored = []
+        for arm in arms:
+            stored += [arm + POSITION, arm + ROTATION, arm + WIDTH]
     parts = {"action": stored[0]} | {f"work/action/{name}": name for name in stored[1:]}
     readers += [Chunk(key, name, future) for key, name in parts.items()]
     poses = {arm: f"work/{arm}pose" for arm in arms}
