@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from grain_robot.core.corrections import Correction
 from grain_robot.errors import DatasetError, abridged
 from grain_robot.formats.hdf5.names import is_hdf5
-from grain_robot.formats.table import HDF5, LEROBOT, RLDS, STORE, Format
+from grain_robot.formats.recordings.names import ending_of
+from grain_robot.formats.table import HDF5, LEROBOT, RECORDINGS, RLDS, STORE, Format
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.storage.local import Local
 
@@ -27,6 +28,8 @@ def require_finished(copy: Local, format_: Format | None, url: str, listed: Coll
         )
     elif format_ is HDF5:
         missing = _missing(copy, listed, lambda name: is_hdf5(name.rpartition("/")[2]))
+    elif format_ is RECORDINGS:
+        missing = _missing(copy, listed, lambda name: "/" in name or bool(ending_of(name)))
     else:
         missing = _missing(copy, listed, lambda name: "/" in name)  # Files such as a README are not needed.
     if missing:

@@ -269,6 +269,18 @@ def test_an_unfinished_download_is_not_a_smaller_dataset(hub, data, tmp_path, mo
         assert_same_source(gr.open_source("lab/cups"), gr.open_source(getattr(data, name)))
 
 
+def test_a_download_that_lacks_a_recording_is_refused(hub, data, tmp_path):
+    folder = tmp_path / "recordings"
+    folder.mkdir()
+    for name in ("monday.mcap", "tuesday.mcap"):
+        shutil.copy(min((data.root / "bags").rglob("*.mcap")), folder / name)
+    hub.push("lab/cups", folder)
+    assert len(gr.open_source(URL)) == len(gr.open_source("lab/cups"))
+    next((tmp_path / "hf").rglob("tuesday.mcap")).unlink()
+    with pytest.raises(gr.DatasetError, match="lacks tuesday.mcap"):
+        gr.open_source("lab/cups")
+
+
 def test_a_lerobot_download_with_a_part_of_its_list_of_episodes(hub, data, copy, tmp_path):
     root = copy(data.lerobot)
     edit_json(root / "meta/info.json", lambda info: info.update(total_episodes=8))
