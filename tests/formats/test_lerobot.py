@@ -125,6 +125,17 @@ def test_a_short_video_spoils_only_the_steps_that_it_lacks(tmp_path):
     assert pictures.read_back(rows[VIDEO])[1].tolist() == list(range(12))
 
 
+def test_converting_a_short_video_says_to_give_a_trimmed_config(tmp_path):
+    root = write_lerobot(tmp_path / "short", LENGTHS, "v2.1")
+    next(root.rglob("episode_000000.mp4")).write_bytes(pictures.video(pictures.frames(0, 12, (64, 96)), rate=10))
+    with pytest.raises(gr.DatasetError, match=r"Trim\(end=1\).*give convert that config in place of the path"):
+        gr.convert(root, tmp_path / "whole", num_workers=1)
+    config = gr.configs.lerobot(root)
+    config.filters = [gr.transforms.Trim(end=1)]
+    gr.convert(config, tmp_path / "trimmed", num_workers=1)
+    assert gr.open_source(tmp_path / "trimmed").episode_lengths[0] == 12
+
+
 def test_a_to_timestamp_that_names_the_last_frame_loses_no_step(tmp_path):
     stops = pa.array([1.2, 1.7, 3.7, 0.8])
     edit_table(

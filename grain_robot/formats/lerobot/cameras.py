@@ -73,7 +73,11 @@ class LeRobotCamera(Camera):
         count = int(lacks.sum())
         advice = "Fetch the file again, or leave the episode out"
         if lacks[-count:].all() and count < len(lacks):
-            advice += f", or keep its last steps out of every window, such as with gr.transforms.Trim(end={count})"
+            advice += (
+                ", or keep its last steps out of every window, such as with "
+                f"config.filters = [gr.transforms.Trim(end={count})]. To convert the dataset, give convert that "
+                "config in place of the path"
+            )
         return (
             f"{has}, and none of this episode's is within half a frame of "
             f"{np.nan_to_num(start) + timestamps[step]:.3f} s. "
