@@ -151,8 +151,8 @@ class Listing:
 
     def _refuse(self, episode: int, reason: str) -> None:
         refusal = names.NoEpisodes(
-            f"Cannot read {self.where(episode)}: {reason}. `grain-robot inspect` prints a description of the layout to "
-            "start from.",
+            f"Cannot read {self.where(episode)}: {reason}. Describe the layout with files= and streams=, starting from "
+            "what `grain-robot inspect` prints.",
             file=self.path_of(episode),
         )
         refusal.listing = self

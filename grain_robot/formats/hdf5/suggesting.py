@@ -41,7 +41,7 @@ def description_of(listing: Listing) -> list[str]:
     if several := kind.several_actions():
         streams = dict(_streams_of_episodes(kind.form.arrays, several[0]))
     else:
-        streams = dict(_array_streams(listing, episode)) | dict(_video_streams(listing, parts))
+        streams = dict(_array_streams(listing, episode)) | dict(_video_streams(listing, pattern, parts))
     rate = "fps" if streams and all("times=" in stream for stream in streams.values()) else "stored_fps"
     lines = [f"source = gr.open_source({listing.folder!r}, files={pattern.text!r}, {rate}=None, streams={{"]
     lines += [f"    {name!r}: {stream}," for name, stream in itertools.islice(streams.items(), _MOST_STREAMS)]
@@ -67,7 +67,7 @@ def _pattern_of(files: list[str]) -> trees.Pattern:
     varying = [level for level, own in enumerate(by_level) if len(set(own)) > 1]
     pieces = files[0].split("/")
     for level, part in zip(
-        reversed(varying), ["episode", "task", *(f"part{n}" for n in range(len(varying)))], strict=False
+        reversed(varying), ["episode", "folder", *(f"folder{n + 2}" for n in range(len(varying)))], strict=False
     ):
         shapes = {re.sub(r"\d+", f"{{{part}}}", name, count=1) for name in by_level[level]}
         pieces[level] = shapes.pop() if len(shapes) == 1 else f"{{{part}}}{ending if level == len(pieces) - 1 else ''}"
@@ -91,14 +91,18 @@ def _array_streams(listing: Listing, episode: int) -> Iterator[tuple[str, str]]:
             yield name, repr(name)
 
 
-def _video_streams(listing: Listing, parts: trees.Parts) -> Iterator[tuple[str, str]]:
+def _video_streams(listing: Listing, pattern: trees.Pattern, parts: trees.Parts) -> Iterator[tuple[str, str]]:
     """The videos whose paths have all the parts of an episode's."""
+    stem = os.path.splitext(os.path.basename(pattern.text))[0]  # Such as `trial{episode}`, which is one word.
+    texts = {stem: trees.Pattern(stem).filled(parts)} | {f"{{{part}}}": text for part, text in parts.items()}
     videos = trees.files_below(listing.folder, Snapshot().children, names.is_video)
     for path in itertools.islice(videos, _MOST_VIDEOS_SEEN):
         address = path[len(listing.folder) + 1 :]
-        for part, text in parts.items():
-            address = re.sub(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", f"{{{part}}}", address, count=1)
+        for general, text in texts.items():
+            found = re.search(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", address)
+            if found and general not in address:
+                address = address[: found.start()] + general + address[found.end() :]
         is_elsewhere = listing.is_one_file and "/" in address and listing.name(0) not in address
         if all(f"{{{part}}}" in address for part in parts) and not is_elsewhere:
-            words = re.findall(r"[^\W_]+", re.sub(r"\{\w+\}|\.\w+$|episode|videos?", " ", address))
+            words = re.findall(r"[^\W_]+", re.sub(r"\{\w+\}|\.\w+$|episode|videos?", " ", address.replace(stem, " ")))
             yield "_".join(words) or "video", repr(address)
