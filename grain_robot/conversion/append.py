@@ -215,6 +215,8 @@ def _changed_outline(
     if length != store.episode_lengths[number]:
         yield f"had {store.episode_lengths[number]} steps and has {length}"
     for key in sorted({*old_metadata, *metadata}.difference(_PLACE_KEYS)):
+        if "/" in key and key not in old_metadata:  # Earlier releases did not store the attributes of inner groups.
+            continue
         if not key.startswith("_") and encode_values(old_metadata.get(key)) != encode_values(metadata.get(key)):
             yield f"has another {key!r}"
 

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 
@@ -141,3 +142,24 @@ def test_any_episode_that_was_replaced_is_noticed_even_if_the_store_lacks_its_ac
     with pytest.raises(gr.ConfigError, match="episode 2 is another episode"):
         replaced = Numbers([1] * 201, action=[0, 1, -5, *range(3, 201)])
         gr.convert(replaced, tmp_path, num_workers=1, fields=["row"], append=True)
+
+
+def test_a_store_without_the_attributes_of_inner_groups_takes_an_append(tmp_path):
+    """As earlier releases made it. An attribute that the store has must still be the same."""
+    (tmp_path / "in").mkdir()
+
+    def add(episode, text=None):
+        with h5py.File(tmp_path / f"in/{episode}.h5", "w") as file:
+            file["action"] = hdf5.numbers(episode, 6, 2)
+            file.create_group("meta").attrs.update({"text": text} if text else {})
+
+    add(0)
+    gr.convert(tmp_path / "in", tmp_path / "store")
+    add(0, "a")
+    add(1, "b")
+    gr.convert(tmp_path / "in", tmp_path / "store", append=True)
+    assert gr.open_source(tmp_path / "store").episode_metadata(1)["meta/text"] == "b"
+    add(1, "c")
+    add(2, "d")
+    with pytest.raises((gr.ConfigError, gr.DatasetError), match="has another 'meta/text'"):
+        gr.convert(tmp_path / "in", tmp_path / "store", append=True)

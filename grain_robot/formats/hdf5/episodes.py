@@ -18,7 +18,8 @@ from grain_robot.formats.trees import in_numeric_order
 from grain_robot.storage.files import Files, OpenFile
 
 # Raise the number when `findings_in` says something else of the same file.
-SURVEY = ("hdf5", 2, objects.h5py.version.hdf5_version)
+SURVEY = ("hdf5", 3, objects.h5py.version.hdf5_version)
+INNER_ATTRIBUTES = "@/"  # The mark of an episode in which a group below its own has attributes.
 ONE_VALUE = -1  # The rows of an array that has no axis.
 
 _NUMBERED_EPISODE = re.compile(r"((demo|traj|trajectory|ep|episode|rollout)[_-]?)?\d+", re.IGNORECASE)
@@ -151,9 +152,13 @@ class _Look:
         self.rows: list[int] = []
         self.offsets: list[int] = []
         self.needs_plugin = False
-        for path, array in objects.arrays_in(group):
+        for path, node in objects.all_below(group):
+            if objects.is_group(node):
+                if INNER_ATTRIBUTES not in marks and objects.attribute_names(node):
+                    marks.append(INNER_ATTRIBUTES)
+                continue
             try:
-                self._add(file, path, array)
+                self._add(file, path, node)
             except (objects.ElsewhereError, DatasetError) as error:
                 self.form.unsupported[path] = str(error).rstrip(".")
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from grain_robot.formats.hdf5 import extents, objects
 from grain_robot.formats.hdf5.catalog import Catalog
+from grain_robot.formats.hdf5.episodes import INNER_ATTRIBUTES
 from grain_robot.formats.hdf5.listing import Listing
 from grain_robot.storage import documents
 from grain_robot.storage.files import Files
@@ -30,14 +31,29 @@ def read_metadata(catalog: Catalog, snapshot: Files, episodes: list[int]) -> lis
 
 
 def _stored(root: Any, catalog: Catalog, episode: int) -> dict[str, Any]:
-    found = objects.attributes_of(objects.find(root, catalog.listing.groups[episode]))
-    if described := catalog.listing.description.group_of(catalog.listing.parts[episode]):
-        group = objects.find(root, f"{catalog.listing.groups[episode]}/{described}")
+    listing = catalog.listing
+    group = objects.find(root, listing.groups[episode])
+    found = objects.attributes_of(group)
+    if listing.description.own_parts(listing.parts[episode]):  # The group has several episodes.
+        described = listing.description.group_of(listing.parts[episode])
+        group = objects.find(group, described) if described else None
         found |= objects.attributes_of(group) if objects.is_group(group) else {}
+    if objects.is_group(group) and INNER_ATTRIBUTES in listing.kinds[listing.kind_of[episode]].form.marks:
+        found |= _inner_attributes(group)
     for name in catalog.constants:
-        array = objects.find(root, catalog.listing.array_path(episode, name))
+        array = objects.find(root, listing.array_path(episode, name))
         if objects.is_array(array) and 0 not in array.shape and extents.is_all_written(array):
             found[name] = objects.values_of(array)
+    return found
+
+
+def _inner_attributes(top: Any) -> dict[str, Any]:
+    """Those of the groups below this one, with names such as `meta/instruction`."""
+    found = {}
+    for path, node in objects.all_below(top):
+        if objects.is_group(node):
+            for name, value in objects.attributes_of(node).items():
+                found[f"{path}/{name}"] = value
     return found
 
 

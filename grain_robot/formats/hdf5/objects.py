@@ -74,6 +74,11 @@ def find(group: Any, path: str, depth: int = 0) -> Any:
 
 def arrays_in(top: Any) -> Iterator[tuple[str, Any]]:
     """Every array below a group, by its path. A link to another file comes as an ElsewhereError."""
+    return ((path, node) for path, node in all_below(top) if not is_group(node))
+
+
+def all_below(top: Any) -> Iterator[tuple[str, Any]]:
+    """As `arrays_in`, with the groups."""
     waiting = [("", top, [top])]
     count = 0
     while waiting:
@@ -90,6 +95,7 @@ def arrays_in(top: Any) -> Iterator[tuple[str, Any]]:
             if is_array(node):
                 yield prefix + name, node
             elif is_group(node) and node not in above:
+                yield prefix + name, node
                 waiting.append((f"{prefix}{name}/", node, [*above, node]))
 
 

@@ -300,3 +300,29 @@ def test_a_description_that_does_not_fit_is_named(given, message, lab):
 def test_files_is_only_for_folders_of_episodes(data):
     with pytest.raises(gr.ConfigError, match="files= is for a folder of HDF5 files or recordings"):
         gr.open_source(data.lerobot, files="*.h5")
+
+
+def test_inspect_finds_videos_named_after_their_files_and_takes_no_folder_for_a_task(tmp_path, cli):
+    for day, trial in [("2026-03-01", 0), ("2026-03-01", 1), ("2026-03-02", 0)]:
+        layouts.write(tmp_path / day / f"trial00{trial}.h5", {"action": numbers(trial, 6, 2)})
+        for camera in ("top", "side"):
+            video = pictures.video(pictures.frames(trial, 6, (64, 96)), rate=10)
+            (tmp_path / day / f"trial00{trial}_{camera}.mp4").write_bytes(video)
+    source = described(cli("inspect", tmp_path).out, stored_fps=10)
+    assert set(source.fields) == {"action", "top", "side"}
+    assert pictures.read_back(source.episode(1)["top"])[0].tolist() == [1] * 6
+    assert "task" not in source.episode_metadata(0)
+
+
+@pytest.mark.parametrize(
+    ("group", "streams"), [("", None), ("data/demo_{}/", None), ("runs/x{}/", {"action": "runs/{n}/action"})]
+)
+def test_the_attributes_of_a_group_inside_an_episode_are_its_metadata(tmp_path, group, streams):
+    for episode in range(2):
+        with h5py.File(tmp_path / f"{0 if group else episode}.h5", "a") as file:
+            file[f"{group.format(episode)}action"] = numbers(episode, 6, 2)
+            file.create_group(f"{group.format(episode)}meta").attrs["instruction"] = f"wipe plate {episode}"
+    source = gr.open_source(tmp_path, streams=streams)
+    rows = everything(gr.configs.chunks(source, {"action": 0, "meta/instruction": 0}))
+    assert sorted(rows["meta/instruction"]) == ["wipe plate 0"] * 6 + ["wipe plate 1"] * 6
+    assert [key for key in source.episode_metadata(1) if "/" in key] == ["meta/instruction"]
