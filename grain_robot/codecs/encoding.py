@@ -23,6 +23,9 @@ _ENCODERS = {
     "hevc": ("libx265", {"g": "2", "crf": "23", "x265-params": "bframes=0:open-gop=0:pools={threads}:log-level=error"}),
 }
 CODECS = tuple(_ENCODERS)
+# lerobot's AV1 preset may leave a block as it was in the frame before. In a small picture that is much of it.
+_SIDE_OF_SMALL = 224
+_PRESET_OF_SMALL = "9"
 
 
 def can_encode(shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -36,6 +39,8 @@ def encode(frames: Iterable[np.ndarray], size: tuple[int, ...], codec: str, thre
     """An MP4 file of RGB frames."""
     encoder, options = _ENCODERS[codec]
     options = {name: value.format(threads=threads) for name, value in options.items()}
+    if codec == "av1" and min(size) < _SIDE_OF_SMALL:
+        options["preset"] = _PRESET_OF_SMALL
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream: Any = container.add_stream(encoder, rate=_RATE, options=options)

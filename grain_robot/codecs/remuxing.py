@@ -26,6 +26,10 @@ class Piece(NamedTuple):
     places: list[int]  # Each packet's place among the frames as they are shown.
 
     @property
+    def codec(self) -> str:
+        return self.setup[0]
+
+    @property
     def delay(self) -> int:
         """The most frames by which one is decoded later than its place."""
         return max(number - place for number, place in enumerate(self.places))

@@ -49,9 +49,16 @@ def copied_pieces(source: EpisodeSource, name: str, episodes: np.ndarray) -> lis
             raise RowFault(0, source._file_of_row(name, int(rows[0])), error) from error
 
 
-def can_copy_all(source: EpisodeSource, name: str) -> bool:
+def codec_of_whole_copy(source: EpisodeSource, name: str) -> str | None:
+    """The camera's codec, if it has only one and every episode can be copied."""
     episodes = np.flatnonzero(source.episode_lengths)
-    return all(copied_pieces(source, name, episodes[run]) for run in runs_of(source, name, episodes))
+    codecs = set()
+    for run in runs_of(source, name, episodes):
+        pieces = copied_pieces(source, name, episodes[run])
+        if not pieces:
+            return None
+        codecs.add(pieces[0].codec)
+    return codecs.pop() if len(codecs) == 1 else None
 
 
 def copied_files(source: EpisodeSource, name: str, rows: np.ndarray, codec: str | None) -> list[bytes | None]:

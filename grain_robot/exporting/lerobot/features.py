@@ -13,7 +13,7 @@ from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, computed_field
 from grain_robot.core.ids import holds_ids
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
-from grain_robot.exporting.lerobot.copying import can_copy_all
+from grain_robot.exporting.lerobot.copying import codec_of_whole_copy
 from grain_robot.exporting.lerobot.names import COUNTERS, feature_names
 from grain_robot.sources.base import EpisodeSource
 
@@ -46,7 +46,7 @@ class Feature:
     field_name: str  # In the source.
     field: Field  # As it is written.
     form: Literal["numbers", "text", "image", "video"]
-    codec: str | None = None  # What pictures are encoded with, unless they are copied.
+    codec: str | None = None  # What pictures are encoded with. Video is copied only if it has this one.
     is_resized: bool = False
     dimension_names: Sequence[str] | None = None
 
@@ -158,13 +158,18 @@ def _camera(source: EpisodeSource, name: str, field_name: str, options: Options,
     is_video = field_name in source.source_info.videos
     if is_lerobot and not is_video:  # Its maker chose stills.
         return still
-    video = dataclasses.replace(still, form="video", codec="av1" if is_resized else _codec_like(source, field_name))
-    if encoding.can_encode(shape, stored.dtype) and not must_be_exact:
-        return video
-    return video if not is_resized and can_copy_all(source, field_name) else still
+    may_encode = encoding.can_encode(shape, stored.dtype) and not must_be_exact
+    if is_resized:
+        return dataclasses.replace(still, form="video", codec="av1") if may_encode else still
+    codec = _video_codec(source, field_name, may_encode)
+    return dataclasses.replace(still, form="video", codec=codec) if codec else still
 
 
-def _codec_like(source: EpisodeSource, field_name: str) -> str:
-    """A camera has one codec, so episodes that must be encoded get that of those which are copied."""
+def _video_codec(source: EpisodeSource, field_name: str, may_encode: bool) -> str | None:
+    """A camera has one codec. Episodes that must be encoded get that of those which are copied, or none is copied."""
+    if not may_encode:
+        return codec_of_whole_copy(source, field_name)
     stored = (source._column_of(field_name).codec() or "").removesuffix(" video")
-    return stored if stored in encoding.CODECS else "av1"
+    if stored in encoding.CODECS:
+        return stored
+    return codec_of_whole_copy(source, field_name) or "av1"

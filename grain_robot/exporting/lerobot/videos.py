@@ -65,6 +65,8 @@ def _with_copies(
     """Each run with its stored video. A run that cannot be copied falls apart, so None comes with one episode."""
     for run in runs:
         copied = None if camera.is_resized else copied_pieces(plan.source, camera.field_name, plan.episodes[run])
+        if copied and copied[0].codec != camera.codec:
+            copied = None
         if copied or len(run) == 1:
             yield run, copied
         else:

@@ -1,3 +1,4 @@
+import av
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
@@ -119,3 +120,32 @@ def test_any_steps_of_a_shared_file_get_their_own_frames_and_no_others(data, tmp
     found = export(config, out, fields=[VIDEO, "observation.state"])
     shown = np.stack(pictures.read_back(everything_of(found, VIDEO)), 1)
     assert (shown == everything_of(found, "observation.state")).all() and len(packets_in(out)) == len(found)
+
+
+def codecs_in(root):
+    found = set()
+    for file in root.glob("videos/**/*.mp4"):
+        with av.open(file) as container:
+            found.add(container.streams.video[0].codec_context.codec.canonical_name)
+    return found
+
+
+@pytest.mark.parametrize("codecs", [["mpeg4"], ["libx264", "libx265"]])
+def test_a_camera_has_one_codec_though_only_some_episodes_could_be_copied(tmp_path, codecs):
+    """lerobot joins a camera's files without decoding them."""
+    roots = [write_lerobot(tmp_path / codec, [14, 20, 8], "v2.1", codec) for codec in codecs]
+    keep = T.Keep("observation.state", lambda state: (state[:, 0] != 1) | (state[:, 1] != 6))
+    found = export(having(gr.configs.chunks(roots, {"action": 0}), filters=[keep]), tmp_path / "out")
+    assert codecs_in(tmp_path / "out") == {meta(tmp_path / "out")["features"][VIDEO]["info"]["video.codec"]}
+    assert (
+        np.stack(pictures.read_back(everything_of(found, VIDEO)), 1) == everything_of(found, "observation.state")
+    ).all()
+
+
+def test_a_small_picture_keeps_the_part_that_changes(tmp_path):
+    frames = np.zeros((64, 128, 128, 3), np.uint8)
+    frames[:, :, :64] = 200, 20, 30
+    for bit in range(8):
+        frames[np.arange(64) >> bit & 1 == 1, 16 * bit : 16 * bit + 16, 64:] = 255
+    found = everything_of(export(Arrays([64], {"image": frames}, 10), tmp_path / "out"), CAMERA)
+    assert np.abs(found.astype(int) - frames).mean(axis=(1, 2, 3)).max() < 2
