@@ -57,7 +57,7 @@ def refreshed(
     later = later.with_histories(_with_refreshes(run, position, found))
     for number, (refresh, _) in found.items():
         _log.info("From position %d, %s has %d episodes.", position, run.pipeline.names[number], refresh.episodes)
-    return later, _edit(later, position, list(found))
+    return later, _edit(run, later, position, list(found))
 
 
 def _with_refreshes(run: Run, position: int, found: Mapping[int, tuple[Refresh, str | None]]) -> list[History]:
@@ -109,7 +109,7 @@ def _weighted_by(run: Run, numbers: list[int], weights: Weights) -> list[int]:
     return fitting
 
 
-def _edit(run: Run, position: int, numbers: list[int]) -> dict[str, Any]:
+def _edit(earlier: Run, run: Run, position: int, numbers: list[int]) -> dict[str, Any]:
     changes = []
     for number in numbers:
         history = run.histories[number]
@@ -122,14 +122,24 @@ def _edit(run: Run, position: int, numbers: list[int]) -> dict[str, Any]:
         "version": _VERSION,
         "position": position,
         "starts": starts,
-        "follows": _before(run, position),
+        "follows": _digest_until(earlier, position - 1),
+        "replaces": _digest_until(earlier, position),  # It may be the second edit between two batches.
         "changes": changes,
     }
 
 
-def _before(run: Run, position: int) -> str:
-    """A digest of the refreshes before a position."""
-    return documents.digest([history.until(position - 1).refreshes for history in run.histories])
+def _digest_until(run: Run, position: int) -> str:
+    """A digest of the refreshes up to a position, and at it."""
+    return documents.digest([history.until(position).refreshes for history in run.histories])
+
+
+def _has_taken_in(history: History, refresh: Refresh) -> bool:
+    """Whether a history has all that is new in a refresh. A second one at its position may have brought more."""
+    own = history.until(refresh.position)
+    old_weights = history.until(refresh.position - 1).latest.weights
+    if not own.refreshes or own.latest.position != refresh.position:
+        return False
+    return own.latest.episodes >= refresh.episodes and refresh.weights in (own.latest.weights, old_weights)
 
 
 def applied(run: Run, edit: Mapping[str, Any], reached: int | None) -> Run:
@@ -137,7 +147,10 @@ def applied(run: Run, edit: Mapping[str, Any], reached: int | None) -> Run:
     try:
         if edit["version"] > _VERSION:
             raise StateError(f"The edit has version {edit['version']}, newer than {_VERSION}. Upgrade grain_robot.")
-        position, starts, follows = int(edit["position"]), list(map(int, edit["starts"])), edit["follows"]
+        position = int(edit["position"])
+        starts = list(map(int, edit["starts"]))
+        follows = edit["follows"] == _digest_until(run, position - 1)
+        is_next = edit["replaces"] == _digest_until(run, position)
         found = {}
         for change in edit["changes"]:
             weights = change["weights"] and Weights(*change["weights"])
@@ -148,12 +161,11 @@ def applied(run: Run, edit: Mapping[str, Any], reached: int | None) -> Run:
     except MALFORMED as error:
         raise StateError(f"This is not an edit from refresh(): {describe(error)}.") from error
     own_starts = [history.start for history in run.histories]
-    if len(starts) != len(own_starts) or follows != _before(run, position):
+    if not is_next:
+        is_of_this_run = follows and starts == own_starts
+        if is_of_this_run and all(_has_taken_in(run.histories[number], found[number][0]) for number in found):
+            return run
         raise StateError("The edit is of another run, or this host has missed an earlier one. Apply each in its turn.")
-    if starts == own_starts and all(
-        refresh in run.histories[number].refreshes for number, (refresh, _) in found.items()
-    ):
-        return run
     if reached is not None and starts != own_starts:
         raise StateError(
             f"This host began with {own_starts} episodes, and the edit's with {starts}, so their batches have not been "

@@ -248,6 +248,26 @@ def test_a_host_that_is_out_of_step_is_told(tmp_path):
     assert next(fresh)["row"].max() == 3
 
 
+def test_two_edits_between_the_same_batches_are_neither_missed_nor_undone(tmp_path):
+    stores = [add(tmp_path / name, 4) for name in "ab"]
+    config = gr.configs.mix([weighted(store) for store in stores], [1, 1])
+    leader, follower = (iter(gr.make_loader(config)) for _ in range(2))
+    edits = []
+    for number in (0, 1, 1):
+        add(stores[number], 4)
+        edits.append(leader.refresh())
+    edits.append(leader.refresh(weights=scores(stores[1], tmp_path / "scores", [1])))
+    state = leader.get_state()
+    for number, edit in enumerate(edits):
+        for later in edits[number + 1 :]:
+            with pytest.raises(gr.StateError, match="missed"):
+                follower.apply(later)
+        follower.apply(edit)
+        leader.apply(edit)
+        assert leader.get_state() == state
+    assert follower.get_state() == state
+
+
 def test_a_refresh_after_going_back_takes_the_place_of_the_later_ones(tmp_path):
     store = add(tmp_path, 4)
     it = iter(gr.make_loader(rows(store)))
