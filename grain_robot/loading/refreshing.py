@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot.errors import MALFORMED, ConfigError, DatasetError, StateError, abridged, describe
-from grain_robot.loading.run import Run, mark_of, require_mark
+from grain_robot.loading.run import Run, mark_of, other_episode, require_mark
 from grain_robot.order.anchors import digest_of
 from grain_robot.order.history import History, Refresh, Weights
 from grain_robot.order.samplers import ByField
@@ -16,7 +16,8 @@ from grain_robot.pipeline.dataset import Dataset
 from grain_robot.pipeline.names import number_of
 from grain_robot.sources.annotations import manifest
 from grain_robot.sources.annotations.layout import Layout
-from grain_robot.sources.lasting_ids import ids_of
+from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.lasting_ids import UNKNOWN, ids_of
 from grain_robot.storage import documents
 from grain_robot.storage.location import PathLike
 
@@ -40,6 +41,7 @@ def refreshed(
         if count < history.latest.episodes:
             name = stored.source_info.name
             raise DatasetError(f"{name} had {history.latest.episodes} episodes, and has only {count}. Restore them.")
+        _require_same_store(run.pipeline.datasets[number].stored, stored, history.latest.episodes)
         if count > history.latest.episodes:
             found[number] = Refresh(position, count, history.latest.weights), mark_of(stored, count)
     later = run.with_histories(_with_refreshes(run, position, found)) if found else run
@@ -58,6 +60,15 @@ def refreshed(
     for number, (refresh, _) in found.items():
         _log.info("From position %d, %s has %d episodes.", position, run.pipeline.names[number], refresh.episodes)
     return later, _edit(run, later, position, list(found))
+
+
+def _require_same_store(old: EpisodeSource, new: EpisodeSource, count: int) -> None:
+    """A store that was made anew leaves no actions to compare. An added episode's id covers all those before it."""
+    if not count or not old._has_writers():
+        return
+    (had,) = ids_of(old, [count - 1])
+    if had != UNKNOWN and ids_of(new, [count - 1]) != [had]:
+        raise other_episode(new, count - 1, DatasetError)
 
 
 def _with_refreshes(run: Run, position: int, found: Mapping[int, tuple[Refresh, str | None]]) -> list[History]:

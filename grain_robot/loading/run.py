@@ -133,10 +133,15 @@ def require_mark(stored: EpisodeSource, history: History, kind: type[Exception])
     """A new episode that sorts before an old one shifts it, which episodes of one length would not show otherwise."""
     found = None if history.mark is None else mark_of(stored, history.latest.episodes)
     if found and history.mark and found.split()[:-1] == history.mark.split()[:-1] and found != history.mark:
-        raise kind(
-            f"Episode {history.latest.episodes - 1} of {stored.source_info.name} is another one than the run took in. "
-            "New episodes must come after the old ones, so give their files names that sort last."
-        )
+        raise other_episode(stored, history.latest.episodes - 1, kind)
+
+
+def other_episode(stored: EpisodeSource, episode: int, kind: type[Exception]) -> Exception:
+    return kind(
+        f"Episode {episode} of {stored.source_info.name} is another one than the run took in. New episodes must come "
+        "after the old ones, which must stay as they were. So give new files names that sort last. In a list of "
+        "datasets only the last may grow, and in a mixture any."
+    )
 
 
 def _dataset_count(config: ConfigDict) -> int:

@@ -361,6 +361,22 @@ def test_episodes_that_do_not_come_last_are_refused(tmp_path):
         it.refresh()
 
 
+def test_a_store_that_was_made_anew_or_grows_inside_a_list_is_refused(tmp_path):
+    first, last = (add(tmp_path / name, 4, 4) for name in "ab")
+    alone, listed = (iter(gr.make_loader(rows(path))) for path in (first, [first, last]))
+    add(last, 4)
+    assert listed.refresh()
+    add(first, 4)
+    with pytest.raises(gr.DatasetError, match="only the last may grow"):
+        listed.refresh()
+    shutil.rmtree(first)
+    with gr.EpisodeWriter(first) as writer:
+        for _ in range(3):
+            writer.add({"row": np.full(4, 9), "weight": 1.0})
+    with pytest.raises(gr.DatasetError, match="another one than the run took in"):
+        alone.refresh()
+
+
 def test_a_split_that_moves_episodes_and_a_concatenation_are_refused(tmp_path):
     store = add(tmp_path, *[2] * 10)
     configs = [
