@@ -25,10 +25,14 @@ def map_file(descriptor: int, size: int) -> mmap.mmap:
     and the file is mapped over that.
     """
     region = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    address = np.frombuffer(region, np.uint8).ctypes.data
-    if _libc_mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    map_at(np.frombuffer(region, np.uint8).ctypes.data, descriptor, size)
     return region
+
+
+def map_at(address: int, descriptor: int, size: int, path: str | None = None) -> None:
+    """Maps the start of a file over memory that the caller has mapped already. `path` is for an error."""
+    if _libc_mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
 
 
 class WatchedFile:

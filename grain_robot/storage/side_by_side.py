@@ -1,13 +1,11 @@
 """Maps several files into one array, so that one gather reads from all of them."""
 
-import ctypes
 import mmap
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
-from grain_robot.storage.mapping import _MAP_FIXED, WatchedFile, _libc_mmap
+from grain_robot.storage.mapping import WatchedFile, map_at
 
 _HUGE_PAGE = 2 << 20  # Linux maps a file in pages of this size only at addresses that are multiples of it.
 
@@ -25,10 +23,8 @@ class SideBySide:
         for path, start, size in zip(paths, starts, sizes, strict=True):
             with open(path, "rb") as file:
                 self._files.append(WatchedFile(path, file.fileno()))
-                address = self.bytes.ctypes.data + start
-                flags = mmap.MAP_SHARED | _MAP_FIXED
-                if size and _libc_mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+                if size:
+                    map_at(self.bytes.ctypes.data + start, file.fileno(), size, path)
 
     def require_unchanged(self, number: int) -> None:
         """Checks one file. Reading one that was cut short would kill the process."""
