@@ -4,12 +4,13 @@ import contextlib
 import functools
 import logging
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from grain_robot import arguments, subprocesses, threads
+from grain_robot import arguments, threads
+from grain_robot.conversion import claiming
 from grain_robot.conversion.append import (
     appending,
     delete_leftovers,
@@ -19,15 +20,15 @@ from grain_robot.conversion.append import (
     write_old_part,
 )
 from grain_robot.conversion.beam import run_on_beam
-from grain_robot.conversion.claiming import require_empty
 from grain_robot.conversion.job import Job, plan_job
 from grain_robot.conversion.shard import convert_shard, part_name, summary_name
-from grain_robot.errors import ConfigError, DatasetError, Error, abridged, describe
-from grain_robot.formats.opening import DatasetPath, open_source, roots_of
+from grain_robot.conversion.workers import write_in_workers
+from grain_robot.errors import ConfigError, DatasetError, abridged
+from grain_robot.formats.opening import DatasetPath, open_source
 from grain_robot.formats.rlds.scan import RldsScan
 from grain_robot.formats.scan import SourceScan
 from grain_robot.formats.store import manifest
-from grain_robot.formats.store.manifest import MANIFEST, TABLES, UNFINISHED
+from grain_robot.formats.store.manifest import MANIFEST, TABLES
 from grain_robot.formats.store.parts import merge_parts
 from grain_robot.progress import progress_bar
 from grain_robot.storage import documents
@@ -81,22 +82,17 @@ def convert(
     if isinstance(src, ConfigDict):
         raise ConfigError("convert takes a path or a source. For a config, give its `path`, or use `convert --config`.")
     destination = locate(dst)
-    for root in roots_of(src):
-        if destination.is_within(root):
-            raise ConfigError(f"{destination} lies in the dataset {root}. Convert into a folder outside it.")
+    claiming.require_outside(destination, src)
     job = plan_job(src, destination, image_size, image_format, fields)
     _advise(job)
-    try:
-        with destination.locked() if isinstance(destination, Local) else contextlib.nullcontext():
-            if arguments.flag("append", append) and job.is_published:
-                job = appending(job)
-            elif append:
-                _log.warning("%s holds no store to append to, so every episode is converted.", destination)
-            if _claim_to_append(job) if job.base else _claim(job):
-                _run(job, workers, runner, arguments.as_tuple(beam_options))
-            job.work.delete()
-    except OSError as error:
-        raise DatasetError(f"Cannot write to {destination}: {describe(error)}. Finished shards are kept.") from error
+    with claiming.writing(destination), claiming.locked(destination):
+        if arguments.flag("append", append) and job.is_published:
+            job = appending(job)
+        elif append:
+            _log.warning("%s holds no store to append to, so every episode is converted.", destination)
+        if _claim_to_append(job) if job.base else _claim(job):
+            _run(job, workers, runner, arguments.as_tuple(beam_options))
+        job.work.delete()
 
 
 def _advise(job: Job) -> None:
@@ -110,9 +106,8 @@ def _advise(job: Job) -> None:
 
 def _claim(job: Job) -> bool:
     """Marks the destination as this job's, or refuses it. False if this very job has already finished there."""
-    destination, mark = job.destination, f"job-{job.signature}"
-    files, folders, work = destination.files(), destination.folders(), job.work.files()
-    if MANIFEST in files:
+    destination = job.destination
+    if MANIFEST in destination.file_names():
         with contextlib.suppress(DatasetError):
             if manifest.read_manifest(destination).get("job") == job.signature:
                 open_source(destination.path, "all")
@@ -122,15 +117,7 @@ def _claim(job: Job) -> bool:
             f"{destination} already holds a dataset. Choose an empty folder, delete that one, or add new episodes to "
             "it with append."
         )
-    if mark in work:
-        return True
-    if any(name.startswith("job-") for name in work):
-        raise ConfigError(
-            f"{destination} holds an unfinished conversion of other data or with other options. Finish that one, "
-            "delete the folder, or choose another."
-        )
-    require_empty(destination, [*files, *work, *(name for name in folders if name != UNFINISHED), *job.work.folders()])
-    job.work.write(mark, b"")
+    claiming.claim(destination, job.signature)
     return True
 
 
@@ -140,9 +127,7 @@ def _claim_to_append(job: Job) -> bool:
         _log.warning("%s already holds every episode of %s.", job.destination, job.scan.name)
         return False
     require_none_added(job)
-    if (mark := f"job-{job.signature}") not in job.work.files():
-        job.work.delete()
-        job.work.write(mark, b"")
+    claiming.take_over(job.destination, job.signature)
     return True
 
 
@@ -160,23 +145,14 @@ def _finished(job: Job) -> dict[int, dict[str, Any]]:
     return summaries
 
 
-def _run_locally(job: Job, shards: Sequence[int], workers: int, episode_done: Callable[[], object]) -> None:
-    try:
-        subprocesses.results_of(functools.partial(convert_shard, job), shards, workers, episode_done)
-    except subprocesses.WorkerDiedError as error:
-        raise Error(
-            f"{error} Run this again, with fewer workers if memory ran out; finished shards are kept."
-        ) from error
-
-
 def _run(job: Job, workers: int, runner: str, beam_options: Sequence[str]) -> None:
     shards = job.shards
     todo = sorted(set(shards) - _finished(job).keys())
     total, left = (sum(len(job.episodes_of(shard)) for shard in each) for each in (shards, todo))
-    with job.work.locked() if isinstance(job.work, Local) else contextlib.nullcontext():
+    with claiming.locked(job.work):
         if runner == "local":
             with progress_bar("Converting", total, initial=total - left) as bar:
-                _run_locally(job, todo, workers, bar.update)
+                write_in_workers(functools.partial(convert_shard, job), todo, workers, bar.update)
         elif todo:
             run_on_beam(job, todo, workers, beam_options)
     if isinstance(job.scan, RldsScan):

@@ -3,17 +3,17 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
+from grain_robot.conversion import claiming
 from grain_robot.core.field import Field
 from grain_robot.core.tree import Flat, nest
-from grain_robot.errors import ConfigError, DatasetError, describe, without_stopping
-from grain_robot.formats.opening import roots_of
+from grain_robot.errors import ConfigError, describe, without_stopping
 from grain_robot.loading.build import batch_size_of, checked_pipeline
 from grain_robot.loading.concurrency import thread_count
 from grain_robot.loading.placement import require_one_process
@@ -84,14 +84,12 @@ class _Job:
         self._function = function
         self._folder = folder
         self._host = host
-        with self._writing():  # Before the dataset is opened, which then has every episode that this knows.
+        with claiming.writing(folder):  # Before the dataset is opened, which then has every episode that this knows.
             self._layout = unfinished.layout_in(folder)
         self._batch_size = batch_size_of(config)
         self._thread_count = thread_count(config)
         self._pipeline = checked_pipeline(config)
-        for root in roots_of([dataset.stored for dataset in self._pipeline.datasets]):
-            if folder.is_within(root):
-                raise ConfigError(f"{folder} lies in the dataset {root}. Annotate into a folder outside it.")
+        claiming.require_outside(folder, [dataset.stored for dataset in self._pipeline.datasets])
         self._samples = self._samples_for(self._layout)
 
     def run(self) -> None:
@@ -105,11 +103,11 @@ class _Job:
             return
         share = unfinished.Share(self._folder, layout, self._host)
         with contextlib.ExitStack() as stack:
-            with self._writing():
+            with claiming.writing(self._folder):
                 stack.enter_context(share.own_folder.locked())
                 pending = share.find_stored()
             self._store(share, layout, pending, first)
-            with self._writing():
+            with claiming.writing(self._folder):
                 share.hand_in()
 
     def _samples_for(self, layout: Layout | None) -> Samples:
@@ -130,7 +128,7 @@ class _Job:
         rows = self._host.rows(len(self._samples.steps))[: self._batch_size]
         (first,) = self._computed(self._samples.in_batches(rows if len(rows) else np.arange(1))[:1])
         own = Layout(self._samples.steps, outputs.fields_of(first.columns))
-        with self._writing():
+        with claiming.writing(self._folder):
             layout = unfinished.claim(self._folder, own)
         if layout.digest == own.digest:
             return layout, first
@@ -138,7 +136,7 @@ class _Job:
         return layout, None
 
     def _require_same_model(self, layout: Layout) -> None:
-        with self._writing():
+        with claiming.writing(self._folder):
             stored = unfinished.some_stored(self._folder, layout, self._batch_size)
         if stored is None:
             return
@@ -169,7 +167,7 @@ class _Job:
         ):
             for computed in itertools.chain(ready, others):
                 self._require_fields(computed, layout)
-                with self._writing():
+                with claiming.writing(self._folder):
                     writer.add(*computed)
                 bar.update(len(computed.rows))
         if batches:
@@ -181,17 +179,6 @@ class _Job:
                 is_blank = ~batch["valid"][: len(rows)]
                 columns = outputs.as_columns(without_stopping(self._function, nest(batch)), self._batch_size)
                 yield _Computed(rows, {name: values[: len(rows)] for name, values in columns.items()}, is_blank)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DatasetError(
-                f"Cannot write to {self._folder}: {describe(error)}. What is stored is kept, so mend that and call "
-                "gr.annotate again.",
-                file=str(self._folder),
-            ) from error
 
     def _refusal(self, reason: str) -> ConfigError:
         return ConfigError(f"Cannot annotate into {self._folder}: {reason}. Choose a new folder, or delete this one.")

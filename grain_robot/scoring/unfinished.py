@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from grain_robot import threads
+from grain_robot.conversion.claiming import require_empty
 from grain_robot.core.field import step_bytes
 from grain_robot.core.tree import Flat
-from grain_robot.errors import ConfigError
 from grain_robot.sources.annotations import records
 from grain_robot.sources.annotations.layout import LAYOUT, Layout
 from grain_robot.sources.annotations.manifest import MANIFEST, Manifest
@@ -58,8 +58,7 @@ def layout_in(folder: Location) -> Layout | None:
     names = os.listdir(folder.path) if os.path.exists(folder.path) else []
     if (folder / LAYOUT).size() is not None:  # Asked second, as another host writes it before anything else.
         return Layout.load(folder)
-    if foreign := [name for name in names if not name.startswith(".") and name not in ("Thumbs.db", "lost+found")]:
-        raise ConfigError(f"{folder} holds {min(foreign)!r}, which gr.annotate did not write. Choose a new folder.")
+    require_empty(folder, sorted(names))
     return None
 
 

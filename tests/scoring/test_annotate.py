@@ -231,7 +231,7 @@ def test_outputs_that_change_their_shape_are_refused(tmp_path):
 def test_it_writes_only_into_a_folder_of_its_own(data, tmp_path):
     (tmp_path / ".DS_Store").touch()
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(gr.ConfigError, match=r"holds 'notes\.txt'"):
+    with pytest.raises(gr.ConfigError, match=r"holds notes\.txt"):
         gr.annotate(config(), Model(), tmp_path)
     with pytest.raises(gr.DatasetError, match="Cannot write"):
         gr.annotate(config(), Model(), tmp_path / "notes.txt")
