@@ -81,6 +81,7 @@ class _Job:
     def __init__(
         self, config: ConfigDict, function: Callable[..., Any], folder: Location, host: unfinished.Host
     ) -> None:
+        self._config = config
         self._function = function
         self._folder = folder
         self._host = host
@@ -132,7 +133,8 @@ class _Job:
             layout = unfinished.claim(self._folder, own)
         if layout.digest == own.digest:
             return layout, first
-        self._samples = self._samples_for(layout)  # The host that came first may have seen fewer episodes.
+        self._pipeline = checked_pipeline(self._config)  # The host that came first may have seen other episodes.
+        self._samples = self._samples_for(layout)
         return layout, None
 
     def _require_same_model(self, layout: Layout) -> None:

@@ -31,14 +31,16 @@ class Samples:
 
     def __init__(self, pipeline: Pipeline, batch_size: int, given: Steps | None = None) -> None:
         """Raises ValueError if the config's anchors are not at the given steps."""
-        self._pipelines = [_over_anchors(pipeline, number) for number in range(len(pipeline.datasets))]
+        numbers = [number for number, dataset in enumerate(pipeline.datasets) if not dataset.is_waiting]
+        datasets = [pipeline.datasets[number] for number in numbers]
+        self._pipelines = [_over_anchors(pipeline, number) for number in numbers]
         self._batch_size = batch_size
         self._first_anchors = starts_of([one.order.length for one in self._pipelines])
         self.new_episodes = 0
-        ids = [ids_of(dataset.stored) for dataset in pipeline.datasets]
-        episodes = _episodes_of(pipeline.datasets, ids) if given is None else given
+        ids = [ids_of(dataset.stored) for dataset in datasets]
+        episodes = _episodes_of(datasets, ids) if given is None else given
         places: list[np.ndarray] = []
-        for number, dataset in enumerate(pipeline.datasets):
+        for number, dataset in enumerate(datasets):
             places += self._places(number, dataset, ids[number], episodes)
         distinct, anchors = np.unique(np.concatenate(places), return_index=True)
         self._anchor_of_row = anchors[distinct >= 0]

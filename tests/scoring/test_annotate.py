@@ -242,3 +242,28 @@ def test_it_writes_only_into_a_folder_of_its_own(data, tmp_path):
     (tmp_path / "notes.txt").unlink()
     gr.annotate(config(), Model(), tmp_path)
     assert assert_right(tmp_path) == ALL
+
+
+def add_rows(store, rows):
+    with gr.EpisodeWriter(store) as writer:
+        writer.add({"row": np.array(rows)})
+    return store
+
+
+def test_a_store_that_a_mixture_waits_for_gets_no_rows(tmp_path):
+    gr.EpisodeWriter(tmp_path / "empty")
+    model = Model()
+    gr.annotate(gr.configs.mix([config(tmp_path / "empty"), config()], [1, 1]), model, tmp_path / "out")
+    assert model.rows == assert_right(tmp_path / "out") == ALL
+
+
+def test_a_host_takes_the_episodes_of_one_that_opened_later_and_began_the_folder_first(tmp_path):
+    store = add_rows(tmp_path / "store", range(5))
+
+    def slow_model(batch):
+        if not (tmp_path / "out").exists():
+            gr.annotate(config(add_rows(store, range(5, 9))), Model(), tmp_path / "out", 1, 2)
+        return outputs(batch["row"])
+
+    gr.annotate(config(store), slow_model, tmp_path / "out", 0, 2)
+    assert assert_right(tmp_path / "out", store) == list(range(9))
