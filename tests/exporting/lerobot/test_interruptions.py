@@ -9,7 +9,8 @@ import pytest
 import grain_robot as gr
 from grain_robot.exporting.lerobot import plan
 from grain_robot.storage.local import Local
-from tests.exporting.support import Arrays, export, files_in
+from tests.exporting.support import Arrays, everything_of, export, files_in
+from tests.support import ROOT
 from tests.writers import pictures
 
 KILLED = """
@@ -99,6 +100,16 @@ def test_other_input_or_settings_are_refused(tmp_path, monkeypatch, is_finished)
     assert files_in(out) == before
     export(arrays(), out)
     assert not is_finished or files_in(out) == before
+
+
+def test_an_export_of_the_first_version_opens_and_is_known_as_finished(copy, caplog):
+    root = copy(ROOT / "tests/stored/export_v1")
+    before = files_in(root)
+    source = Arrays([2, 1], {"action": np.array([[0.5, 1], [2, 3], [4, 5]], np.float32)})
+    stored = export(source, root, task="fold")
+    assert "already holds this conversion" in caplog.text and files_in(root) == before
+    assert (everything_of(stored, "action") == source.arrays["action"]).all()
+    assert everything_of(stored, "task").tolist() == ["fold"] * 3
 
 
 def test_nothing_is_written_into_other_data(data, copy, tmp_path):
