@@ -217,8 +217,11 @@ class TorchLoader:
             self._follow(refreshing.applied(self._run, edit, None if self._progress is None else self._next_position()))
 
     def _next_position(self) -> int:
-        stretch = range(0) if self._progress is None else self._loops.stretch_from(self._progress.place())
-        return stretch.start if stretch and self._open_loops else self._place_of_a_new_loop().position
+        """Where a refresh takes effect."""
+        place = self._progress.place() if self._progress is not None and self._open_loops else None
+        if place is None or not self._loops.stretch_from(place):
+            place = self._place_of_a_new_loop()
+        return self._loops.furthest(place)
 
     def _follow(self, run: Run) -> None:
         self._run = run

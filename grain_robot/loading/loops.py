@@ -53,6 +53,10 @@ class Loops:
             return range(place.position, lap.stop)
         return range(lap.start, place.loop_start)
 
+    def furthest(self, place: Place) -> int:
+        """The position from which no sample has been given. A loop that has come round has been to its lap's end."""
+        return self.lap_at(place.loop_start).stop if place.position < place.loop_start else place.position
+
     def moved(self, place: Place, position: int) -> Place:
         """The place of a loop that has gone on from `place` to a position in its next stretch."""
         stretch = self.stretch_from(place)

@@ -314,3 +314,20 @@ def test_a_loader_that_starts_each_loop_again_has_the_new_episodes_in_the_next(t
     assert all_rows(loader) == [0, 1, 2]
     add(tmp_path, 2)
     assert loader.refresh() and all_rows(loader) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("batches", [3, 4])
+def test_a_refresh_in_a_loop_that_has_come_round_leaves_the_stream_so_far(tmp_path, batches):
+    config = having(gr.configs.chunks(add(tmp_path, 8), {"row": 0}), batch_size=2, num_epochs=1)
+    loader, other_rank = make_loader(config), make_loader(config, rank=1, world_size=2)
+    for each in (loader, other_rank):
+        for _ in range(2):  # The next loop starts inside the first lap, and ends with that lap's start.
+            next(iter(each))
+    loop, other_loop = iter(loader), iter(other_rank)
+    seen = all_rows(itertools.islice(loop, batches - 1))
+    list(itertools.islice(other_loop, batches - 1))
+    add(tmp_path, 4)
+    edit = loader.refresh()
+    other_rank.apply(edit)
+    assert edit["position"] == 8 and other_rank.state_dict() == loader.state_dict()
+    assert sorted(seen + all_rows(loop)) == list(range(8)) and sorted(all_rows(loader)) == list(range(12))
