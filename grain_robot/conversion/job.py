@@ -118,6 +118,8 @@ def plan_job(
     wanted = None if fields is None else [str(name) for name in arguments.as_tuple(fields)]
     scan = open_scan(src, wanted, keep_all=True)
     names = sorted(scan.fields if wanted is None else set().union(*(_matching(name, scan) for name in wanted)))
+    if not scan.fields:
+        raise ConfigError(f"{scan.name} has no episodes or fields yet, so there is nothing to convert.")
     if not names:
         raise ConfigError("fields is empty. Leave it out to convert every field.")
     columns = {name: _column(scan, name, resize) for name in names}

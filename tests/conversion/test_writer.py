@@ -251,3 +251,9 @@ def test_a_writer_follows_a_store_that_was_deleted_and_made_again(tmp_path):
     with pytest.raises(gr.ConfigError, match="lacks the store's 'other'"):
         writer.add(rollout(2))
     assert len(open_whole(tmp_path / "store")) == 1
+
+
+def test_an_empty_store_is_not_converted(tmp_path):
+    gr.EpisodeWriter(tmp_path / "empty")
+    with pytest.raises(gr.ConfigError, match="no episodes or fields yet"):
+        gr.convert(tmp_path / "empty", tmp_path / "out")
