@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from grain_robot import limits
-from grain_robot.core.field import Field, objects
+from grain_robot.core.field import Field, is_float, objects
 from grain_robot.errors import DatasetError, abridged, describe
 from grain_robot.formats.store.values import encode_values
 from grain_robot.sources.lasting_ids import LASTING_ID
@@ -111,6 +111,8 @@ def _as_array(value: Any, expected: Field | None) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind in "OSU":  # NumPy makes text of the numbers in a list that has some, so this starts again.
         return _as_text(np.array(value, object))
+    if array.dtype.name == "bfloat16":
+        return array
     if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:
         raise ValueError(f"it is {array.dtype}. Cast it, such as to float32")
     if expected and _is_of_python_numbers(value):
@@ -147,7 +149,7 @@ def _in_type(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return numbers if numbers.size else numbers.astype(object)
     with np.errstate(all="ignore"):
         cast = numbers.astype(dtype)
-    fits = np.array_equal(np.isfinite(cast), np.isfinite(numbers)) if dtype.kind == "f" else (cast == numbers).all()
+    fits = np.array_equal(np.isfinite(cast), np.isfinite(numbers)) if is_float(dtype) else (cast == numbers).all()
     return cast if fits else numbers
 
 

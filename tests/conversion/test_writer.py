@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -114,7 +116,7 @@ BAD = {
     "'task' cannot be stored: a field is all numbers or all text": GOOD | {"task": None},
     "'note' cannot be stored: .* holds 1": GOOD | {"note": ["a", 1, "b", "c"]},
     "steps differ in shape": GOOD | {"action": [[1.0], [1.0, 2.0]]},
-    "it is bfloat16": GOOD | {"action": jnp.asarray(GOOD["action"], jnp.bfloat16)},
+    "it is float8": GOOD | {"action": jnp.asarray(GOOD["action"], jnp.float8_e5m2)},
     "has 'a/b' twice": GOOD | {"a/b": 1, "a": {"b": 2}},
     "3 cannot be the name": GOOD | {3: 1},
     "must be a dict": [GOOD],
@@ -257,3 +259,18 @@ def test_an_empty_store_is_not_converted(tmp_path):
     gr.EpisodeWriter(tmp_path / "empty")
     with pytest.raises(gr.ConfigError, match="no episodes or fields yet"):
         gr.convert(tmp_path / "empty", tmp_path / "out")
+
+
+@pytest.mark.parametrize("width", [2, 1 << 16])
+def test_bfloat16_is_written_converted_and_added_to_the_copy(tmp_path, width):
+    latents = np.random.default_rng(0).normal(size=(3, width)).astype(jnp.bfloat16)
+    gr.EpisodeWriter(tmp_path / "first").add({"latent": jnp.asarray(latents), "score": latents[:, 0]})
+    gr.convert(tmp_path / "first", tmp_path / "copy", num_workers=1)
+    assert json.loads((tmp_path / "copy/manifest.json").read_text())["version"] == 3
+    gr.EpisodeWriter(tmp_path / "copy").add({"latent": latents, "score": 0.3})
+    source = gr.open_source(tmp_path / "copy")
+    found = source.read("latent", np.arange(6))
+    assert found.dtype == latents.dtype and found.tolist() == 2 * latents.tolist()
+    assert source.episode(1)["score"].tolist() == [float(jnp.bfloat16(0.3))] * 3
+    without_jax = "import sys, grain_robot as gr; gr.open_source(sys.argv[1]).episode(0)"
+    subprocess.run([sys.executable, "-c", without_jax, tmp_path / "copy"], check=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from grain_robot.core.field import Field
+from grain_robot.core.field import Field, named_dtype
 from grain_robot.errors import DatasetError
 from grain_robot.storage import documents
 from grain_robot.storage.location import Location
@@ -66,8 +66,8 @@ class StoredField:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "StoredField":
-        field = Field(entry["shape"], entry["dtype"], entry["kind"])
-        return cls(field, entry["encoding"], np.dtype(entry["stored"]), entry.get("bgr", False))
+        field = Field(entry["shape"], named_dtype(entry["dtype"]), entry["kind"])
+        return cls(field, entry["encoding"], named_dtype(entry["stored"]), entry.get("bgr", False))
 
 
 def table_column(field: Field, stored: np.dtype | None = None) -> StoredField:
@@ -85,7 +85,8 @@ def write_manifest(folder: Location, content: dict[str, Any]) -> None:
         or encodings.intersection(_ENCODINGS_SINCE_VERSION_2)
         or any("bgr" in column for column in content["fields"].values())
     )
-    version = 3 if ADDED in content else 2 if is_newer else 1
+    has_bfloat16 = any(column["dtype"] == "bfloat16" for column in content["fields"].values())
+    version = 3 if ADDED in content or has_bfloat16 else 2 if is_newer else 1
     content = {"format": _FORMAT, "version": version, **content}
     folder.write(MANIFEST, json.dumps({**content, "checksum": documents.digest(content)}, indent=1).encode())
 
