@@ -5,6 +5,7 @@ import pytest
 import grain_robot as gr
 from grain_robot.integrations.openpi import create_data_loader, save_state
 from tests.integrations import stand_ins
+from tests.loading.test_refreshing import add
 from tests.support import rows_config
 
 
@@ -106,3 +107,20 @@ def test_a_loader_of_openpis_own_is_saved_as_before(config):
     save_state(manager, None, object(), 3)
     manager.finish()
     assert [file.name for file in manager.assets.iterdir()] == ["norm_stats.json"]
+
+
+def test_a_refresh_reaches_another_process_and_a_checkpoint(config, tmp_path_factory):
+    store = add(tmp_path_factory.mktemp("store"), 4)
+    data = gr.configs.chunks(store, {"row": 0})
+    leader, follower = (create_data_loader(config, data=data) for _ in range(2))
+    loops = [iter(leader), iter(follower)]
+    assert list(map(next_row, loops)) == [0, 0]
+    add(store, 4)
+    follower.apply(leader.refresh())
+    assert [[next_row(loop), next_row(loop)] for loop in loops] == [[0, 4], [0, 4]]
+    manager = Manager(config.checkpoint_dir)
+    save_state(manager, "weights", follower, 1)
+    manager.finish()
+    add(store, 4)
+    resumed = iter(create_data_loader(config, data=data))
+    assert [next_row(resumed), next_row(resumed)] == [4, 0]

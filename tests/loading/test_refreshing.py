@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import grain_robot as gr
 from grain_robot.pipeline import eras
-from tests.support import Numbers, assert_same, having, join, restored, take
+from tests.support import Numbers, assert_same, flip, having, join, restored, take
 from tests.writers import hdf5, lerobot, recordings, replay_buffer
+from tests.writers.rollouts import add_rollouts
 
 R, T = gr.recipes, gr.transforms
 
@@ -209,6 +210,35 @@ def test_new_weights_hold_from_the_position_on_and_newer_episodes_keep_their_own
         restored(config, state)
 
 
+def test_weights_that_come_with_the_first_samples_last_through_later_refreshes_and_a_resume(tmp_path):
+    store = add(tmp_path / "store")
+    config = having(mixed(weighted(store), fill_missing=True, changes={32: [1, 3]}, block=4), batch_size=64)
+    it = iter(gr.make_loader(config))
+    next(it)
+    it.refresh(weights=scores(add(store, 10), tmp_path / "scores", [2]))
+    batches = [next(it)]
+    add(store, 5)
+    it.refresh()
+    batches.append(next(it))
+    assert [batch["origin"]["dataset"].sum() for batch in batches] == [48, 48]
+    assert [{row for row in batch["row"] if row < 10} for batch in batches] == [{2}, {2}]
+    again = restored(config, as_json(it.get_state()))
+    again.seek(1)
+    assert_same(join([next(again), next(again)]), join(batches))
+
+
+def test_damage_is_counted_in_a_store_that_the_mixture_waited_for(tmp_path):
+    add_rollouts(tmp_path / "new", [])
+    add_rollouts(tmp_path / "demos", [0])
+    demos = gr.configs.chunks(tmp_path / "demos", {"image": 0})
+    new = having(gr.configs.chunks(tmp_path / "new", {"image": 0}), on_damage="mask", max_damage=0.5)
+    it = iter(gr.make_loader(gr.configs.mix([demos, new], [1, 1])))
+    add_rollouts(tmp_path / "new", [1])
+    flip(tmp_path / "new/added.records-00000")
+    it.refresh()
+    assert (~next(it)["valid"]).sum() == it.metrics()["damaged_samples"] > 0
+
+
 def test_weights_that_do_not_fit_change_nothing(tmp_path):
     store = add(tmp_path / "store", 5)
     gr.annotate(rows(store), lambda batch: {"score": batch["row"]}, tmp_path / "named")
@@ -359,6 +389,30 @@ def test_episodes_that_do_not_come_last_are_refused(tmp_path):
     shutil.copy(tmp_path / "all/episode_1.hdf5", tmp_path / "data")
     with pytest.raises(gr.DatasetError, match="New episodes must come after"):
         it.refresh()
+
+
+def test_a_state_and_an_edit_refuse_episodes_that_have_shifted_and_a_refresh_those_that_are_gone(tmp_path):
+    hdf5.write_aloha(tmp_path / "all", [6] * 4)
+    (tmp_path / "data").mkdir()
+
+    def gain(number):
+        shutil.copy(tmp_path / f"all/episode_{number}.hdf5", tmp_path / "data")
+
+    gain(0)
+    config = gr.configs.chunks(tmp_path / "data", {"action": 0})
+    leader, follower = (iter(gr.make_loader(config)) for _ in range(2))
+    first = next(leader)
+    gain(2)
+    edit = leader.refresh()
+    state = leader.get_state(before=first)  # Only the first episode is in its fingerprint.
+    gain(1)
+    for take_in, given_out in ((follower.apply, edit), (follower.set_state, state)):
+        with pytest.raises(gr.StateError, match="Episode 1 .* is another one"):
+            take_in(given_out)
+    for number in (1, 2):
+        (tmp_path / f"data/episode_{number}.hdf5").unlink()
+    with pytest.raises(gr.DatasetError, match="had 2 episodes, and has only 1"):
+        leader.refresh()
 
 
 def test_a_store_that_was_made_anew_or_grows_inside_a_list_is_refused(tmp_path):
