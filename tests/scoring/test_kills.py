@@ -45,7 +45,7 @@ def attempt(folder, rng, hosts, host):
     try:
         gr.annotate(config(batch_size=rng.randint(2, 5)), Model(), folder, host, hosts)
     except gr.DatasetError as error:
-        return DISK_FULL if "File too large. What is stored is kept" in str(error) else 1
+        return DISK_FULL if "File too large. Mend that and run this again" in str(error) else 1
     return 0
 
 
