@@ -10,6 +10,7 @@ import grain_robot as gr
 from grain_robot.pipeline import eras
 from tests.support import Numbers, assert_same, flip, having, join, restored, take
 from tests.writers import hdf5, lerobot, recordings, replay_buffer
+from tests.writers.open_x import write_open_x
 from tests.writers.rollouts import add_rollouts
 
 R, T = gr.recipes, gr.transforms
@@ -461,3 +462,28 @@ def test_workers_follow_a_refresh(tmp_path):
         it.seek(0)
     assert_same(*(join([next(it), next(it), next(it)]) for it in iterators))
     iterators[1].close()
+
+
+def test_a_list_names_its_empty_store(tmp_path):
+    with pytest.raises(gr.DatasetError, match="new has no episodes yet"):
+        gr.open_source([add(tmp_path / "demos", 3), add(tmp_path / "new")])
+
+
+@pytest.mark.parametrize("corrected", [True, False])
+def test_open_x_keeps_the_statistics_that_it_began_with(tmp_path, corrected):
+    def written(lengths):
+        shutil.rmtree(tmp_path / "taco_play", ignore_errors=True)
+        write_open_x(tmp_path, "taco_play", lengths)
+
+    written([6, 7])
+    config = gr.configs.open_x(tmp_path, "taco_play", cameras=[], split="all", corrected=corrected)
+    it = iter(gr.make_loader(having(config, batch_size=4)))
+    first = next(it)["action"]
+    written([6, 7, 30])
+    if not corrected:
+        with pytest.raises(gr.ConfigError, match="would change its statistics"):
+            it.refresh()
+        return
+    assert it.refresh()
+    it.seek(position=0)
+    np.testing.assert_array_equal(next(it)["action"], first)

@@ -11,6 +11,7 @@ from grain_robot.configs._open_x.finding import octo_episodes, octo_split
 from grain_robot.configs._settings import added_recipe
 from grain_robot.episodes.splits import Split
 from grain_robot.errors import ConfigError
+from grain_robot.order.edits import Edits
 from grain_robot.pipeline.dataset import Dataset
 from grain_robot.recipes import Filter, Recipe
 from grain_robot.sources.base import EpisodeSource
@@ -24,6 +25,7 @@ def counted_episodes(config: ConfigDict, whole: EpisodeSource, own: Recipe) -> n
     A config of held-out episodes gets those of the training config that goes with it. `own` is the entry's recipe.
     """
     if not corrects_all(config):
+        _refuse_refresh(config, whole)
         return np.arange(len(whole.episode_lengths))
     chosen = octo_episodes(whole, config.split)
     others = _training_beside(whole, chosen)
@@ -37,6 +39,19 @@ def counted_episodes(config: ConfigDict, whole: EpisodeSource, own: Recipe) -> n
             f"The split {config.split!r} is normalised and weighted by the training episodes, on which its filters "
             f"fail. Give it the training run's `stats`, and in a mixture set balance=False. {error}"
         ) from error
+
+
+def _refuse_refresh(config: ConfigDict, whole: EpisodeSource) -> None:
+    """Octo's statistics count every episode, so new ones would change the batches that the run has had."""
+    if not config.edits:
+        return
+    count = len(octo_episodes(whole, config.split))
+    history = Edits.checked(config.edits, config.name, count).history
+    if history is not None and history.start != count:
+        raise ConfigError(
+            f"{config.name} has new episodes, which with corrected={config.corrected!r} would change its statistics. "
+            "Give it the run's `stats`."
+        )
 
 
 def _training_beside(whole: EpisodeSource, chosen: np.ndarray) -> np.ndarray | None:

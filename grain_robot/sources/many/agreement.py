@@ -24,6 +24,11 @@ def _difference(members: Sequence[EpisodeSource], value_of: Callable[[EpisodeSou
 
 def agreed(members: Sequence[EpisodeSource]) -> tuple[dict[str, Field], dict[str, str], float | None]:
     """Returns the common fields, the reason for each field that is left out, and the frame rate."""
+    for member in members:
+        if not member.fields and member._has_writers():
+            raise DatasetError(
+                f"{member.source_info.name} has no episodes yet. Until it has, it can only be in a mixture."
+            )
     fields = {}
     differences = {}
     for name in sorted({name for member in members for name in member.fields}):
