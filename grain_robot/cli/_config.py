@@ -74,7 +74,7 @@ def config_of(args: argparse.Namespace, **defaults: Any) -> Any:
     if args.openpi is not None and (args.config is not None or args.path is not None):
         raise ConfigError("--openpi names the data too, so give it without PATH and --config.")
     if args.openpi is not None or (args.config is not None and re.search(r"\.py(:|$)", args.config, re.IGNORECASE)):
-        config = _from_file(args.config) if args.openpi is None else _openpi_config(args.openpi)
+        config = from_file(args.config) if args.openpi is None else _openpi_config(args.openpi)
         if hasattr(config, "assets_dirs") and hasattr(config, "data"):  # openpi's TrainConfig
             from grain_robot.integrations.openpi import _trained_config
 
@@ -132,7 +132,7 @@ def _openpi_config(name: str) -> Any:
         raise ConfigError(f"openpi: {error}") from error
 
 
-def _from_file(argument: str) -> Any:
+def from_file(argument: str) -> Any:
     """ml_collections' convention: `file.py`, or `file.py:text` to call `get_config(text)`."""
     file, *text = re.split(r"(?<=\.py):", argument, maxsplit=1)
     file = os.path.expanduser(file)

@@ -8,7 +8,7 @@ import argparse
 import re
 from typing import Any
 
-from grain_robot.cli._config import OneOrMany, _from_file, config_of, names_in
+from grain_robot.cli._config import OneOrMany, config_of, from_file, names_in
 from grain_robot.errors import ConfigError
 
 
@@ -47,7 +47,7 @@ def _given_in(file: str, overrides: list[str]) -> Any:
 
     from grain_robot.sources.base import EpisodeSource
 
-    given = _from_file(file)
+    given = from_file(file)
     if isinstance(given, EpisodeSource) and overrides:
         raise ConfigError(f"{file} returns a source, which has no setting for {overrides[0]}. Return a config of it.")
     if isinstance(given, EpisodeSource | ConfigDict) and not overrides:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from grain_robot.formats.minestudio.events import _METADATA_KEY as _EVENTS
+from grain_robot.formats.minestudio.events import METADATA_KEY as _EVENTS
 from grain_robot.sources import lasting_ids
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import ColumnSource
-from grain_robot.sources.views import _ViewColumn
+from grain_robot.sources.views import ViewColumn
 
 
 class PartsSource(ColumnSource):
@@ -43,7 +43,7 @@ class PartsSource(ColumnSource):
 
     def _make_column(self, name: str) -> Column:
         shifts = self._inner.episode_starts[self._episodes] + self._firsts - self._starts[:-1]
-        return _ViewColumn(self._inner._column_of(name), self._starts, shifts)
+        return ViewColumn(self._inner._column_of(name), self._starts, shifts)
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:
         return {key: value for key, value in self._all_metadata(episode).items() if not key.startswith("_")}

@@ -123,7 +123,7 @@ def _of_dataset(
     added = added_recipe(config, dataset.source)
     if recipe.sampler is not None and added.sampler is not None:
         raise ConfigError(
-            f"Both recipes set sampler. To use yours in place of {config.preset}'s own, set draws_per_epoch=None."
+            f"{config.preset} has a sampler of its own. To use `config.sampler` in its place, set draws_per_epoch=None."
         )
     dataset = dataclasses.replace(
         dataset, batch_size=batch_size, preset_derived=recipe.derived, preset_corrections=preset.corrections(config)

@@ -44,8 +44,9 @@ class Anchors(Stage):
                 episodes = anchors.distinct_episodes()
                 return anchors.within(episodes, np.zeros_like(episodes), source.episode_lengths[episodes] // 2)
 
-        every_step = R.anchors("data/bridge")
-        assert len(every_step.filter(FirstHalves())) <= len(every_step) // 2
+        config = gr.configs.chunks("data/bridge", {"action": 0})
+        config.filters = [FirstHalves()]
+        batch = gr.make_loader(config).batch(0)
         ```
     """
 

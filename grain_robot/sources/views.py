@@ -15,7 +15,7 @@ from grain_robot.sources.column import Column, ComposedColumn, Part, RowFault
 from grain_robot.sources.composed import ColumnSource
 
 
-class _ViewColumn(ComposedColumn):
+class ViewColumn(ComposedColumn):
     """Some episodes of another column."""
 
     def __init__(self, inner: Column, starts: np.ndarray, shifts: np.ndarray) -> None:
@@ -92,7 +92,7 @@ class SourceView(ColumnSource):
 
     def _make_column(self, name: str) -> Column:
         inner = self._inner._column_of(name)
-        return inner if self._shows_all else _ViewColumn(inner, self._starts, self._shifts)
+        return inner if self._shows_all else ViewColumn(inner, self._starts, self._shifts)
 
     def _make_side_column(self, name: str) -> Column | None:
         """The view's own metadata, or what the inner source has beside its fields, such as LeRobot's scores."""

@@ -22,7 +22,7 @@ from grain_robot.sources import parquet
 from grain_robot.storage import documents
 
 _MOST_FILES_TRIED = 8
-_CODE_OF_TEXT = re.compile(r"annotation\..+|(coarse_task|atomic_task|(coarse_)?quality|operating_hand)_index")
+CODE_OF_TEXT = re.compile(r"annotation\..+|(coarse_task|atomic_task|(coarse_)?quality|operating_hand)_index")
 
 
 def _declared_image(feature: dict[str, Any]) -> Field:
@@ -170,7 +170,7 @@ class Schema:
     def add_texts_of_codes(self) -> None:
         """Galaxea's and GR00T's columns point into the task table, as `task_index` does."""
         for name, field in list(self.fields.items()):
-            if _CODE_OF_TEXT.fullmatch(name) and field.dtype.kind in "iu" and field.shape in ((), (1,)):
+            if CODE_OF_TEXT.fullmatch(name) and field.dtype.kind in "iu" and field.shape in ((), (1,)):
                 text_name = name.removesuffix("_index") if name.endswith("_index") else f"{name}.text"
                 if text_name not in self.fields and self.meta.tasks:
                     self.fields[text_name] = TEXT

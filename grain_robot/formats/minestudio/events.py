@@ -13,7 +13,7 @@ from grain_robot.storage.snapshot import Snapshot
 
 _log = logging.getLogger("grain_robot")
 NameFilter: TypeAlias = Callable[[str], object]
-_METADATA_KEY = "_events"
+METADATA_KEY = "_events"
 
 
 class Event(NamedTuple):
@@ -37,7 +37,7 @@ def find_events(source: EpisodeSource, keep: NameFilter) -> list[Event]:
     """The events of a MineStudio source, or of its converted copy, whose names are kept."""
     if isinstance(source, EventStores):
         return source.stored_events(keep)
-    stored = source.metadata_column(_METADATA_KEY)
+    stored = source.metadata_column(METADATA_KEY)
     if all(events is None for events in stored):
         raise DatasetError(f"{source.source_info.name} has no events.")
     found = (Event(n, s, i, episode, f) for episode, events in enumerate(stored) for n, s, i, f in events or ())
@@ -50,9 +50,9 @@ def conversion_metadata(
     """Each episode's events, as a converted dataset keeps them."""
     if not stores:
         return [{}] * len(episodes)
-    metadata: list[dict[str, Any]] = [{_METADATA_KEY: []} for _ in episodes]
+    metadata: list[dict[str, Any]] = [{METADATA_KEY: []} for _ in episodes]
     for event in read_events(stores, snapshot, episodes, lambda name: True):
-        metadata[event.episode][_METADATA_KEY].append([event.name, event.store, event.number, event.frame])
+        metadata[event.episode][METADATA_KEY].append([event.name, event.store, event.number, event.frame])
     return metadata
 
 

@@ -15,6 +15,7 @@ from grain_robot import threads
 from grain_robot.caches.memory import budget_bytes
 from grain_robot.core.spec import sample_bytes
 from grain_robot.core.tally import Tally
+from grain_robot.core.tree import copy_of
 from grain_robot.loading.ahead.jobs import Job, Schedule, finish
 from grain_robot.order.picks import Picks
 from grain_robot.pipeline.batch import Batch, Decode
@@ -121,10 +122,4 @@ class Spans:
         report.damage += [case for case in span.report.damage if own.start <= case.slot < own.stop]
         if place == 0:  # The first batch reports the lookups of the whole span.
             report.lookups += span.report.lookups
-        return Batch(whole.picks.at(own), {key: _copy(values[own]) for key, values in whole.arrays.items()}, report)
-
-
-def _copy(values: np.ndarray) -> np.ndarray:
-    copy = threads.empty(values.shape, values.dtype)
-    copy[...] = values
-    return copy
+        return Batch(whole.picks.at(own), {key: copy_of(values[own]) for key, values in whole.arrays.items()}, report)
