@@ -115,7 +115,7 @@ def _start_from(source: EpisodeSource, paths: object) -> dict[str, Any]:
         call = ", ".join([repr(paths), *(f"{name}={value!r}" for name, value in arguments.items())])
         return {"config": f"gr.configs.{preset}({call})"}
     chosen = topics.suggest_streams(recordings)
-    streams = {short: recordings.addresses[name] for short, name in chosen.items()}
+    streams = {short: topics.address_to_start_from(recordings.addresses[name]) for short, name in chosen.items()}
     others = {name: address for name, address in recordings.addresses.items() if name not in chosen.values()}
     windows = repr({name: range(_CHUNK) if name == "action" else 0 for name in streams})
     opening = f"gr.open_source({paths!r}, fps={recordings.fps:g}, streams="

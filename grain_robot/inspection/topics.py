@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from grain_robot.formats.recordings.catalog import Catalog
     from grain_robot.formats.recordings.source import RecordingsSource
 
+_PLANNED_POSITIONS = ".points[:].positions"  # Of a JointTrajectory, which is a command.
 # The first field of numbers or text whose address fits gets the name.
 _ROLES = (
     ("action", "array", r"action|command|cmd|target|leader|teleop"),
+    ("action", "array", re.escape(_PLANNED_POSITIONS)),
     ("state", "array", r"joint.*position|position.*joint"),
     ("state", "array", r"state|pos"),
     ("prompt", "text", r"instruction|language|task|prompt"),
@@ -87,3 +89,8 @@ def suggest_streams(source: "RecordingsSource") -> dict[str, str]:
             if is_free and field.kind == kind and re.search(pattern, source.addresses[name], re.IGNORECASE):
                 chosen[role] = name
     return chosen or {name: name for name in list(fields)[:1]}
+
+
+def address_to_start_from(address: str) -> str:
+    """Of a trajectory only the first point, as messages may differ in how many they have."""
+    return address.replace(_PLANNED_POSITIONS, ".points[0].positions")

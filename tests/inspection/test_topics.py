@@ -59,3 +59,15 @@ def test_validate_says_what_each_fault_costs(faulty, cli):
         "/joint_states has stamps from another clock: its stamps are 204.0 s ahead",
     ):
         assert any(fault in line for line in lines), fault
+
+
+def test_a_trajectory_is_suggested_as_the_action(tmp_path, cli):
+    messages = []
+    for step in range(9):
+        value = {"joint_names": ["a"], "points": [{"positions": [step + 100.0]}]}
+        kind = "trajectory_msgs/msg/JointTrajectory"
+        messages += [recordings.Message("/arm/joint_trajectory", step / 10, kind, value)]
+        messages += [recordings.joints(step / 10, [step], "a")]
+    recordings.write_mcap(tmp_path / "a.mcap", messages)
+    batch = gr.make_loader(eval(json.loads(cli("inspect", tmp_path, "--json").out)["config"])).batch(0)
+    assert (batch["action"][:, 0] == batch["state"] + 100).all() and batch["action"].shape == (32, 16, 1)
