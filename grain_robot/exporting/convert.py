@@ -45,7 +45,8 @@ def convert(
         image_format: `jpeg` stores colour images as JPEG, which is lossy and the fastest to read. With None, a store
             keeps image files as they are, unless they are resized, and LeRobot gets video. `png` gives LeRobot exact
             pictures.
-        fields: The fields, or groups such as `observation`, to keep beside the derived and joined ones. None keeps all.
+        fields: The fields, or groups such as `observation`, to keep beside the derived ones. None keeps all,
+            and also the joined ones.
         stored_fps: The steps in a second that the data has, if its format does not say. LeRobot needs a rate.
         task: For LeRobot, the task of the steps that have no text of their own.
         runner: `local` converts in processes on this machine, and `beam` makes a store in an Apache Beam pipeline.

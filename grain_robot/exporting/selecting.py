@@ -33,7 +33,7 @@ _NO_MIXTURE = (
 
 class Selection(NamedTuple):
     dataset: DatasetPath
-    added: list[str]  # The fields that the user derived or joined, and that the stored dataset lacks.
+    added: list[str]  # The fields that the user derived, and that the stored dataset lacks.
 
 
 def select(config: ConfigDict | grain.MapDataset, for_store: bool) -> Selection:
@@ -43,7 +43,8 @@ def select(config: ConfigDict | grain.MapDataset, for_store: bool) -> Selection:
     datasets = _datasets_of(expanded(config))
     added = []
     for dataset in datasets:
-        added += [name for name in _with_users_fields(dataset).fields if name not in dataset.stored.fields]
+        not_derived = {*dataset.stored.fields, *_joined_fields(dataset)}
+        added += [name for name in _with_users_fields(dataset).fields if name not in not_derived]
     if for_store and _takes_every_split(config, datasets[0]):
         stages = _users_stages(datasets[0])
         return Selection(Dataset.open(open_whole(config.path)).derived(stages).source if stages else config.path, added)
@@ -99,6 +100,16 @@ def _users_stages(dataset: Dataset) -> list[Any]:
     """The derived and joined fields that are not the preset's own."""
     of_preset = set(map(id, dataset.preset_derived))
     return [stage for stage, _ in dataset.applied if isinstance(stage, Derivation) and id(stage) not in of_preset]
+
+
+def _joined_fields(dataset: Dataset) -> set[str]:
+    """A table may have columns that are not for sharing, so with `fields` they are written only if it names them."""
+    sources = [*(source for _, source in dataset.applied), dataset.source]
+    joined = set()
+    for (stage, before), after in zip(dataset.applied, sources[1:], strict=True):
+        if isinstance(stage, Join):
+            joined |= after.fields.keys() - before.fields.keys()
+    return joined
 
 
 def _with_users_fields(dataset: Dataset) -> EpisodeSource:

@@ -42,7 +42,7 @@ def test_a_config_is_written_with_its_derived_and_joined_fields(tmp_path, format
         T.Join({"episode": [0, 1, 2], "score": [7, 0, 9]}, on="episode"),
     ]
     config.filters = [T.Keep("score", lambda score: score > 0), T.Keep("action", lambda action: action != 2)]
-    found = export(config, tmp_path / "out", format=format_, fields=["action"])
+    found = export(config, tmp_path / "out", format=format_, fields=["action", "score"])
     assert found.episode_lengths.tolist() == [2, 2, 4] and "other" not in found.fields
     assert everything_of(found, "twice").tolist() == [0, 2, 6, 8, 16, 18, 20, 22]
     assert everything_of(found, "score").tolist() == [7] * 4 + [9] * 4

@@ -194,3 +194,15 @@ def test_columns_that_point_into_the_table_of_tasks_keep_their_text(tmp_path):
         0, ["task", "annotation.validity.text"]
     )
     assert [texts[0] for texts in second.values()] == ["öffne die Tür", "bad"]
+
+
+def test_with_fields_only_the_joined_columns_that_it_names_are_written(data, tmp_path):
+    table = {"episode": [0], "score": [0.5], "comment": ["private"], "task": ["stack"]}
+    config = gr.configs.chunks(data.aloha, {"action": 0}, episodes=[0])
+    config.derived = [
+        gr.transforms.Join(table, on="episode"),
+        gr.transforms.Derive("twice", ["score"], lambda x: 2 * x),
+    ]
+    found = export(config, tmp_path / "out", fields=["action", "score"], stored_fps=10)
+    assert {"score", "twice"} <= found.fields.keys() and "comment" not in found.fields
+    assert set(found.episode(0, ["task"])["task"]) == {"stack"}

@@ -109,7 +109,7 @@ def test_both_decoders_find_every_frame_of_copied_cut_and_fractional_video(tmp_p
 def test_its_own_writer_and_statistics_give_what_we_wrote(tmp_path):
     camera = "observation.images.top"
     actions = np.random.default_rng(0).uniform(size=(300, 3)).astype(np.float32)
-    frames = numbered_frames([180, 120])
+    frames = numbered_frames([180, 120]).repeat(4, axis=1).repeat(3, axis=2)  # Small pictures get a slower preset.
     frames[..., 1] //= 2
     export(Arrays([180, 120], {"action": actions, camera: frames}), tmp_path / "ours", task="fold")
     ours, _ = reader(tmp_path / "ours")
