@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from grain_robot.cli._config import add_config_arguments, config_of, dataset_of
+from grain_robot.errors import DatasetError
 
 _MOST_TASKS = 10
 
@@ -23,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from grain_robot.formats.hdf5.names import NoEpisodes
+    from grain_robot.formats.hdf5.names import ASK_INSPECT, NoEpisodes
     from grain_robot.inspection.summary import summarise
     from grain_robot.inspection.topics import describe_topics
     from grain_robot.sources.timed.source import NothingToAlign
@@ -38,10 +39,10 @@ def run(args: argparse.Namespace) -> None:
         except NoEpisodes as error:
             from grain_robot.formats.hdf5.suggesting import description_of
 
-            if not args.json:
-                description = description_of(error.listing)
-                print("\n".join(map(printable, _description_lines(description))))
-            raise
+            if args.json:
+                raise
+            print("\n".join(map(printable, _description_lines(description_of(error.listing)))))
+            raise DatasetError(str(error).replace(ASK_INSPECT, "Open it with the description above.")) from error
         lines = [*_dataset_lines(found), *_start_lines(found)]
     else:
         from grain_robot.inspection.stages import describe_chain

@@ -151,8 +151,7 @@ class Listing:
 
     def _refuse(self, episode: int, reason: str) -> None:
         refusal = names.NoEpisodes(
-            f"Cannot read {self.where(episode)}: {reason}. Describe the layout with files= and streams=, starting from "
-            "what `grain-robot inspect` prints.",
+            f"Cannot read {self.where(episode)}: {reason}. {names.ASK_INSPECT}",
             file=self.path_of(episode),
         )
         refusal.listing = self

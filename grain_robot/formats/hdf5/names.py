@@ -14,6 +14,9 @@ _HELD_OUT = re.compile(r"(?:^|/)(val|valid|validation|test)/")
 _FAILED = re.compile(r"(^|/)fail(ed|ures?)?(_episodes)?/|_failed\.\w+$")
 
 
+ASK_INSPECT = "`grain-robot inspect` prints a description of the layout to start from."
+
+
 class NoEpisodes(DatasetError):
     """The files are sound, but nothing says what their episodes are. Inspection can still suggest a description."""
 

@@ -13,6 +13,7 @@ from grain_robot.formats.hdf5.catalog import Catalog
 from grain_robot.formats.hdf5.description import Description
 from grain_robot.formats.hdf5.listing import Listing
 from grain_robot.formats.hdf5.metadata import names_of, read_metadata
+from grain_robot.formats.hdf5.names import ASK_INSPECT
 from grain_robot.formats.hdf5.videos import Videos, paths_of_videos
 from grain_robot.formats.reopening import reopen
 from grain_robot.sources.column import Column, StoredRows
@@ -24,7 +25,6 @@ from grain_robot.storage.location import Location
 from grain_robot.storage.snapshot import Snapshot
 
 _log = logging.getLogger("grain_robot")
-_INSPECT = "`grain-robot inspect` prints a description to start from."
 
 
 class _Findings(NamedTuple):
@@ -62,7 +62,10 @@ def open_hdf5(root: Location, description: Description, stored_fps: float | None
             )
         if videos and all(kind.layout is known.UNKNOWN for kind in listing.kinds):
             _log.warning(
-                "%s has videos, such as %s, which are read only if streams= names them. %s", root, videos[0], _INSPECT
+                "%s has videos, such as %s, which are read only if streams= names them. %s",
+                root,
+                videos[0],
+                ASK_INSPECT,
             )
     return Hdf5Source(root, share, found, snapshot)
 
