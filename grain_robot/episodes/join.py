@@ -78,6 +78,8 @@ class Join(Derivation):
     fill: Any = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.on, Mapping):
+            raise ConfigError("Join's on takes names, not a dict. Give the table's column the name of the metadata.")
         object.__setattr__(self, "on", arguments.reusable(self.on))
         if not self._is_folder and not set(arguments.names("Join's on", self.on)).difference(joining.STEP_COLUMNS):
             raise ConfigError("Join's on must name the column of the episode, such as 'file_path' or 'episode'.")

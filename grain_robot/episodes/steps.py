@@ -168,7 +168,7 @@ class KeepRanges(Filter):
     def _numbers(self, source: EpisodeSource, listed: Mapping[str, Any]) -> list[str]:
         """Each episode's number. One that the dataset lacks is an error, unless it may be that of another split."""
         places = list(range(len(source.episode_lengths)))
-        own = places if self.on else names.own_numbers(source)
+        own = names.episode_keys(source, [names.BY_NUMBER])[0] if self.on else names.own_numbers(source)
         spelt = [str(number) for number in own]
         if own == places and (strays := sorted(listed.keys() - set(spelt))):
             raise ConfigError(

@@ -34,7 +34,7 @@ def episode_keys(source: EpisodeSource, on: Sequence[str]) -> list[list[Any]]:
     columns: list[list[Any]] = []
     for key in on:
         if key == BY_NUMBER:
-            columns.append(list(range(len(source.episode_lengths))))
+            columns.append(_episode_column(source, stands_alone=len(on) == 1))
         elif key == LASTING_ID:
             columns.append([lasting_id or None for lasting_id in ids_of(source)])
         else:
@@ -46,6 +46,34 @@ def episode_keys(source: EpisodeSource, on: Sequence[str]) -> list[list[Any]]:
                     "numbers. A table's column must have the same name."
                 ) from error
     return columns
+
+
+def _episode_column(source: EpisodeSource, stands_alone: bool) -> list[Any]:
+    """The episodes' places. Their metadata may have a key of that name too, as `take_{episode}.h5` gives it.
+
+    Beside other keys, that one is meant, since a place needs no other. Alone, either could be.
+    """
+    places = list(range(len(source.episode_lengths)))
+    if BY_NUMBER not in _first_metadata(source):
+        return places
+    texts = [as_name(value) for value in source.metadata_column(BY_NUMBER)]
+    own = [int(text) if text.isdecimal() else text for text in texts]  # A table's 007 is read as 7.
+    if stands_alone and own != places:
+        place = next(place for place in places if own[place] != place)
+        raise ConfigError(
+            f"on={BY_NUMBER!r} could mean two things in {source.source_info.name}: the episode with the number {place} "
+            f"has the metadata {BY_NUMBER}={texts[place]!r}. Name episodes by another key, such as 'file' or "
+            f"{LASTING_ID!r}. If the metadata is a part of `files`, you can call that part and the column {{take}}."
+        )
+    return own
+
+
+def _first_metadata(source: EpisodeSource) -> dict[str, Any]:
+    """Empty if it cannot be read, as the run may leave that episode out."""
+    try:
+        return source.episode_metadata(0) if len(source.episode_lengths) else {}
+    except DatasetError:
+        return {}
 
 
 def own_numbers(source: EpisodeSource) -> list[int]:
@@ -72,10 +100,7 @@ def numbering(own: Sequence[int]) -> str:
 
 
 def _has_own_numbers(source: EpisodeSource) -> bool:
-    try:
-        facts = facts_in(source.episode_metadata(0))
-    except DatasetError:  # LeRobot's metadata is in memory, so this is another format.
-        return False
+    facts = facts_in(_first_metadata(source))
     return is_lerobots(facts) and "dataset_index" not in facts
 
 

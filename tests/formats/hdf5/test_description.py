@@ -326,3 +326,26 @@ def test_the_attributes_of_a_group_inside_an_episode_are_its_metadata(tmp_path, 
     rows = everything(gr.configs.chunks(source, {"action": 0, "meta/instruction": 0}))
     assert sorted(rows["meta/instruction"]) == ["wipe plate 0"] * 6 + ["wipe plate 1"] * 6
     assert [key for key in source.episode_metadata(1) if "/" in key] == ["meta/instruction"]
+
+
+def test_a_part_called_episode_is_not_taken_for_the_episodes_number(tmp_path):
+    for task, number in [("fold", 1), ("fold", 2), ("pour", 1)]:
+        layouts.write(tmp_path / f"in/{task}/take_00{number}.h5", {"action": numbers(number, 6, 2)})
+    source = gr.open_source(tmp_path / "in", files="{task}/take_{episode}.h5")
+    (tmp_path / "labels.csv").write_text("task,episode,score\nfold,001,5\npour,001,7\n")
+    config = gr.configs.chunks(source, {"score": 0})
+    config.derived = [T.Join(tmp_path / "labels.csv", on=["task", "episode"], fill=0)]
+    assert everything(config, shuffle=False)["score"][::6].tolist() == [5, 0, 7]
+    config.derived = [T.Join({"episode": [1], "score": [5]}, on="episode", fill=0)]
+    with pytest.raises(gr.ConfigError, match="could mean two things"):
+        gr.make_loader(config)
+    config = gr.configs.chunks(source, {"action": 0})
+    config.filters = [T.KeepRanges({1: [[0, 2]]}, on="episode")]
+    with pytest.raises(gr.ConfigError, match="could mean two things"):
+        gr.make_loader(config)
+
+
+def test_inspect_does_not_send_its_user_to_inspect(tmp_path, cli):
+    layouts.write(tmp_path / "0.h5", {"leader/goal": numbers(0, 6, 2)})
+    done = cli("inspect", tmp_path)
+    assert "leader/goal" in done.out and "the description above" in done.err and "inspect`" not in done.err
