@@ -1,6 +1,7 @@
 """Writing LeRobot v3, in steps a second, against the lerobot package's own writer with the same encoder settings.
 
 Both read the same plain arrays. Our time includes starting the workers. It also times an export that copies video.
+Under 224 pixels on a side we take a slower preset than lerobot does.
 """
 
 import functools
