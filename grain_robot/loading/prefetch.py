@@ -5,7 +5,7 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from grain_robot import threads
@@ -127,3 +127,14 @@ class Prefetch:
         self._arrivals.put(None)  # Another thread may be waiting in `peek`.
         if wait:
             self._scheduler.join()
+
+
+def prefetched(make: Callable[[int], Any], numbers: Sequence[int], size: int, depth: int) -> Generator[Any, None, None]:
+    """Each result of a `Prefetch` in turn. Closing the iterator ends its threads."""
+    prefetch = Prefetch(make, numbers, size, depth)
+    try:
+        for _ in numbers:
+            yield prefetch.peek()
+            prefetch.advance()
+    finally:
+        prefetch.close(wait=False)

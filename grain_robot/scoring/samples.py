@@ -9,7 +9,7 @@ from grain_robot import threads
 from grain_robot.core.rows import block_of, groups, starts_of
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DatasetError
-from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.prefetch import prefetched
 from grain_robot.order.base import unwrapped, wrapped
 from grain_robot.pipeline.dataset import Dataset
 from grain_robot.pipeline.pipeline import Pipeline
@@ -86,15 +86,8 @@ class Samples:
 
     def read(self, batches: Sequence[np.ndarray], thread_count: int) -> Generator[Flat, None, None]:
         """The samples of each batch of rows. Close the iterator when you are done."""
-        prefetch = Prefetch(
-            lambda number: self._batch(batches[number]), range(len(batches)), thread_count, _BATCHES_AHEAD
-        )
-        try:
-            for _ in batches:
-                yield prefetch.peek()
-                prefetch.advance()
-        finally:
-            prefetch.close(wait=False)
+        numbers = range(len(batches))
+        return prefetched(lambda number: self._batch(batches[number]), numbers, thread_count, _BATCHES_AHEAD)
 
     def _batch(self, rows: np.ndarray) -> Flat:
         """A short batch is filled up with samples that are not valid, so that a compiled model sees one shape."""

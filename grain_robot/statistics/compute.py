@@ -17,7 +17,7 @@ from grain_robot.core.spec import sample_bytes
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
 from grain_robot.loading.build import build_pipeline
 from grain_robot.loading.concurrency import thread_count
-from grain_robot.loading.prefetch import Prefetch
+from grain_robot.loading.prefetch import prefetched
 from grain_robot.order.counts import shares_before
 from grain_robot.pipeline.decoding import BLANK
 from grain_robot.pipeline.pipeline import Pipeline
@@ -193,11 +193,4 @@ def _batches(
         name = pipeline.datasets[number].name
         return len(numbers), {key: counting.of(batch, pipeline.spec, key, name) for key in keys}
 
-    starts = range(0, count, at_once)
-    prefetch = Prefetch(make, starts, size, size + 1)
-    try:
-        for _ in starts:
-            yield prefetch.peek()
-            prefetch.advance()
-    finally:
-        prefetch.close(wait=False)
+    yield from prefetched(make, range(0, count, at_once), size, size + 1)
