@@ -1,7 +1,6 @@
 """A source whose episodes are stretches of another source's."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from grain_robot.sources import lasting_ids
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import ColumnSource
-from grain_robot.sources.views import ViewColumn
+from grain_robot.sources.views import ViewColumn, info_of_episodes
 
 
 class PartsSource(ColumnSource):
@@ -31,15 +30,7 @@ class PartsSource(ColumnSource):
         self._stops = stops
         self._is_cut = self._lengths < inner.episode_lengths[episodes]
         self._has_cuts = bool(self._is_cut.any())
-        self.source_info = dataclasses.replace(
-            info,
-            splits=self._default_source_info.splits,
-            lost=self._renumbered(info.lost),
-            missing={name: self._renumbered(reasons) for name, reasons in info.missing.items()},
-        )
-
-    def _renumbered(self, by_episode: Mapping[int, str]) -> dict[int, str]:
-        return {new: by_episode[old] for new, old in enumerate(self._episodes.tolist()) if old in by_episode}
+        self.source_info = info_of_episodes(info, episodes, self._default_source_info.splits)
 
     def _make_column(self, name: str) -> Column:
         shifts = self._inner.episode_starts[self._episodes] + self._firsts - self._starts[:-1]

@@ -13,6 +13,17 @@ from grain_robot.sources import own
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column, ComposedColumn, Part, RowFault
 from grain_robot.sources.composed import ColumnSource
+from grain_robot.sources.info import SourceInfo
+
+
+def info_of_episodes(info: SourceInfo, episodes: np.ndarray, splits: Mapping[str, Any]) -> SourceInfo:
+    """The info of a source that shows these episodes of another, in this order, and has these splits."""
+
+    def renumbered(by_episode: Mapping[int, str]) -> dict[int, str]:
+        return {new: by_episode[old] for new, old in enumerate(episodes.tolist()) if old in by_episode}
+
+    missing = {name: renumbered(reasons) for name, reasons in info.missing.items()}
+    return dataclasses.replace(info, splits=splits, lost=renumbered(info.lost), missing=missing)
 
 
 class ViewColumn(ComposedColumn):
@@ -80,15 +91,9 @@ class SourceView(ColumnSource):
             info = dataclasses.replace(info, absent=absent, named_only=frozenset())
         super().__init__(shown, inner.episode_lengths[self._episodes], inner.fps, info.name)
         if episodes is not None:
-            missing = {name: self._renumbered(reasons) for name, reasons in info.missing.items()}
-            info = dataclasses.replace(
-                info, splits=self._default_source_info.splits, lost=self._renumbered(info.lost), missing=missing
-            )
+            info = info_of_episodes(info, self._episodes, self._default_source_info.splits)
         self.source_info = info
         self._shifts = inner._starts[self._episodes] - self._starts[:-1]
-
-    def _renumbered(self, by_episode: Mapping[int, str]) -> dict[int, str]:
-        return {new: by_episode[old] for new, old in enumerate(self._episodes.tolist()) if old in by_episode}
 
     def _make_column(self, name: str) -> Column:
         inner = self._inner._column_of(name)
