@@ -47,9 +47,7 @@ class _GrowingTables(Tables):
             raise FileChangedError("it is missing, replaced or cut short now, so ")
         if now != self._seen:
             offset = (self._layout["episodes"] - 1) * log.ENTRY.itemsize
-            (entry,) = self._folder.read_ranges([(log.INDEX, offset, log.ENTRY.itemsize)])
-            if isinstance(entry, OSError):
-                raise entry
+            entry = (self._folder / log.INDEX).bytes_at(offset, log.ENTRY.itemsize)
             if entry.hex() != self._layout["last_entry"]:
                 raise FileChangedError
             self._seen = now

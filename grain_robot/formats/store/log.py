@@ -122,10 +122,7 @@ def read_entries(root: Location, count: int | None = None) -> np.ndarray:
         size = (root / INDEX).size() if count is None else count * ENTRY.itemsize
         if size is None:
             raise FileNotFoundError(INDEX)
-        (data,) = root.read_ranges([(INDEX, 0, size)]) if size else [b""]
-        if isinstance(data, OSError):
-            raise data
-        return entries_in(data)
+        return entries_in((root / INDEX).bytes_at(0, size) if size else b"")
 
 
 def has_episodes(root: Location) -> bool:

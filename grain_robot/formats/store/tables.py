@@ -64,9 +64,7 @@ class Tables:
 
     def _read_checksums(self) -> bytes:
         """One for each block. Raises an OSError or a ValueError."""
-        (checksums,) = self._folder.read_ranges([(self.file.name, self._size, 4 * -(-self._size // BLOCK))])
-        if isinstance(checksums, OSError):
-            raise checksums
+        checksums = self.file.bytes_at(self._size, 4 * -(-self._size // BLOCK))
         if google_crc32c.value(checksums) != self._layout["checksums_crc"]:
             raise ValueError("the file is cut short or damaged")
         return checksums
