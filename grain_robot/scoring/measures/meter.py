@@ -85,12 +85,10 @@ def _sample(scan: Scan, roles: Roles) -> Iterator[Signals]:
                 yield Signals(*(values[start : start + _SAMPLED_STEPS].copy() for values in signals))
 
 
-def for_each_episode(
-    scan: Scan, label: str, work: Callable[[Episode | DatasetError, int, int], None], thread_count: int | None = None
-) -> None:
+def for_each_episode(scan: Scan, label: str, work: Callable[[Episode | DatasetError, int, int], None]) -> None:
     """Calls `work` with each episode, its shard and its place there, on all cores and with a progress bar."""
     total = sum(shard.episodes for shard in scan.shards)
-    with progress_bar(label, total) as bar, threads.Pool(thread_count or threads.usable_cores()) as pool:
+    with progress_bar(label, total) as bar, threads.Pool(threads.usable_cores()) as pool:
 
         def work_through(shard: int) -> None:
             for place, episode in enumerate(scan.episodes(shard)):
