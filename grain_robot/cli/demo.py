@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _make_dataset(folder: pathlib.Path) -> str:
-    from grain_robot.conversion.convert import convert
+    from grain_robot.exporting.convert import convert
     from grain_robot.sample_data.arm import arm_episode
     from grain_robot.sample_data.rlds import write_rlds
 

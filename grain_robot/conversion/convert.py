@@ -1,4 +1,4 @@
-"""`convert`: claims the destination, runs the unfinished shards, and publishes the store."""
+"""`convert_to_store`: claims the destination, runs the unfinished shards, and publishes the store."""
 
 import contextlib
 import functools
@@ -6,8 +6,6 @@ import logging
 import pathlib
 from collections.abc import Sequence
 from typing import Any
-
-from ml_collections import ConfigDict
 
 from grain_robot import arguments, threads
 from grain_robot.conversion import claiming
@@ -39,11 +37,11 @@ from grain_robot.storage.paths import locate
 _log = logging.getLogger("grain_robot")
 
 
-def convert(
+def convert_to_store(
     src: DatasetPath,
     dst: PathLike,
     image_size: tuple[int, int] | None = None,
-    num_workers: int | None = None,
+    workers: int | None = None,
     *,
     image_format: str | None = None,
     fields: Sequence[str] | None = None,
@@ -51,36 +49,11 @@ def convert(
     beam_options: Sequence[str] = (),
     append: bool = False,
 ) -> None:
-    """Converts all splits of a dataset to an ArrayRecord store, which `gr.open_source` and every preset can read.
-
-    The store gives the same stream as the original. If the same call is made again after a crash, it keeps the shards
-    that were finished.
-
-    Args:
-        src: A dataset's path or URL, or a source. A list of those is merged into one store.
-        dst: A new or empty folder, or a URL. Other data is never overwritten.
-        image_size: Resizes images to fit (height, width), keeping their aspect. The loader adds the padding.
-        num_workers: The number of processes. None starts one for each core.
-        image_format: `jpeg` stores colour images as JPEG, which is lossy and the fastest to read.
-            None keeps stored image files as they are, unless they are resized.
-        fields: The fields, or groups such as `observation`, to keep. None keeps all.
-        runner: `local` converts in processes on this machine, and `beam` in an Apache Beam pipeline.
-        beam_options: Beam's own flags, such as `--runner=DataflowRunner`.
-        append: If `dst` was converted from `src` when that had fewer episodes, adds the new ones. Give the same
-            options.
-
-    Example:
-        ```python
-        gr.convert("data/aloha", "aloha-small", image_size=(16, 24), num_workers=1)
-        print(gr.open_source("aloha-small").fields["observations/images/cam_high"])
-        ```
-    """
-    workers = threads.usable_cores() if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
+    """Writes all splits of a dataset as a store. `gr.convert` describes the arguments."""
+    workers = workers or threads.usable_cores()
     runner = arguments.choice("runner", runner, ("local", "beam"))
     if beam_options and runner != "beam":
         raise ConfigError(f"The options {abridged(beam_options)} are not convert's own, and need the runner 'beam'.")
-    if isinstance(src, ConfigDict):
-        raise ConfigError("convert takes a path or a source. For a config, give its `path`, or use `convert --config`.")
     destination = locate(dst)
     claiming.require_outside(destination, src)
     job = plan_job(src, destination, image_size, image_format, fields)

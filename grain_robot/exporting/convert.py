@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grain_robot import arguments
-from grain_robot.conversion.convert import convert as convert_to_store
+from grain_robot.conversion.convert import convert_to_store
 from grain_robot.errors import ConfigError
 from grain_robot.formats.opening import DatasetPath, open_whole
 from grain_robot.sources.timed.stream import Timing
@@ -69,6 +69,7 @@ def convert(
     if not is_store and (append or runner != "local" or beam_options):
         given = "append" if append else " ".join(arguments.as_tuple(beam_options)) or f"runner={runner!r}"
         raise ConfigError(f"A LeRobot dataset is written once, on this machine, and does not take {given}.")
+    workers = None if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
     if _is_config(src):
         from grain_robot.exporting.selecting import select  # It imports Grain, which takes seconds.
 
@@ -81,7 +82,7 @@ def convert(
             src,
             dst,
             image_size,
-            num_workers,
+            workers,
             image_format=image_format,
             fields=fields,
             runner=runner,
@@ -92,7 +93,6 @@ def convert(
     from grain_robot.exporting.lerobot.export import export  # It needs the extra `lerobot`.
     from grain_robot.exporting.lerobot.features import Options
 
-    workers = None if num_workers is None else max(1, arguments.integer("num_workers", num_workers))
     export(src, dst, Options.checked(image_size, image_format, fields, task), workers)
 
 
