@@ -132,7 +132,7 @@ class Keyed(Wrapper):
         return self.around(self.parent.one_epoch(dataset, keeps_slices))
 
 
-def unwrapped(order: Order, stops_at: Callable[[Order], bool]) -> tuple[list[Wrapper], Order]:
+def unwrapped(order: Order, stops_at: Callable[[Order], bool] = lambda _: False) -> tuple[list[Wrapper], Order]:
     """Takes wrappers off an order until one is to stop at. Returns those, the outermost first, and what is left."""
     wrappers = []
     while isinstance(order, Wrapper) and not stops_at(order):
@@ -146,3 +146,9 @@ def wrapped(wrappers: Sequence[Wrapper], order: Order) -> Order:
     for wrapper in reversed(wrappers):
         order = wrapper.around(order)
     return order
+
+
+def with_root(order: Order, root: Order) -> Order:
+    """Puts all of an order's wrappers around another order."""
+    wrappers, _ = unwrapped(order)
+    return wrapped(wrappers, root)

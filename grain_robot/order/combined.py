@@ -184,7 +184,7 @@ class Concatenated(Combination):
 
 def with_each_dataset(order: Order, change: Callable[[int, Order], Order], first: int = 0) -> Order:
     """The same order, in which `change(number, own_order)` takes the place of each dataset's own order."""
-    wrappers, root = unwrapped(order, lambda _: False)
+    wrappers, root = unwrapped(order)
     if not isinstance(root, Combination):
         return change(first, order)
     members = []

@@ -137,7 +137,7 @@ def with_readers(pipeline: Pipeline, readers: Sequence[Reader]) -> Pipeline:
     if pipeline.meeting is None:
         return dataclasses.replace(pipeline, order=order, branches=tuple(branches))
     # A shuffle of the mixture now comes after stages too.
-    wrappers, root = unwrapped(order, lambda _: False)
+    wrappers, root = unwrapped(order)
     for number, wrapper in enumerate(wrappers):
         if isinstance(wrapper, Shuffled):
             wrappers[number] = dataclasses.replace(wrapper, is_before_stages=False)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from grain_robot.episodes.base import Filter
 from grain_robot.errors import ConfigError
 from grain_robot.order import pooling
-from grain_robot.order.base import Order, unwrapped, wrapped
+from grain_robot.order.base import Order, unwrapped, with_root, wrapped
 from grain_robot.order.combined import with_each_dataset
 from grain_robot.order.history import History
 from grain_robot.order.lanes import InLanes
@@ -76,7 +76,7 @@ def over_source(pipeline: Pipeline, number: int, stored: EpisodeSource, history:
             dataset = dataset.filtered(stage) if isinstance(stage, Filter) else dataset.derived([stage])
         dataset = dataset if old.sampler is None else dataset.sampled(old.sampler)
         branches[place] = branches[place].over(dataset)
-        return wrapped(unwrapped(order, lambda _: False)[0], dataset.order)
+        return with_root(order, dataset.order)
 
     return dataclasses.replace(pipeline, order=with_each_dataset(pipeline.order, changed), branches=tuple(branches))
 

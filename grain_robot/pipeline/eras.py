@@ -8,7 +8,7 @@ import numpy as np
 
 from grain_robot.core import lazy
 from grain_robot.errors import ConfigError, DatasetError, StateError, abridged, describe
-from grain_robot.order.base import Order, unwrapped, wrapped
+from grain_robot.order.base import Order, with_root
 from grain_robot.order.excluding import Excluding, Redraws
 from grain_robot.order.growing import Growing
 from grain_robot.order.history import Weights
@@ -78,8 +78,7 @@ class _Eras:
             dataset = self._reweighted(dataset, weights)
         elif self.sampler is not None:
             dataset = dataset.sampled(self.sampler)
-        wrappers, _ = unwrapped(self.order, lambda _: False)
-        return self._guarded(self.branch.over(dataset), wrapped(wrappers, dataset.order))
+        return self._guarded(self.branch.over(dataset), with_root(self.order, dataset.order))
 
     def _reweighted(self, dataset: Dataset, weights: Weights) -> Dataset:
         """Readers get the new weights too, unless a batch would then have another type than before."""

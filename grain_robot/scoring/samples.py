@@ -10,7 +10,7 @@ from grain_robot.core.rows import block_of, groups, starts_of
 from grain_robot.core.tree import Flat
 from grain_robot.errors import ConfigError, DatasetError
 from grain_robot.loading.prefetch import prefetched
-from grain_robot.order.base import unwrapped, wrapped
+from grain_robot.order.base import with_root
 from grain_robot.pipeline.dataset import Dataset
 from grain_robot.pipeline.pipeline import Pipeline
 from grain_robot.sources.annotations.layout import Steps
@@ -103,8 +103,8 @@ def _over_anchors(pipeline: Pipeline, number: int) -> Pipeline:
     dataset = pipeline.datasets[number]
     if dataset.draws is None:
         return pipeline.one_epoch(number)
-    wrappers, _ = unwrapped(pipeline.one_epoch(number, keeps_slices=False).order, lambda order: False)
-    return dataclasses.replace(pipeline, order=wrapped(wrappers, dataclasses.replace(dataset, draws=None).order))
+    epoch = pipeline.one_epoch(number, keeps_slices=False).order
+    return dataclasses.replace(pipeline, order=with_root(epoch, dataclasses.replace(dataset, draws=None).order))
 
 
 def _episodes_of(datasets: Sequence[Dataset], ids: Sequence[Sequence[str]]) -> Steps:
