@@ -9,7 +9,7 @@ import numpy as np
 
 from grain_robot.core.field import objects
 from grain_robot.errors import DatasetError, abridged
-from grain_robot.formats.lerobot.schema import CODE_OF_TEXT
+from grain_robot.formats.lerobot.schema import text_name_of
 from grain_robot.sources.base import EpisodeSource
 
 _log = logging.getLogger("grain_robot")
@@ -107,8 +107,8 @@ def _named_as_task(names: Iterable[str]) -> str | None:
 
 def _codes_of(source: EpisodeSource) -> dict[str, str]:
     codes = {}
-    for name in filter(CODE_OF_TEXT.fullmatch, source.fields):
-        text = name.removesuffix("_index") if name.endswith("_index") else f"{name}.text"
-        if text in source.source_info.named_only and source.fields[text].kind == "text":
+    for name in source.fields:
+        text = text_name_of(name)
+        if text and text in source.source_info.named_only and source.fields[text].kind == "text":
             codes[name] = text
     return codes

@@ -22,7 +22,14 @@ from grain_robot.sources import parquet
 from grain_robot.storage import documents
 
 _MOST_FILES_TRIED = 8
-CODE_OF_TEXT = re.compile(r"annotation\..+|(coarse_task|atomic_task|(coarse_)?quality|operating_hand)_index")
+_CODE_OF_TEXT = re.compile(r"annotation\..+|(coarse_task|atomic_task|(coarse_)?quality|operating_hand)_index")
+
+
+def text_name_of(code: str) -> str | None:
+    """For a column that may point into the task table, the name of the field with its text."""
+    if not _CODE_OF_TEXT.fullmatch(code):
+        return None
+    return code.removesuffix("_index") if code.endswith("_index") else f"{code}.text"
 
 
 def _declared_image(feature: dict[str, Any]) -> Field:
@@ -170,11 +177,11 @@ class Schema:
     def add_texts_of_codes(self) -> None:
         """Galaxea's and GR00T's columns point into the task table, as `task_index` does."""
         for name, field in list(self.fields.items()):
-            if CODE_OF_TEXT.fullmatch(name) and field.dtype.kind in "iu" and field.shape in ((), (1,)):
-                text_name = name.removesuffix("_index") if name.endswith("_index") else f"{name}.text"
-                if text_name not in self.fields and self.meta.tasks:
-                    self.fields[text_name] = TEXT
-                    self.codes[text_name] = name
+            text_name = text_name_of(name)
+            is_one_number = field.dtype.kind in "iu" and field.shape in ((), (1,))
+            if text_name and is_one_number and text_name not in self.fields and self.meta.tasks:
+                self.fields[text_name] = TEXT
+                self.codes[text_name] = name
 
     def named_only(self) -> frozenset[str]:
         """The fields that do not go into a batch unasked: depth, messages, and what `info.json` does not declare."""
