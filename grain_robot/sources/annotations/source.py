@@ -7,11 +7,12 @@ import numpy as np
 
 from grain_robot.core.field import Field, is_float
 from grain_robot.core.rows import block_of
-from grain_robot.errors import ConfigError, unknown
+from grain_robot.errors import ConfigError
 from grain_robot.sources.annotations.folder import Annotations
 from grain_robot.sources.annotations.layout import NO_ROW
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column, RowFault
+from grain_robot.sources.labels.values import require_columns_of, type_holding
 from grain_robot.sources.lasting_ids import ids_of
 from grain_robot.sources.views import SourceView
 
@@ -112,9 +113,8 @@ def _is_cut_from(source: EpisodeSource, ids: set[str]) -> bool:
 
 def _fills(fields: Mapping[str, Field], fill: Any) -> dict[str, Any]:
     """Each column's fill, or None. As in a table, a number that is not a column's own fill leaves text empty."""
+    require_columns_of(fill, fields)
     is_by_column = isinstance(fill, Mapping)
-    if is_by_column and (strays := sorted(fill.keys() - fields.keys())):
-        raise ValueError(f"fill is for a column that it lacks. {unknown('column', strays[0], fields)}".rstrip("."))
     fills = {}
     for name, field in fields.items():
         value = fill.get(name) if is_by_column else fill
@@ -130,7 +130,4 @@ def _holding(field: Field, fill: Any) -> Field:
     """The field, with a wider type if its own cannot hold the fill."""
     if fill is None or field.kind == "text" or is_float(field.dtype):
         return field
-    with np.errstate(invalid="ignore"):
-        if np.array(fill).astype(field.dtype) == fill:
-            return field
-    return Field(field.shape, np.float64 if isinstance(fill, float | np.floating) else np.int64)
+    return Field(field.shape, type_holding(field.dtype, fill))

@@ -17,7 +17,7 @@ from grain_robot.sources.labels.matching import ELSEWHERE, EpisodeNames
 from grain_robot.sources.labels.names import TELLING_APART
 from grain_robot.sources.labels.segments import Segments, bound_columns
 from grain_robot.sources.labels.tables import FILE_RULE, Piece, Table, WidenedError
-from grain_robot.sources.labels.values import Gathered, Labels
+from grain_robot.sources.labels.values import Gathered, Labels, require_columns_of
 from grain_robot.sources.lasting_ids import as_name
 
 _log = logging.getLogger("grain_robot")
@@ -254,8 +254,7 @@ class _Joining:
     def finish(self, fill: Any) -> dict[str, Labels]:
         self._check_for_strangers(has_fill=fill is not None)
         names = [name.strip() for name in self._names]
-        if isinstance(fill, Mapping) and (strays := sorted(fill.keys() - set(names))):
-            raise ValueError(f"fill is for a column that it lacks. {unknown('column', strays[0], names)}".rstrip("."))
+        require_columns_of(fill, names)
         is_by_step = self._step_column is not None
         labels = {}
         for name, column in zip(names, self._columns.values(), strict=True):

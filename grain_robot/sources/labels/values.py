@@ -1,13 +1,28 @@
 """The values of one joined column. Bad content raises ValueError."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from grain_robot.core.field import Field
 from grain_robot.core.rows import block_of
+from grain_robot.errors import unknown
 from grain_robot.sources.labels.cells import Cells
+
+
+def type_holding(dtype: np.dtype, fill: Any) -> np.dtype:
+    """A type of whole numbers or flags, or a wider one if it cannot hold the fill."""
+    with np.errstate(invalid="ignore"):
+        if np.array(fill).astype(dtype) == fill:
+            return dtype
+    return np.dtype(np.float64 if isinstance(fill, float | np.floating) else np.int64)
+
+
+def require_columns_of(fill: Any, columns: Collection[str]) -> None:
+    if isinstance(fill, Mapping) and (strays := sorted(fill.keys() - set(columns))):
+        raise ValueError(f"fill is for a column that it lacks. {unknown('column', strays[0], columns)}".rstrip("."))
 
 
 @dataclasses.dataclass
@@ -58,7 +73,6 @@ class Gathered:
             return
         if isinstance(value, str):
             raise ValueError(f"{name!r} holds numbers, so its fill cannot be {value!r}; give fill as a dict by column")
-        with np.errstate(invalid="ignore"):  # The type is widened even if no cell is lacking, so it is predictable.
-            if self.values.dtype.kind != "f" and np.array(value).astype(self.values.dtype) != value:
-                self.values = self.values.astype(np.float64 if isinstance(value, float | np.floating) else np.int64)
+        if self.values.dtype.kind != "f":  # The type is widened even if no cell is lacking, so it is predictable.
+            self.values = self.values.astype(type_holding(self.values.dtype, value), copy=False)
         self.values[lacking] = value
