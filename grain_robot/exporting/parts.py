@@ -7,7 +7,7 @@ import numpy as np
 
 from grain_robot.formats.minestudio.events import METADATA_KEY as _EVENTS
 from grain_robot.sources import lasting_ids
-from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.base import EpisodeSource, without_hidden
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import ColumnSource
 from grain_robot.sources.views import ViewColumn, info_of_episodes
@@ -37,7 +37,7 @@ class PartsSource(ColumnSource):
         return ViewColumn(self._inner._column_of(name), self._starts, shifts)
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:
-        return {key: value for key, value in self._all_metadata(episode).items() if not key.startswith("_")}
+        return without_hidden(self._all_metadata(episode))
 
     def _all_metadata(self, episode: int) -> dict[str, Any]:
         episode = self._episode_number(episode)

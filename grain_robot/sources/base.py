@@ -25,6 +25,11 @@ from grain_robot.sources.own import OwnColumn
 from grain_robot.storage.location import Location
 
 
+def without_hidden(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What users see of an episode's `_all_metadata`."""
+    return {key: value for key, value in metadata.items() if not key.startswith("_")}
+
+
 class EpisodeSource(abc.ABC):
     """A dataset as episodes of steps. `gr.open_source` returns one, and a format of your own subclasses it.
 

@@ -14,6 +14,7 @@ from grain_robot.formats.store.added import Added, AddedContents
 from grain_robot.formats.store.manifest import MANIFEST, has_added_files, is_converted, read_manifest
 from grain_robot.formats.store.source import FORMAT, StoreSource, open_converted, why_lost
 from grain_robot.sources import lasting_ids
+from grain_robot.sources.base import without_hidden
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import StoredSource
 from grain_robot.sources.many.source import ListColumn
@@ -137,7 +138,7 @@ class GrownSource(StoredSource):
                 old = self._converted._metadata_of_episodes(episodes[piece][~is_added])
             new = self._added_metadata(episodes[piece][is_added])
             for was_added in is_added.tolist():
-                yield _without_hidden(next(new)) if was_added else next(old)
+                yield without_hidden(next(new)) if was_added else next(old)
 
     def _added_metadata(self, episodes: np.ndarray) -> Iterator[dict[str, Any]]:
         for piece in threads.pieces(len(episodes), _EPISODES_AT_ONCE):
@@ -173,10 +174,6 @@ class GrownSource(StoredSource):
         if self._converted is not None:
             numbers[: self._first_added] = self._converted._recording_numbers()
         return numbers
-
-
-def _without_hidden(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metadata.items() if not key.startswith("_")}
 
 
 def _splits_with(old: Mapping[str, Sequence[np.ndarray]], added: list[np.ndarray]) -> dict[str, Sequence[np.ndarray]]:
