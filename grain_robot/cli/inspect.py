@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from grain_robot.formats.hdf5.names import ASK_INSPECT, NoEpisodes
+    from grain_robot.formats.hdf5.names import NoEpisodes
     from grain_robot.inspection.summary import summarise
     from grain_robot.inspection.topics import describe_topics
     from grain_robot.sources.timed.source import NothingToAlign
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
             if args.json:
                 raise
             print("\n".join(map(printable, _description_lines(description_of(error.listing)))))
-            raise DatasetError(str(error).replace(ASK_INSPECT, "Open it with the description above.")) from error
+            raise DatasetError(f"{error.fault} Open it with the description above.") from error
         lines = [*_dataset_lines(found), *_start_lines(found)]
     else:
         from grain_robot.inspection.stages import describe_chain

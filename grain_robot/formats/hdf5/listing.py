@@ -150,10 +150,9 @@ class Listing:
         return "To leave the subfolders out, open it with files='*'." if self.adds_subfolders else ""
 
     def _refuse(self, episode: int, reason: str) -> None:
-        refusal = names.NoEpisodes(
-            f"Cannot read {self.where(episode)}: {reason}. {names.ASK_INSPECT}",
-            file=self.path_of(episode),
-        )
+        fault = f"Cannot read {self.where(episode)}: {reason}."
+        refusal = names.NoEpisodes(f"{fault} {names.ASK_INSPECT}", file=self.path_of(episode))
+        refusal.fault = fault
         refusal.listing = self
         raise refusal
 

@@ -20,6 +20,7 @@ ASK_INSPECT = "`grain-robot inspect` prints a description of the layout to start
 class NoEpisodes(DatasetError):
     """The files are sound, but nothing says what their episodes are. Inspection can still suggest a description."""
 
+    fault: str = ""  # The message without its advice.
     listing: Any = None
 
 
