@@ -13,9 +13,8 @@ import numpy as np
 _PIXEL_FORMAT = "yuv420p"
 _SMALLEST_SIDE = 64  # In a smaller picture the encoder passes over motion, so a frame may look like the one before it.
 _LARGEST_SIDE = 8192
-_RATE = (
-    30  # At a constant quality it decides nothing, and the encoders refuse some rates. `remuxing` sets the real one.
-)
+# At a constant quality the rate decides nothing, and the encoders refuse some rates. `remuxing` sets the real one.
+_RATE = 30
 # For each codec, its encoder and options. A key frame at every other frame makes any frame quick to read.
 _ENCODERS = {
     "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "fast-decode=0:lp={threads}"}),

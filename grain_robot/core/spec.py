@@ -37,8 +37,7 @@ class Mask:
 
     def __post_init__(self) -> None:
         arguments.name("A mask's key", self.key)
-        kinds = "time", "dimension", "camera", "sample"
-        object.__setattr__(self, "over", arguments.choice("kind of mask", self.over, kinds))
+        object.__setattr__(self, "over", arguments.choice("kind of mask", self.over, list(MASK_GROUPS)))
         arguments.flag("true_is_pad", self.true_is_pad)
 
 

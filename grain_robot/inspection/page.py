@@ -89,9 +89,9 @@ class _Page:
         self._spec = spec = guess_spec(
             batch, pipeline.spec
         )  # A user's function may not give every batch the same keys.
-        hidden = {mask.key for each in spec.values() for mask in each.masks if mask.over in ("time", "dimension")} | {
-            "valid"
-        }
+        hidden = {"valid"}
+        for each in spec.values():
+            hidden.update(mask.key for mask in each.masks if mask.over in ("time", "dimension"))
         in_order = dict.fromkeys(key for key in (*pipeline.spec, *batch) if key in batch)
         self._keys = [key for key in in_order if key not in hidden and not key.startswith("origin/")]
 
