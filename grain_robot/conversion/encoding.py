@@ -12,7 +12,7 @@ from grain_robot.codecs import decoding, images
 from grain_robot.codecs.encoded import ImageFile
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, holds_pictures, step_bytes
-from grain_robot.core.ids import holds_ids, resize_for
+from grain_robot.core.ids import must_be_exact, resize_for
 from grain_robot.formats.store import manifest
 from grain_robot.formats.store.manifest import RANGE, RECORD_ENCODINGS, StoredField
 
@@ -71,7 +71,7 @@ class Encoder:
         can_jpeg = (before.kind == "image" or (varies and is_resized)) and images.can_encode(
             before.shape, before.dtype, "jpeg"
         )
-        can_jpeg = can_jpeg and not holds_ids(name, before)
+        can_jpeg = can_jpeg and not must_be_exact(name, before)
         for frame in episode.images(name):
             was_jpeg = isinstance(frame, ImageFile) and images.codec_of(frame.data) == "jpeg"
             # By default, JPEG is used only for resized pictures that were JPEG or video, and so were lossy already.

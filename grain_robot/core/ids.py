@@ -28,6 +28,11 @@ def holds_ids(name: str, field: Field) -> bool:
     return is_named_as_mask(name) or (is_one_byte and not _has_word(name, _CAMERA_WORDS))
 
 
+def must_be_exact(name: str, field: Field) -> bool:
+    """Whether an image's numbers are no colours, so that no lossy codec may have it. Depth may be packed into bytes."""
+    return holds_ids(name, field) or "depth" in name.lower()
+
+
 @functools.lru_cache(1024)
 def resize_for(name: str, field: Field, resize: Resize) -> Resize:
     """The way in which this image is brought to the size of `resize`."""

@@ -94,6 +94,16 @@ def test_depth_and_masks_are_never_made_jpeg(tmp_path):
     assert_same_source(gr.open_source(tmp_path / "store"), gr.open_source(path))
 
 
+def test_depth_that_is_packed_into_three_bytes_is_never_made_jpeg(tmp_path):
+    packed = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
+    gr.EpisodeWriter(tmp_path / "added", image_format="jpeg").add({"wrist_Depth": packed, "image": packed})
+    path = write_buffer(tmp_path / "x.zarr", {"wrist_Depth": packed, "image": packed}, [4])
+    gr.convert(path, tmp_path / "converted", image_format="jpeg", num_workers=1)
+    for store in ("added", "converted"):
+        episode = gr.open_source(tmp_path / store).episode(0)
+        assert np.array_equal(episode["wrist_Depth"], packed) and not np.array_equal(episode["image"], packed)
+
+
 def test_a_subset_of_fields(data, tmp_path):
     gr.convert(data.droid, tmp_path / "store", num_workers=1, fields=["action_dict", "language_instruction"])
     assert len(gr.open_source(tmp_path / "store").fields) == 4

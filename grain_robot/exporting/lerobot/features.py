@@ -11,7 +11,7 @@ from grain_robot import arguments
 from grain_robot.codecs import encoding
 from grain_robot.codecs.resize import Resize
 from grain_robot.core.field import Field, computed_field
-from grain_robot.core.ids import holds_ids
+from grain_robot.core.ids import holds_ids, must_be_exact
 from grain_robot.errors import ConfigError, DatasetError, abridged, unknown
 from grain_robot.exporting.lerobot.copying import codec_of_whole_copy
 from grain_robot.exporting.lerobot.names import COUNTERS, feature_names
@@ -152,13 +152,13 @@ def _camera(source: EpisodeSource, name: str, field_name: str, options: Options,
         return dataclasses.replace(still, codec="tiff")
     if stored.shape[2] != 3:
         return still
-    must_be_exact = holds_ids(field_name, stored) or "depth" in field_name.lower()
+    is_exact = must_be_exact(field_name, stored)
     if options.image_format is not None:
-        return still if must_be_exact else dataclasses.replace(still, codec=options.image_format)
+        return still if is_exact else dataclasses.replace(still, codec=options.image_format)
     is_video = field_name in source.source_info.videos
     if is_lerobot and not is_video:  # Its maker chose stills.
         return still
-    may_encode = encoding.can_encode(shape, stored.dtype) and not must_be_exact
+    may_encode = encoding.can_encode(shape, stored.dtype) and not is_exact
     if is_resized:
         return dataclasses.replace(still, form="video", codec="av1") if may_encode else still
     codec = _video_codec(source, field_name, may_encode)
