@@ -40,7 +40,10 @@ def select(config: ConfigDict | grain.MapDataset, for_store: bool) -> Selection:
     """A store may be read by the same preset, so it does not get the fields that the preset derives itself."""
     if not isinstance(config, ConfigDict):
         config = from_dataset(config)
-    datasets = _datasets_of(expanded(config))
+    config = expanded(config)
+    while len(members := members_of(config)) == 1:  # An order, or a mixture of one, chooses no steps.
+        (config,) = members
+    datasets = _datasets_of(config)
     added = []
     for dataset in datasets:
         not_derived = {*dataset.stored.fields, *_joined_fields(dataset)}

@@ -91,6 +91,15 @@ def test_lerobot_never_gets_another_split_than_the_configs(data):
     assert len(select(config, for_store=False).dataset.episode_lengths) == 10
 
 
+@pytest.mark.parametrize("ordered", [gr.experimental.pooled, gr.experimental.contiguous])
+def test_an_order_costs_a_store_no_split(data, tmp_path, ordered):
+    config = gr.configs.chunks(data.droid, {"language_instruction": 0})
+    gr.convert(ordered(config), tmp_path, num_workers=1, fields=["language_instruction"])
+    assert (
+        len(gr.open_source(tmp_path, "all")) == len(gr.open_source(data.droid, "all")) > len(gr.open_source(data.droid))
+    )
+
+
 def test_concatenations_orders_chains_and_edits():
     trimmed = rows_config([3, 2], filters=[T.Trim(1)])
     assert rows_by_episode(gr.configs.concat([trimmed, rows_config([2], 10)])) == [[1, 2], [4], [10, 11]]
