@@ -121,6 +121,11 @@ class ServingChain:
         numbers = (sources for key, sources in self._sources.items() if self._spec[key].field.kind != "text")
         return {key for key in set().union(*numbers) - self._required if self._observed[key].spec.field.kind == "text"}
 
+    @property
+    def _texts(self) -> set[str]:
+        """Those that reach the model in any form."""
+        return {key for key in set().union(*self._sources.values()) if self._observed[key].spec.field.kind == "text"}
+
     def _required_keys(self, actions: set[str]) -> set[str]:
         """The cameras and vectors that reach the model, and whatever a transform combines them with."""
         sensed = {key for key, observed in self._observed.items() if observed.is_sensed}
@@ -246,15 +251,16 @@ class ServingChain:
         usable = [name for name, observed in self._observed.items() if not is_own_key(name) and not observed.is_action]
         meant = []
         if is_for_inputs and isinstance(observation[key], str | bytes):
-            meant = sorted(self._prompts - observation.keys())
+            has_no_text = self._texts.isdisjoint(observation)
+            meant = sorted(self._texts if has_no_text else self._prompts - observation.keys())
         elif is_for_inputs and any(word in key for word in ("mask", "pad")):
             masks = [name for name in usable if self._observed[name].real is not None]
             closest = difflib.get_close_matches(key, masks, n=1, cutoff=0.8)
             meant = [name for name in closest if name not in observation]
         if meant:
             raise ConfigError(
-                f"The observation has {key!r}, which is not used, and lacks {meant[0]!r}. Give it under that key, or "
-                "leave it out."
+                f"The observation has {key!r}, which is not used, and lacks {' or '.join(map(repr, meant))}. Give it "
+                "under that key, or leave it out."
             )
         self._warn_once("The observation has a key that is not used. %s", unknown("key", key, usable), about=[key])
 

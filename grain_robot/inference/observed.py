@@ -143,7 +143,8 @@ def observed_keys(bound: BoundReader, dataset: Dataset, episodes: np.ndarray, st
         names = [key, *(chunk._fields_read() if chunk else ())]
         is_named = any(map(names_an_action, names)) and names_an_action(f"{key} action")
         is_action = is_named and spec.field.kind == "array" and not is_past and not isinstance(reader, Computed)
-        is_vector = chunk is not None and spec.dtype.kind == "f" and math.prod(spec.field.shape) > 1
+        holds_numbers = spec.field.kind == "array" and spec.dtype != bool
+        is_vector = chunk is not None and holds_numbers and math.prod(spec.field.shape) > 1
         fitting = [each for each in resizes if each and is_image and each.size == spec.field.shape[:2]]
         is_sensed = bool(has_begun) and (is_image or is_vector)
         resize = next(iter(fitting), None)

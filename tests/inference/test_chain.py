@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -431,6 +432,24 @@ def test_a_prompt_is_listed_and_its_absence_is_told(caplog):
     assert "tokens" not in chain.inputs({}) and "lacks the text 'prompt', so the inputs lack 'tokens'" in caplog.text
     with pytest.raises(gr.ConfigError, match="has 'task', which is not used, and lacks 'prompt'"):
         chain.inputs({"task": "ab"})
+
+
+def test_a_prompt_under_another_key_is_refused_though_it_stays_text(caplog):
+    source = Numbers([2], prompt=["go", "go"], note=["a", "b"], action=np.eye(2))
+    chain = gr.serving(gr.configs.chunks(source, {"prompt": 0, "note": 0, "action": [0]}))
+    with pytest.raises(gr.ConfigError, match="has 'task', which is not used, and lacks 'note' or 'prompt'"):
+        chain.inputs({"task": "ab"})
+    assert chain.inputs({}) == {}
+    assert chain.inputs({"prompt": "ab", "robot": "left"}) == {"prompt": "ab"} and "'robot'" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, ml_dtypes.bfloat16])
+def test_a_vector_is_needed_whatever_its_numbers(dtype):
+    source = Numbers([2], ticks=np.ones((2, 6), dtype), action=np.eye(2))
+    chain = gr.serving(gr.configs.chunks(source, {"ticks": 0, "action": [0]}))
+    assert chain.inputs({"ticks": np.full(6, 3)})["ticks"].tolist() == [3] * 6
+    with pytest.raises(gr.ConfigError, match="lacks 'ticks'"):
+        chain.inputs({})
 
 
 def test_a_module_that_the_robot_lacks_is_named(tmp_path, monkeypatch):
