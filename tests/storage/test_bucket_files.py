@@ -124,3 +124,33 @@ def test_another_programs_manifest_does_not_make_a_dataset_a_store(fake, data, c
     for root in (cups, aloha):
         (root / "manifest.json").write_text('{"operator": "night shift"}')
     assert (len(gr.open_source(fake.upload(cups, "robots/cups"))), len(gr.open_source(aloha))) == (63, 29)
+
+
+def spoil_the_next_range(fake):
+    """Returns the list that then holds the request whose reply was changed."""
+    spoilt = []
+
+    def tamper(request, reply):
+        if spoilt or reply.status != 206:
+            return None
+        spoilt.append(request)
+        kept = len(reply.body) // 3
+        return reply._replace(body=reply.body[:kept] + bytes(byte ^ 255 for byte in reply.body[kept:]))
+
+    fake.tamper = tamper
+    return spoilt
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("bags", "camera/front/image_raw/compressed"), ("umi", "camera0_rgb"), ("umi", "robot0_eef_pos")],
+)
+def test_one_wrong_reply_is_no_damage(fake, data, name, key):
+    path = getattr(data, name)
+    source = gr.open_source(fake.upload(path, f"robots/spoilt/{key}/{path.name}"))
+    if name == "bags":
+        source.read(key, np.array([0]))  # This fetches its part of the index.
+    spoilt = spoil_the_next_range(fake)
+    rows = np.array([30])
+    np.testing.assert_array_equal(source.read(key, rows), gr.open_source(path).read(key, rows))
+    assert spoilt

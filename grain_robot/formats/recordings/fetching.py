@@ -43,6 +43,15 @@ class _Read(NamedTuple):
 
 def payloads(wanted: Sequence[Wanted], expected: Expected) -> list[bytes]:
     """Each message's bytes, which match their checksum. Raises RowFault."""
+    try:
+        return _checked_payloads(wanted, expected)
+    except RowFault as fault:
+        if isinstance(fault.cause, OSError):
+            raise
+    return _checked_payloads(wanted, Expected(()))  # The bytes may have been changed on their way here.
+
+
+def _checked_payloads(wanted: Sequence[Wanted], expected: Expected) -> list[bytes]:
     found = {message: expected.set_aside.pop(message, None) for message in wanted}
     reads = _reads_for([message for message, payload in found.items() if payload is None], expected)
     for read, data in zip(reads, _fetched(reads), strict=True):

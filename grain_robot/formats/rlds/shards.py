@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 import google_crc32c
 
 from grain_robot import limits
+from grain_robot.storage.confirming import confirmed
 from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location
 
 T = TypeVar("T")
 _HEADER = struct.Struct("<QI")
-_READINGS = 3
 # ArrayRecord's files are Riegeli's: chunks that start with this header, under a block header at every 64 KiB.
 _CHUNK_HEADER = struct.Struct("<8xQ8xQ8x")
 _BLOCK = 1 << 16
@@ -44,14 +44,6 @@ class ChecksumError(ValueError):
 def masked_crc(data: bytes) -> int:
     crc = google_crc32c.value(data)
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def confirmed(read: Callable[[], T]) -> T:
-    """Calls `read`, and tries again if it finds wrong bytes, which may have been corrupted only in transit."""
-    for _ in range(_READINGS - 1):
-        with contextlib.suppress(ValueError):
-            return read()
-    return read()
 
 
 def _record_size(header: bytes, offset: int, end: int) -> int:

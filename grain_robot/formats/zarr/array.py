@@ -1,5 +1,6 @@
 """One Zarr array of format 2 or 3, read in blocks of rows."""
 
+import functools
 import itertools
 import json
 import math
@@ -16,6 +17,7 @@ from grain_robot.caches.memory import memory
 from grain_robot.codecs.zarr_chunks import ChunkDecoder, Sharding, UnsupportedError, named
 from grain_robot.errors import describe
 from grain_robot.formats.zarr.files import ARRAY_DOCUMENTS, ZarrFiles
+from grain_robot.storage.confirming import confirmed
 
 _SUPPORTED_TYPE = re.compile(
     r"[<>|=]?[biufSUO]\d*|bool|u?int(8|16|32|64)|float(16|32|64)|string|fixed_length_utf32|null_terminated_bytes"
@@ -153,6 +155,10 @@ class Array:
         span = sharding.span(index, tuple(each % count for each, count in zip(tile, sharding.counts, strict=True)))
         return span and self._files.read(file, *span)
 
+    def _chunk(self, tile: tuple[int, ...]) -> np.ndarray | None:
+        data = self.chunk_bytes(tile)
+        return None if data is None else self.decoder.decode(data)
+
     def block(self, block: int, must_exist: bool) -> np.ndarray:
         """The rows of one row of chunks. Without `must_exist`, a missing file is the fill value, as Zarr has it."""
         shape = (min(self.chunks[0], self.shape[0] - block * self.chunks[0]), *self.shape[1:])
@@ -161,8 +167,8 @@ class Array:
             corner = (0, *(each * size for each, size in zip(tile[1:], self.chunks[1:], strict=True)))
             part = out[tuple(slice(at, at + size) for at, size in zip(corner, self.chunks, strict=True))]
             try:
-                data = self.chunk_bytes(tile)
-                part[...] = self.fill if data is None else self.decoder.decode(data)[tuple(map(slice, part.shape))]
+                chunk = confirmed(functools.partial(self._chunk, tile))
+                part[...] = self.fill if chunk is None else chunk[tuple(map(slice, part.shape))]
             except FileNotFoundError as error:
                 if must_exist:
                     raise ChunkError(self.file_of(tile), missing_chunk()) from error

@@ -11,6 +11,7 @@ from grain_robot.formats.zarr.files import ZarrFiles
 from grain_robot.sources import corrections
 from grain_robot.sources.blocks import BlockColumn
 from grain_robot.sources.column import Column, EncodedColumn, RowFault
+from grain_robot.storage.confirming import confirmed
 from grain_robot.storage.location import Location
 
 _SMALLEST_PICTURE = 32
@@ -113,5 +114,5 @@ class _FrameFiles(_ArrayColumn, EncodedColumn):
         is_there = self._files.has(self._array.file_of(tile))
         if not is_there and not self._fills:
             raise missing_chunk()
-        data = self._array.chunk_bytes(tile) if is_there else None
+        data = confirmed(lambda: self._array.chunk_bytes(tile)) if is_there else None
         return np.full(self.field.shape, self._array.fill, self.field.dtype) if data is None else ImageFile(data)
