@@ -269,7 +269,7 @@ def test_an_unfinished_download_is_not_a_smaller_dataset(hub, data, tmp_path, mo
         assert_same_source(gr.open_source("lab/cups"), gr.open_source(getattr(data, name)))
 
 
-def test_a_download_that_lacks_a_recording_is_refused(hub, data, tmp_path):
+def test_a_download_that_lacks_a_recording_is_refused(hub, data, tmp_path, monkeypatch):
     folder = tmp_path / "recordings"
     folder.mkdir()
     for name in ("monday.mcap", "tuesday.mcap"):
@@ -279,6 +279,9 @@ def test_a_download_that_lacks_a_recording_is_refused(hub, data, tmp_path):
     next((tmp_path / "hf").rglob("tuesday.mcap")).unlink()
     with pytest.raises(gr.DatasetError, match="lacks tuesday.mcap"):
         gr.open_source("lab/cups")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(gr.DatasetError, match=r"HF_HUB_OFFLINE.*copy in \S+/snapshots/\w+ lacks tuesday.mcap"):
+        gr.open_source(URL)
 
 
 def test_a_lerobot_download_with_a_part_of_its_list_of_episodes(hub, data, copy, tmp_path):

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable
 
 from grain_robot import threads
+from grain_robot.errors import abridged
 from grain_robot.progress import progress_bar
 from grain_robot.storage.hub import client, copies, listings
 from grain_robot.storage.location import Entry
@@ -149,14 +150,20 @@ class Repository:
         if folder is None and all(self.find(name) == own / name for name in names):
             return own
         missing = [name for name in names if not (folders[0] / name).is_file()]
+        try:
+            self._download_all(missing, len(names), folder)
+        except client.UnreachableError as error:
+            raise client.UnreachableError(f"{error}. The copy in {folders[0]} lacks {abridged(missing)}") from error
+        return folders[0]
+
+    def _download_all(self, missing: list[str], total: int, folder: pathlib.Path | None) -> None:
         with (
-            progress_bar(f"Fetching {self.repo_id}", len(names), "file", len(names) - len(missing)) as bar,
+            progress_bar(f"Fetching {self.repo_id}", total, "file", total - len(missing)) as bar,
             threads.Pool(_DOWNLOADS_AT_ONCE) as pool,
         ):
             for job in futures.as_completed([pool.submit(self._download, name, folder) for name in missing]):
                 job.result()
                 bar.update()
-        return folders[0]
 
 
 def repository(repo_id: str, commit: str) -> Repository:
