@@ -156,7 +156,8 @@ class Catalog:
             )
         clock = next(iter(self.listing.clocks_beside(name, episode)), "...")
         advice = f"If it has times of its own, name it in streams= as gr.sources.Stream({name!r}, times={clock!r})."
-        if stored.rows[episode] == length + 1:
+        has_rows = stored.rows > 0
+        if (stored.rows[has_rows] == self.listing.lengths[has_rows] + 1).all():
             advice = "If its last row is the state after the last step, name it in streams=, which leaves that out."
         return f"{found} {advice} {'If it is one value, it is in the metadata.' if is_metadata else _OPEN_APART}"
 

@@ -145,3 +145,11 @@ def test_an_archive_says_to_unpack_it(name, data, tmp_path):
     for path in (tmp_path / "data", tmp_path / "data" / name):
         with pytest.raises(gr.DatasetError, match=f"{name} is an archive.*Unpack it"):
             gr.open_source(path)
+
+
+def test_a_last_row_that_only_some_episodes_have_is_not_sent_to_streams(tmp_path):
+    for episode, extra in enumerate([1, 0]):
+        layouts.write(tmp_path / f"{episode}.h5", {"action": numbers(episode, 20, 2), "q": numbers(0, 20 + extra, 2)})
+    with pytest.raises(gr.DatasetError, match="20 steps, but 21 of 'q'") as raised:
+        gr.make_loader(gr.configs.chunks(tmp_path, {"q": 0}))
+    assert "after the last step" not in str(raised.value)
