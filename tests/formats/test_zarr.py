@@ -265,3 +265,12 @@ def test_float_pictures_are_bytes_even_if_the_first_chunk_is_missing(data, copy,
     (root / "data/img/0.0.0.0").unlink()
     monkeypatch.setenv("GRAIN_ROBOT_ZARR_MISSING_CHUNKS", setting)
     assert_same(gr.open_source(root).episode(2), gr.open_source(data.pusht).episode(2))
+
+
+def test_float_pictures_open_though_the_first_chunk_is_damaged(data, copy):
+    root = copy(data.pusht)
+    first = root / "data/img/0.0.0.0"
+    first.write_bytes(first.read_bytes()[:20])
+    assert_same(gr.open_source(root).episode(2), gr.open_source(data.pusht).episode(2))
+    with pytest.raises(gr.DamagedRowError, match="img/0.0.0.0"):
+        gr.open_source(root).episode(0)

@@ -1,6 +1,7 @@
 """The source over a replay buffer: `data/<key>` arrays and `meta/episode_ends`."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,7 @@ from grain_robot.storage.location import Location
 _log = logging.getLogger("grain_robot")
 _SMALLEST_IMAGE = 8
 _MOST_BLOCKS_SEARCHED = 1024
+_MOST_BLOCKS_TRIED = 16
 
 
 class ZarrSource(StoredSource):
@@ -123,10 +125,8 @@ class ZarrSource(StoredSource):
         is_image = is_image and (min(shape[:2]) >= _SMALLEST_IMAGE or array.decoder.is_image_file or dtype == np.uint8)
         if is_image and dtype == np.float32 and shape[2] == 3 and array.shape[0]:
             # Push-T keeps 8-bit pictures as floats. As bytes, all of it fits the cache.
-            blocks = range(min(-(-array.shape[0] // array.chunks[0]), _MOST_BLOCKS_SEARCHED))
-            stored = next((block for block in blocks if not array.missing_files(block)), 0)
             try:
-                first = array.block(stored, must_exist=not self._fills)
+                first = self._first_sound_block(array)
             except ChunkError as error:
                 raise DatasetError(f"Cannot read {self._root / error.key}: {describe(error)}.") from error
             dtype = np.dtype(np.uint8) if first.max() > 1 and columns.as_bytes(first) is not None else dtype
@@ -134,6 +134,18 @@ class ZarrSource(StoredSource):
             return Field(shape, dtype, "image" if is_image else "array")
         except DatasetError as error:
             raise DatasetError(f"{self._root / array.key}: {error}") from error
+
+    def _first_sound_block(self, array: Array) -> np.ndarray:
+        """A run may leave out the episodes of a chunk that is missing or damaged. Raises ChunkError if all are."""
+        blocks = range(min(-(-array.shape[0] // array.chunks[0]), _MOST_BLOCKS_SEARCHED))
+        stored = (block for block in blocks if not array.missing_files(block))
+        for block in itertools.islice(stored, _MOST_BLOCKS_TRIED):
+            try:
+                return array.block(block, must_exist=True)
+            except ChunkError as error:
+                if isinstance(error.cause, OSError):
+                    raise
+        return array.block(0, must_exist=not self._fills)
 
     def _metadata_corrections(self, key: str) -> list[Correction]:
         return columns.missing_chunk_corrections(self._meta[key], self._fills) if key in self._meta else []
