@@ -183,10 +183,10 @@ def _digest(facts: Facts, numbers: Sequence[np.ndarray], length: int = 0) -> str
         narrowed[np.isnan(narrowed)] = np.inf
         content += narrowed.tobytes()
     name = _name(facts, has_numbers=any(content))
-    return _hashed(f"{name}/{length}/".encode(errors="surrogatepass") + content)
+    return hashed(f"{name}/{length}/".encode(errors="surrogatepass") + content)
 
 
-def _hashed(content: bytes) -> str:
+def hashed(content: bytes) -> str:
     """It begins with letters, so that no spreadsheet takes it for a number."""
     return "ep" + hashlib.blake2b(content, digest_size=10).hexdigest()
 
@@ -250,7 +250,7 @@ class OwnIds:
             return digest
         facts = self._facts[episode]
         number = facts["episode_index"] if is_lerobots(facts) else earlier
-        return _hashed(f"{digest}/{as_name(number)}".encode())
+        return hashed(f"{digest}/{as_name(number)}".encode())
 
     def _find_digests(self, source: Source, episodes: Sequence[int]) -> None:
         to_sample = []

@@ -224,3 +224,53 @@ def test_convert_keeps_files_and_fits_pictures_of_any_size(tmp_path):
         (15, 3, 3),
         (10, 15, 3),
     ]
+
+
+def ids_in(elements):
+    source = gr.open_source(elements)
+    return source.read("lasting_id", np.arange(len(source))).tolist()
+
+
+def elements_of(kind, numbers, folder):
+    """Of each, only one value differs from element to element."""
+    elements = []
+    for number in numbers:
+        file = folder / f"{number}.png"
+        file.write_bytes(file_of(picture(number), "PNG"))
+        values = {
+            "text": f"no. {number}",
+            "numbers": [number, 0.5],
+            "file": file.read_bytes(),
+            "array": picture(number),
+            "pillow": Image.open(io.BytesIO(file.read_bytes())),
+            "path": str(file),
+        }
+        elements.append({"value": values[kind], "label": 1})
+    return elements
+
+
+@pytest.mark.parametrize("kind", ["text", "numbers", "file", "array", "pillow", "path"])
+def test_an_elements_id_goes_by_its_values_and_not_by_its_place(kind, tmp_path, tmp_path_factory):
+    ids = ids_in(elements_of(kind, range(6), tmp_path))
+    assert len(set(ids)) == 6
+    assert ids_in(elements_of(kind, [5, 2, 2], tmp_path_factory.mktemp("moved"))) == [ids[5], ids[2], ids[2]]
+
+
+def test_annotations_of_other_captions_are_refused(tmp_path):
+    cats, dogs = ([{"caption": f"{animal} {n % 3}"} for n in range(4)] for animal in ("cat", "dog"))
+    gr.annotate(gr.configs.chunks(cats, {"caption": 0}), lambda batch: {"echo": batch["caption"]}, tmp_path / "echo")
+
+    def joined(elements):
+        return having(gr.configs.chunks(elements, {"caption": 0, "echo": 0}), derived=[T.Join(tmp_path / "echo")])
+
+    assert everything(joined(cats[::-1]))["echo"].tolist() == ["cat 0", "cat 2", "cat 1", "cat 0"]
+    with pytest.raises(gr.ConfigError, match="made from other data"):
+        gr.make_loader(joined(dogs))
+
+
+def test_only_a_damaged_element_has_no_id_and_a_lost_picture_is_an_error(tmp_path):
+    assert [bool(own) for own in ids_in(captions(3, at_1="no dict"))] == [True, False, True]
+    elements = elements_of("path", range(3), tmp_path)
+    (tmp_path / "2.png").unlink()
+    with pytest.raises(gr.DatasetError, match="element 2"):
+        ids_in(elements)

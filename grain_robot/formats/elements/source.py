@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from grain_robot import limits
 from grain_robot.core.field import Field
 from grain_robot.errors import ConfigError, DatasetError, describe
-from grain_robot.formats.elements.columns import ElementColumn, field_of
+from grain_robot.formats.elements.columns import ElementColumn, field_of, telling_bytes
 from grain_robot.formats.elements.elements import Elements, RandomAccess
+from grain_robot.sources import lasting_ids
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import ColumnSource
@@ -34,6 +35,7 @@ class ElementSource(ColumnSource):
         count = _count_of(given, name)
         self._elements = Elements(given)
         self._models: dict[str, int] = {}
+        self._ids: dict[int, str] = {}
         fields: dict[str, Field] = {}
         unsupported = {}
         for key, values in self._some_values(name, count).items():
@@ -58,7 +60,7 @@ class ElementSource(ColumnSource):
                 faults.append(f"Element {number}: {describe(error)}.")
                 continue
             except OSError as error:  # Another try might see more, and then give other fields.
-                raise DatasetError(f"Cannot read element {number} of {name}: {describe(error)}.") from error
+                raise _unreadable(name, number, error) from error
             for key, value in element.items():
                 if value is not None:
                     values[key][number] = value
@@ -69,8 +71,32 @@ class ElementSource(ColumnSource):
     def _make_column(self, name: str) -> Column:
         return ElementColumn(self._elements, name, self._fields[name], self._models[name])
 
+    def _lasting_ids(self, episodes: Sequence[int]) -> list[str]:
+        """An element has no name, and may have no numbers, so all its values count. Equal elements share an id."""
+        for number in episodes:
+            if number not in self._ids:
+                self._ids[number] = self._id_of(number)
+        return [self._ids[number] for number in episodes]
+
+    def _id_of(self, number: int) -> str:
+        content = []
+        try:
+            element = self._elements[number]
+            for key, field in sorted(self._fields.items()):
+                value = b"" if element.get(key) is None else telling_bytes(field, element[key])
+                content += [len(value).to_bytes(8, "little"), value]
+        except ValueError:
+            return lasting_ids.UNKNOWN
+        except OSError as error:
+            raise _unreadable(self.source_info.name, number, error) from error
+        return lasting_ids.hashed(b"".join(content))
+
     def metadata_column(self, key: str) -> list[Any]:
         return [None] * len(self._lengths)
+
+
+def _unreadable(name: str, number: int, error: OSError) -> DatasetError:
+    return DatasetError(f"Cannot read element {number} of {name}: {describe(error)}.")
 
 
 def _count_of(given: RandomAccess, name: str) -> int:
