@@ -231,29 +231,23 @@ def ids_in(elements):
     return source.read("lasting_id", np.arange(len(source))).tolist()
 
 
-def elements_of(kind, numbers, folder):
-    """Of each, only one value differs from element to element."""
-    elements = []
-    for number in numbers:
-        file = folder / f"{number}.png"
-        file.write_bytes(file_of(picture(number), "PNG"))
-        values = {
-            "text": f"no. {number}",
-            "numbers": [number, 0.5],
-            "file": file.read_bytes(),
-            "array": picture(number),
-            "pillow": Image.open(io.BytesIO(file.read_bytes())),
-            "path": str(file),
-        }
-        elements.append({"value": values[kind], "label": 1})
-    return elements
+VALUES = {
+    "text": lambda number: f"no. {number}",
+    "large numbers": lambda number: 2**60 + number,
+    "no field": lambda number: [{"role": "user", "says": number}],
+    "file": lambda number: file_of(picture(number), "PNG"),
+    "array": picture,
+    "pillow": lambda number: Image.fromarray(picture(number)),
+}
 
 
-@pytest.mark.parametrize("kind", ["text", "numbers", "file", "array", "pillow", "path"])
-def test_an_elements_id_goes_by_its_values_and_not_by_its_place(kind, tmp_path, tmp_path_factory):
-    ids = ids_in(elements_of(kind, range(6), tmp_path))
+@pytest.mark.parametrize("kind", VALUES)
+def test_an_elements_id_goes_by_its_values_and_not_by_its_place(kind):
+    ids = ids_in([{"value": VALUES[kind](number), "label": 1} for number in range(6)])
     assert len(set(ids)) == 6
-    assert ids_in(elements_of(kind, [5, 2, 2], tmp_path_factory.mktemp("moved"))) == [ids[5], ids[2], ids[2]]
+    others = [{"label": 1, "value": VALUES[kind](number), "rare": None} for number in (5, 2, 2, 0)]
+    others[-1]["rare"] = 0.5
+    assert ids_in(others)[:3] == [ids[5], ids[2], ids[2]]
 
 
 def test_annotations_of_other_captions_are_refused(tmp_path):
@@ -268,9 +262,12 @@ def test_annotations_of_other_captions_are_refused(tmp_path):
         gr.make_loader(joined(dogs))
 
 
-def test_only_a_damaged_element_has_no_id_and_a_lost_picture_is_an_error(tmp_path):
+def test_only_a_damaged_element_has_no_id_and_no_picture_is_opened_for_one(tmp_path):
     assert [bool(own) for own in ids_in(captions(3, at_1="no dict"))] == [True, False, True]
-    elements = elements_of("path", range(3), tmp_path)
-    (tmp_path / "2.png").unlink()
-    with pytest.raises(gr.DatasetError, match="element 2"):
-        ids_in(elements)
+    (tmp_path / "0.png").write_bytes(file_of(picture(0), "PNG"))
+    assert len(set(ids_in([{"image": tmp_path / f"{number}.png"} for number in range(3)])) - {""}) == 3
+
+
+def test_an_elements_id_stays_what_stored_splits_and_annotations_have():
+    element = {"text": "café", "box": [1, 0.5], "file": b"ab", "image": np.ones((2, 2, 3), np.uint8)}
+    assert ids_in([element]) == ["epf8ce0019bfbbf469bd29"]

@@ -1,7 +1,6 @@
 """One key of a source's elements, and how its field is learnt from a few of them."""
 
 import contextlib
-import json
 import os
 import pathlib
 from collections.abc import Callable, Mapping
@@ -74,16 +73,6 @@ def _array(value: Any) -> np.ndarray:
             raise ValueError(f"it holds a {type(text).__name__}, and not numbers, text or a picture")
         texts[index] = text.decode() if isinstance(text, bytes) else str(text)
     return texts
-
-
-def telling_bytes(field: Field, value: Any) -> bytes:
-    """What a value adds to its element's lasting id. Nothing here may change its result."""
-    if not holds_pictures(field):
-        array = _array(value)
-        return json.dumps(array.tolist()).encode() if array.dtype.hasobject else array.astype("<f8").tobytes()
-    if isinstance(value, str | os.PathLike):  # The file may be moved, and need not be read.
-        return json.dumps([os.path.basename(value), os.path.getsize(value)]).encode()
-    return value if isinstance(value, bytes) else photos.pixels_of(_photo(value)).tobytes()
 
 
 class ElementColumn(Column):

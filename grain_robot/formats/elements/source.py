@@ -10,8 +10,9 @@ import numpy as np
 from grain_robot import limits
 from grain_robot.core.field import Field
 from grain_robot.errors import ConfigError, DatasetError, describe
-from grain_robot.formats.elements.columns import ElementColumn, field_of, telling_bytes
+from grain_robot.formats.elements.columns import ElementColumn, field_of
 from grain_robot.formats.elements.elements import Elements, RandomAccess
+from grain_robot.formats.elements.ids import id_of
 from grain_robot.sources import lasting_ids
 from grain_robot.sources.base import EpisodeSource
 from grain_robot.sources.column import Column
@@ -72,24 +73,19 @@ class ElementSource(ColumnSource):
         return ElementColumn(self._elements, name, self._fields[name], self._models[name])
 
     def _lasting_ids(self, episodes: Sequence[int]) -> list[str]:
-        """An element has no name, and may have no numbers, so all its values count. Equal elements share an id."""
+        """Equal elements share an id."""
         for number in episodes:
             if number not in self._ids:
                 self._ids[number] = self._id_of(number)
         return [self._ids[number] for number in episodes]
 
     def _id_of(self, number: int) -> str:
-        content = []
         try:
-            element = self._elements[number]
-            for key, field in sorted(self._fields.items()):
-                value = b"" if element.get(key) is None else telling_bytes(field, element[key])
-                content += [len(value).to_bytes(8, "little"), value]
+            return id_of(self._elements[number])
         except ValueError:
             return lasting_ids.UNKNOWN
         except OSError as error:
             raise _unreadable(self.source_info.name, number, error) from error
-        return lasting_ids.hashed(b"".join(content))
 
     def metadata_column(self, key: str) -> list[Any]:
         return [None] * len(self._lengths)
