@@ -30,6 +30,7 @@ from grain_robot.storage import documents
 
 _MOST_COMPARED = 64  # episodes of each split
 _PLACE_KEYS = ("dataset", "dataset_index", "file")  # These say where an episode is, and not what it is.
+_CUT_KEYS = ("first_step", "part", "truncated")  # All of a source's episodes gain these once any of them is cut.
 _WAY_OUT = "Add the new episodes with gr.EpisodeWriter, or convert into a new folder and open a list of both."
 _APPENDED_FILE = re.compile(r".+-\d{5}-[0-9a-f]{8}\.array_record|tables(-[0-9a-f]{8})?\.bin")
 
@@ -179,8 +180,9 @@ def _changed_outlines(
         old_metadata = store.episode_metadata(old)
         for change in _changed_outline(store, old, old_metadata, int(source.episode_lengths[new]), metadata):
             yield f"episode {number} {change}"
-        if encode_values(_place_in(metadata)) != encode_values(_place_in(old_metadata)):
-            places[old] = _place_in(metadata)
+        gained = _gained_by_a_cut(old_metadata, metadata)
+        if gained or encode_values(_place_in(metadata)) != encode_values(_place_in(old_metadata)):
+            places[old] = _place_in(metadata) | gained
 
 
 def _changed_samples(job: Job, shards: list[int], store: StoreSource, episodes: np.ndarray) -> Iterator[str]:
@@ -214,11 +216,17 @@ def _changed_outline(
 ) -> Iterator[str]:
     if length != store.episode_lengths[number]:
         yield f"had {store.episode_lengths[number]} steps and has {length}"
-    for key in sorted({*old_metadata, *metadata}.difference(_PLACE_KEYS)):
+    for key in sorted({*old_metadata, *metadata}.difference(_PLACE_KEYS, _gained_by_a_cut(old_metadata, metadata))):
         if "/" in key and key not in old_metadata:  # Earlier releases did not store the attributes of inner groups.
             continue
         if not key.startswith("_") and encode_values(old_metadata.get(key)) != encode_values(metadata.get(key)):
             yield f"has another {key!r}"
+
+
+def _gained_by_a_cut(old_metadata: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    """The new keys that only say that this episode is whole."""
+    new_keys = [key for key in _CUT_KEYS if key in metadata and key not in old_metadata]
+    return {key: metadata[key] for key in new_keys if np.array_equal(metadata[key], 0)}
 
 
 def _place_in(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -163,3 +163,16 @@ def test_a_store_without_the_attributes_of_inner_groups_takes_an_append(tmp_path
     add(2, "d")
     with pytest.raises((gr.ConfigError, gr.DatasetError), match="has another 'meta/text'"):
         gr.convert(tmp_path / "in", tmp_path / "store", append=True)
+
+
+def test_the_first_episode_that_a_filter_cuts_may_be_a_new_one(tmp_path):
+    def config(count):
+        source = Numbers([3] * count, keep=[True] * 5 + [False], action=np.arange(6.0))
+        return having(gr.configs.chunks(source, {"row": 0}), filters=[gr.transforms.Keep("keep", np.copy)])
+
+    gr.convert(config(1), tmp_path / "grown", num_workers=1)
+    gr.convert(config(2), tmp_path / "grown", num_workers=1, append=True)
+    gr.convert(config(2), tmp_path / "whole", num_workers=1)
+    grown = gr.open_source(tmp_path / "grown")
+    assert_same_source(grown, gr.open_source(tmp_path / "whole"))
+    assert grown.metadata_column("truncated") == [False, True]
