@@ -12,7 +12,7 @@ from grain_robot.configs._combine import from_dataset
 from grain_robot.configs._minestudio.events import AtEvents
 from grain_robot.configs._settings import added_recipe, expanded, members_of, preset_of
 from grain_robot.core.rows import without
-from grain_robot.episodes.derive import Derivation
+from grain_robot.episodes.derive import ByFormula, Derivation
 from grain_robot.episodes.join import Join
 from grain_robot.errors import ConfigError, abridged
 from grain_robot.exporting.parts import PartsSource
@@ -33,7 +33,7 @@ _NO_MIXTURE = (
 
 class Selection(NamedTuple):
     dataset: DatasetPath
-    added: list[str]  # The fields that the user derived, and that the stored dataset lacks.
+    added: list[str]  # The fields that the user derived.
 
 
 def select(config: ConfigDict | grain.MapDataset, for_store: bool) -> Selection:
@@ -46,7 +46,7 @@ def select(config: ConfigDict | grain.MapDataset, for_store: bool) -> Selection:
     datasets = _datasets_of(config)
     added = []
     for dataset in datasets:
-        not_derived = {*dataset.stored.fields, *_joined_fields(dataset)}
+        not_derived = {*dataset.stored.fields, *_joined_fields(dataset)} - _outputs_of_formulas(dataset)
         added += [name for name in _with_users_fields(dataset).fields if name not in not_derived]
     if for_store and _takes_every_split(config, datasets[0]):
         stages = _users_stages(datasets[0])
@@ -103,6 +103,11 @@ def _users_stages(dataset: Dataset) -> list[Any]:
     """The derived and joined fields that are not the preset's own."""
     of_preset = set(map(id, dataset.preset_derived))
     return [stage for stage, _ in dataset.applied if isinstance(stage, Derivation) and id(stage) not in of_preset]
+
+
+def _outputs_of_formulas(dataset: Dataset) -> set[str]:
+    """These may have the names of stored fields."""
+    return {stage._formula().output for stage in _users_stages(dataset) if isinstance(stage, ByFormula)}
 
 
 def _joined_fields(dataset: Dataset) -> set[str]:

@@ -126,3 +126,9 @@ def test_what_has_no_meaning_as_a_dataset_is_refused(data, tmp_path, make, words
     with pytest.raises(gr.ConfigError, match=words):
         gr.convert(make(data), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_derived_field_is_written_though_it_replaces_a_stored_one(tmp_path):
+    config = rows_config([3], derived=[T.Derive("row", ["row"], np.negative)])
+    gr.convert(config, tmp_path, num_workers=1, fields=["image"])
+    assert everything_of(gr.open_source(tmp_path), "row").tolist() == [0, -1, -2]
