@@ -36,7 +36,7 @@ def locate_dataset(path: PathLike | Location) -> Location:
     refusals = []
     for copy, listed in _copies_of(url, repo_id):
         try:
-            require_finished(copy, format_of(copy), url.path, listed)
+            require_finished(copy, _format_of_copy(copy), url.path, listed)
             return copy
         except DatasetError as error:
             refusals.append(error)
@@ -47,15 +47,22 @@ def locate_dataset(path: PathLike | Location) -> Location:
 
 def _copies_of(url: Hub, repo_id: str) -> Iterator[tuple[Local, Collection[str] | None]]:
     """A repository's copies on this machine, and the files that they should have, if those are known."""
-    if is_dataset(own := Local(str(copies.lerobot_home() / repo_id))):
+    if _format_of_copy(own := Local(str(copies.lerobot_home() / repo_id))):
         yield own, url.files_due_in_lerobots_folder()
     try:
         choice = revisions.choose_here(repo_id, None, "")
     except (ConfigError, ValueError):  # huggingface_hub is not installed, or allows no such name.
         return
-    if choice and is_dataset(snapshot := Local(str(copies.fullest_snapshot(repo_id, choice.commit)))):
+    if choice and _format_of_copy(snapshot := Local(str(copies.fullest_snapshot(repo_id, choice.commit)))):
         snapshot.earlier_url = choice.unused_tag and f"{url}@{choice.unused_tag}"
         yield snapshot, listings.known(repo_id, choice.commit, "")
+
+
+def _format_of_copy(copy: Local) -> Format | None:
+    try:
+        return format_of(copy) or _format_below(copy)
+    except OSError:
+        return None
 
 
 def readable(root: Location, options: Options | None = None) -> tuple[Location, Format]:

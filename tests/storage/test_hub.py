@@ -375,3 +375,12 @@ def test_we_read_the_environment_as_the_library_does_but_also_after_its_import(h
     program = "from huggingface_hub import constants; print(constants.HF_HUB_CACHE)"
     at_import = subprocess.check_output([sys.executable, "-c", program], text=True).strip()
     assert str(copies.download_cache()) == at_import != huggingface_hub.constants.HF_HUB_CACHE
+
+
+def test_a_bare_name_finds_files_that_are_all_in_subfolders(hub, data, tmp_path):
+    shutil.copytree(data.aloha, tmp_path / "pushed/part/task")
+    hub.push("lab/cups", tmp_path / "pushed")
+    assert len(gr.open_source(URL)) == len(gr.open_source("lab/cups")) == 29
+    next((tmp_path / "hf").rglob("episode_1.hdf5")).unlink()
+    with pytest.raises(gr.DatasetError, match="lacks part/task/episode_1.hdf5"):
+        gr.open_source("lab/cups")
