@@ -117,14 +117,16 @@ def _with_parts_joined(recordings: Sequence[Recording]) -> Iterator[tuple[str, J
 def _jobs_at(
     roots: Sequence[Location], share: float, shared_index: Location | None, pattern: Pattern | None
 ) -> list[tuple[str, Job]]:
-    """Each recording's name and job."""
+    """Each recording's name and job. The name is its path from the folder that holds all of them."""
     jobs = []
+    datasets = []
     for root in roots:
         files = files_at(root, share / len(roots))
         is_file = bool(names.ending_of(root.name)) and root.size() is not None
         found = [names.Found(root.path, [root.path])] if is_file else _recordings_in(files, root, pattern)
         files.add(path for recording in found for path in [*recording.files, *filter(None, [recording.metadata])])
         dataset = root.parent if found and found[0].path == root.path else root
+        datasets.append(dataset.path.rstrip("/").split("/"))
         folder = keeping.index_folder(dataset, shared_index)
         if folder.is_within(root) and shared_index is None:
             _log.warning(
@@ -143,10 +145,10 @@ def _jobs_at(
             whole = recording.part_of or recording.path
             index = folder / keeping.index_name(files, recording)
             own = definitions.beside(dataset.path, whole.rpartition("/")[0], whole)
-            jobs.append(
-                (recording.path.removeprefix(f"{dataset.path.rstrip('/')}/"), Job(files, recording, index, own))
-            )
-    return jobs
+            jobs.append(Job(files, recording, index, own))
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*datasets, strict=False))
+    above = "/".join(level[0] for level in shared)
+    return [(job.found.path.removeprefix(f"{above}/"), job) for job in jobs]
 
 
 def _recordings_in(files: Files, root: Location, pattern: Pattern | None) -> list[names.Found]:

@@ -34,6 +34,8 @@ class RecordingsSource(AlignedSource):
             raise ConfigError(f"{name} is a recording, whose messages have their own times. Give fps, not stored_fps.")
         self.catalog = catalog
         tracks, unreadable = _tracks_of(catalog, timing.streams)
+        if unreadable and not timing.is_for_a_look:
+            _log.warning("%s: %d fields are left out. %s", name, len(unreadable), _first_reasons(unreadable))
         fps = timing.fps or defaults.rate_of(catalog, tracks, timing.is_for_a_look)
         is_lost = np.isin(np.arange(len(catalog.recordings)), list(catalog.source_info.lost))
         super().__init__(catalog, tracks, ticks_of(tracks, fps, is_kept_empty=is_lost))
@@ -141,6 +143,10 @@ class RecordingsSource(AlignedSource):
         _log.warning("Aligning the streams leaves out %.0f%% of the time. In %s, %s", 100 * share, label, cause)
 
 
+def _first_reasons(unreadable: Mapping[str, str]) -> str:
+    return " ".join(list(dict.fromkeys(unreadable.values()))[:3])
+
+
 def _tracks_of(catalog: Catalog, streams: Mapping[str, Stream] | None) -> tuple[dict[str, Track], dict[str, str]]:
     """Without `streams`, this also gives the reason for each field that cannot be read."""
     name = catalog.source_info.name
@@ -168,10 +174,7 @@ def _tracks_of(catalog: Catalog, streams: Mapping[str, Stream] | None) -> tuple[
             except (ConfigError, DatasetError) as error:
                 unreadable[defaults.field_name(address)] = str(error)
     if not tracks:
-        reasons = (
-            " ".join(list(dict.fromkeys(unreadable.values()))[:3])
-            or f"Name one in streams=: {abridged(sorted(first_with), 40)}."
-        )
+        reasons = _first_reasons(unreadable) or f"Name one in streams=: {abridged(sorted(first_with), 40)}."
         refusal = NothingToAlign(
             f"{name} has no topic that is read by default, and that all its recordings have. {reasons}"
         )

@@ -196,3 +196,19 @@ def test_a_damaged_chunk_costs_only_the_steps_that_show_its_messages(tmp_path):
     assert numbers_in(source.read("image", np.array([0, 40]))).tolist() == [0, 40]
     with pytest.raises(gr.DamagedRowError, match="a.mcap"):
         source.read("image", np.array([20]))
+
+
+def test_listed_folders_name_their_recordings_as_the_folder_above_does(tmp_path):
+    for day in ("day1", "day2"):
+        writer.write_mcap(tmp_path / day / "take.mcap", arm())
+    listed = gr.open_source([tmp_path / "day1", tmp_path / "day2/take.mcap"], streams=STREAMS)
+    assert listed.metadata_column("file") == ["day1/take.mcap", "day2/take.mcap"]
+    assert gr.open_source(tmp_path, streams=STREAMS).metadata_column("file") == listed.metadata_column("file")
+
+
+def test_a_topic_that_one_recording_lacks_is_not_dropped_without_a_word(tmp_path, caplog):
+    writer.write_mcap(tmp_path / "a.mcap", arm())
+    writer.write_mcap(tmp_path / "b.mcap", [message for message in arm() if message.topic != "/joint_states"])
+    assert "joint_states.position" not in gr.open_source(tmp_path).fields
+    (warning,) = [line for line in caplog.messages if "/joint_states" in line]
+    assert "b.mcap" in warning
