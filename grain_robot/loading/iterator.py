@@ -14,7 +14,7 @@ import numpy as np
 from grain_robot import arguments
 from grain_robot.core.stage import LAST_POSITION
 from grain_robot.core.tree import Flat
-from grain_robot.errors import ConfigError, DatasetError, with_advice
+from grain_robot.errors import ConfigError, DatasetError, may_pass, with_advice
 from grain_robot.loading import refreshing
 from grain_robot.loading.damage import DamageCount
 from grain_robot.loading.prefetch import Prefetch, Prepared
@@ -142,7 +142,7 @@ class LoaderIterator(grain.DatasetIterator):
                     return self._awaited()
             return self._awaited()
         except DatasetError as error:
-            raise with_advice(error, self._advice()) from error
+            raise with_advice(error, self._advice(error)) from error
         finally:
             self._waited += time.perf_counter() - began
 
@@ -156,14 +156,16 @@ class LoaderIterator(grain.DatasetIterator):
             self._stop()  # The batches after this one may have met the same fault.
             raise
 
-    def _advice(self) -> str:
+    def _advice(self, error: DatasetError) -> str:
         number, rest = divmod(self._position, self._size)
         # After a change of batch size, a run's batches need not start at multiples of it.
         batch, call = (f"batch {number}", number + 1) if not rest else ("it", f"position={self._position + self._size}")
+        way_past = "To go on past damage, set config.on_damage = 'redraw', or exclude the episode with `config.edits`."
+        if may_pass(error):  # That is no damage.
+            way_past = "To go on without the episode, exclude it with `config.edits`."
         return (
             f"The state has not moved, so next() tries {batch} again. To step over it, call seek({call}) on every "
-            "host; `grain-robot validate PATH` lists all damage. To go on past damage, set "
-            "config.on_damage = 'redraw', or exclude the episode with `config.edits`."
+            f"host; `grain-robot validate PATH` lists all damage. {way_past}"
         )
 
     def start_prefetch(self) -> None:

@@ -203,3 +203,14 @@ def test_a_few_numbers_from_memory_take_one_thread_unless_more_are_asked_for(dat
     assert gr.make_loader(gr.configs.droid(data.droid))._producer.threads == 8
     small_plain_frames = gr.configs.chunks(hdf5.write_aloha(tmp_path / "raw", [3], False), {hdf5.CAMERA: 0})
     assert gr.make_loader(small_plain_frames)._producer.threads == 1
+
+
+def test_a_file_that_is_away_gets_no_advice_to_go_past_damage(data, copy, tmp_path):
+    root = copy(data.aloha)
+    config = gr.configs.chunks(root, {"action": range(3)})
+    config.on_damage = "redraw"
+    loader = gr.make_loader(config)
+    (root / "episode_1.hdf5").rename(tmp_path / "elsewhere")
+    with pytest.raises(gr.DamagedRowError, match=r"episode_1\.hdf5.*seek\(1\)") as raised:
+        next(iter(loader))
+    assert "config.on_damage" not in str(raised.value)
