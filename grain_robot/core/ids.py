@@ -12,6 +12,7 @@ from grain_robot.core.field import Field
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _MASK_WORDS = re.compile(r"(seg|segm|segmap|segmask|segment|segmentation|mask|label|instance|semantic|panoptic)s?|ids")
 _CAMERA_WORDS = re.compile(r"(image|img|cam|camera|frame|pixel)s?|rgb|gr[ae]y(scale)?|mono|ir|infrared|thermal")
+_DEPTH = re.compile(r"depth(?!.*[/.](rgb|colou?r))", re.IGNORECASE)  # A depth camera has a colour picture too.
 
 
 def _has_word(name: str, words: re.Pattern[str]) -> bool:
@@ -30,7 +31,7 @@ def holds_ids(name: str, field: Field) -> bool:
 
 def must_be_exact(name: str, field: Field) -> bool:
     """Whether an image's numbers are no colours, so that no lossy codec may have it. Depth may be packed into bytes."""
-    return holds_ids(name, field) or "depth" in name.lower()
+    return holds_ids(name, field) or bool(_DEPTH.search(name))
 
 
 @functools.lru_cache(1024)
