@@ -5,26 +5,23 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from grain_robot import arguments
 from grain_robot.codecs.resize import Resize
 from grain_robot.conversion.encoding import Encoder, column_for, wants_jpeg
+from grain_robot.conversion.signature import input_signature
 from grain_robot.core.field import Field
-from grain_robot.errors import ConfigError, DatasetError, describe, may_pass, unknown
-from grain_robot.formats.opening import DatasetPath, listed, locate_all, open_scan
+from grain_robot.errors import ConfigError, DatasetError, may_pass, unknown
+from grain_robot.formats.opening import DatasetPath, open_scan
 from grain_robot.formats.rlds.scan import RldsScan
 from grain_robot.formats.scan import Scan, SourceScan
 from grain_robot.formats.store import manifest
 from grain_robot.formats.store.manifest import UNFINISHED, StoredField
 from grain_robot.sources import lasting_ids
 from grain_robot.sources.base import EpisodeSource
-from grain_robot.sources.identity import evenly_spaced, identifying_fields, numeric_digest
+from grain_robot.sources.identity import evenly_spaced
 from grain_robot.storage import documents
-from grain_robot.storage.bucket import Bucket
-from grain_robot.storage.hub.location import Hub
-from grain_robot.storage.local import Local
 from grain_robot.storage.location import Location
 
 
@@ -125,7 +122,7 @@ def plan_job(
     columns = {name: _column(scan, name, resize) for name in names}
     described = {name: column.to_json() for name, column in columns.items()}
     shards = [dataclasses.astuple(shard) for shard in scan.shards]
-    signature = documents.digest([_input_signature(src, scan), shards, described, resize and resize.size, jpeg])
+    signature = documents.digest([input_signature(src, scan, names), shards, described, resize and resize.size, jpeg])
     ids = lasting_ids.ids_of(scan.source) if isinstance(scan, SourceScan) else []
     return Job(scan, destination, columns, resize, jpeg, signature, ids)
 
@@ -133,6 +130,7 @@ def plan_job(
 def _matching(name: str, scan: Scan) -> list[str]:
     """A field, or all the fields in a group."""
     found = [field for field in scan.fields if field == name or field.startswith(f"{name}/")]
+    found = found or [field for field in scan.fields if field.startswith(f"{name}.")]  # As LeRobot's groups are.
     if not found and isinstance(scan, SourceScan) and name in scan.source.source_info.absent:
         scan.source._readable_column(name)
     if not found:
@@ -163,34 +161,3 @@ def _starts_with_bgr_files(source: EpisodeSource, name: str) -> bool:
             raise
         return False
     return files is not None and files[0].is_bgr
-
-
-def _input_signature(src: DatasetPath, scan: Any) -> Any:
-    if isinstance(scan, RldsScan):
-        return scan.signature()
-    source: EpisodeSource = scan.source
-    rows = evenly_spaced(len(source))
-    digests = {}
-    for name in identifying_fields(source):
-        try:
-            digests[name] = numeric_digest(source, name, rows)
-        except DatasetError as error:  # The conversion reports damage, if it needs that field.
-            if may_pass(error):  # Without this digest, the same job would later look like another.
-                raise
-    content = [google_crc32c.value(source.episode_lengths.tobytes()), digests]
-    # A source object has no files to look at, so a few of its frames are compared too.
-    if any(isinstance(given, EpisodeSource) for given in listed(src)):
-        cameras = [name for name, field in source.fields.items() if field.kind == "image"]
-        return content, [google_crc32c.value(source._read_by_column(name, rows[::4]).tobytes()) for name in cameras]
-    return content, [_version_of(root) for root in locate_all(src)]
-
-
-def _version_of(root: Location) -> Any:
-    """A value that changes when any of a dataset's files does. On the Hub, that is the URL with its commit."""
-    try:
-        root = root.pinned() if isinstance(root, Hub) else root
-        if isinstance(root, Bucket):
-            return sorted((root.tree() or root.parent.entries([root.name])).items())
-        return root.digest() if isinstance(root, Local) else root.path
-    except OSError as error:
-        raise DatasetError(f"Cannot list the files of {root}: {describe(error)}.") from error

@@ -96,12 +96,14 @@ def test_depth_and_masks_are_never_made_jpeg(tmp_path):
 
 def test_depth_that_is_packed_into_three_bytes_is_never_made_jpeg(tmp_path):
     packed = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
-    gr.EpisodeWriter(tmp_path / "added", image_format="jpeg").add({"wrist_Depth": packed, "image": packed})
-    path = write_buffer(tmp_path / "x.zarr", {"wrist_Depth": packed, "image": packed}, [4])
+    arrays = {"wrist_Depth": packed, "depth_camera.rgb": packed}
+    gr.EpisodeWriter(tmp_path / "added", image_format="jpeg").add(arrays)
+    path = write_buffer(tmp_path / "x.zarr", arrays, [4])
     gr.convert(path, tmp_path / "converted", image_format="jpeg", num_workers=1)
     for store in ("added", "converted"):
         episode = gr.open_source(tmp_path / store).episode(0)
-        assert np.array_equal(episode["wrist_Depth"], packed) and not np.array_equal(episode["image"], packed)
+        assert np.array_equal(episode["wrist_Depth"], packed)
+        assert not np.array_equal(episode["depth_camera.rgb"], packed)
 
 
 def test_a_subset_of_fields(data, tmp_path):
@@ -226,3 +228,23 @@ def test_beams_local_processes_write_the_same_bytes(data, tmp_path, cli):
     assert refused.code == 1 and "NoSuchRunner" in refused.err
     with pytest.raises(gr.ConfigError, match="runner 'beam'"):
         gr.convert(Numbers([3]), tmp_path / "third", beam_options=["--project=x"])
+
+
+@pytest.mark.parametrize("change", ["text", "one number", "rate"])
+def test_a_source_that_differs_in_anything_small_is_another_job(tmp_path, change):
+    def source(text="old", number=0):
+        values = np.zeros(2000)
+        values[1] = number
+        return Numbers([1000, 1000], note=["a"] * 1999 + [text], value=values)
+
+    _claim(plan_job(gr.open_source(source(), stored_fps=10), locate(tmp_path), None, None, None))
+    other = source("new" if change == "text" else "old", change == "one number")
+    with pytest.raises(gr.ConfigError, match="unfinished conversion of other data"):
+        gr.convert(other, tmp_path, num_workers=1, stored_fps=20 if change == "rate" else 10)
+    gr.convert(source(), tmp_path, num_workers=1, stored_fps=10)
+
+
+def test_a_group_of_lerobots_fields_has_a_dot(data, tmp_path):
+    gr.convert(data.lerobot, tmp_path, num_workers=1, fields=["observation"])
+    expected = [name for name in gr.open_source(data.lerobot).fields if name.startswith("observation.")]
+    assert sorted(gr.open_source(tmp_path).fields) == sorted(expected) and len(expected) > 1
