@@ -46,8 +46,7 @@ def select(config: ConfigDict | grain.MapDataset, for_store: bool) -> Selection:
     datasets = _datasets_of(config)
     added = []
     for dataset in datasets:
-        not_derived = {*dataset.stored.fields, *_joined_fields(dataset)} - _outputs_of_formulas(dataset)
-        added += [name for name in _with_users_fields(dataset).fields if name not in not_derived]
+        added += _outputs_of_formulas(dataset)
     if for_store and _takes_every_split(config, datasets[0]):
         stages = _users_stages(datasets[0])
         return Selection(Dataset.open(open_whole(config.path)).derived(stages).source if stages else config.path, added)
@@ -105,19 +104,9 @@ def _users_stages(dataset: Dataset) -> list[Any]:
     return [stage for stage, _ in dataset.applied if isinstance(stage, Derivation) and id(stage) not in of_preset]
 
 
-def _outputs_of_formulas(dataset: Dataset) -> set[str]:
-    """These may have the names of stored fields."""
-    return {stage._formula().output for stage in _users_stages(dataset) if isinstance(stage, ByFormula)}
-
-
-def _joined_fields(dataset: Dataset) -> set[str]:
-    """A table may have columns that are not for sharing, so with `fields` they are written only if it names them."""
-    sources = [*(source for _, source in dataset.applied), dataset.source]
-    joined = set()
-    for (stage, before), after in zip(dataset.applied, sources[1:], strict=True):
-        if isinstance(stage, Join):
-            joined |= after.fields.keys() - before.fields.keys()
-    return joined
+def _outputs_of_formulas(dataset: Dataset) -> list[str]:
+    """A table may have columns that are not for sharing, so with `fields` those are written only if it names them."""
+    return [stage._formula().output for stage in _users_stages(dataset) if isinstance(stage, ByFormula)]
 
 
 def _with_users_fields(dataset: Dataset) -> EpisodeSource:

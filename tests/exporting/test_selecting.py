@@ -132,3 +132,10 @@ def test_a_derived_field_is_written_though_it_replaces_a_stored_one(tmp_path):
     config = rows_config([3], derived=[T.Derive("row", ["row"], np.negative)])
     gr.convert(config, tmp_path, num_workers=1, fields=["image"])
     assert everything_of(gr.open_source(tmp_path), "row").tolist() == [0, -1, -2]
+
+
+def test_an_export_may_derive_from_what_its_preset_derives(data):
+    config = gr.configs.umi(data.umi, repeat_frame_prob=0.5)
+    of_preset = min(select(config, for_store=False).dataset.fields.keys() - gr.open_source(data.umi).fields.keys())
+    config.recipe = R.Recipe(derived=[T.Derive("mine", [of_preset], np.copy)])
+    assert select(config, for_store=False).added == ["mine"]
