@@ -34,9 +34,9 @@ def locate_dataset(path: PathLike | Location) -> Location:
         return root
     url = Hub(f"hf://datasets/{repo_id}")
     refusals = []
-    for copy, listed in _copies_of(url, repo_id):
+    for copy, format_, listed in _copies_of(url, repo_id):
         try:
-            require_finished(copy, _format_of_copy(copy), url.path, listed)
+            require_finished(copy, format_, url.path, listed)
             return copy
         except DatasetError as error:
             refusals.append(error)
@@ -45,17 +45,21 @@ def locate_dataset(path: PathLike | Location) -> Location:
     raise DatasetError(f"{root} does not exist. If it is a dataset on the Hub, open {url}, which fetches it.")
 
 
-def _copies_of(url: Hub, repo_id: str) -> Iterator[tuple[Local, Collection[str] | None]]:
-    """A repository's copies on this machine, and the files that they should have, if those are known."""
-    if _format_of_copy(own := Local(str(copies.lerobot_home() / repo_id))):
-        yield own, url.files_due_in_lerobots_folder()
+def _copies_of(url: Hub, repo_id: str) -> Iterator[tuple[Local, Format, Collection[str] | None]]:
+    """A repository's copies on this machine, their formats, and the files that they should have, if known."""
+    own = Local(str(copies.lerobot_home() / repo_id))
+    if format_ := _format_of_copy(own):
+        yield own, format_, url.files_due_in_lerobots_folder()
     try:
         choice = revisions.choose_here(repo_id, None, "")
     except (ConfigError, ValueError):  # huggingface_hub is not installed, or allows no such name.
         return
-    if choice and _format_of_copy(snapshot := Local(str(copies.fullest_snapshot(repo_id, choice.commit)))):
+    if not choice:
+        return
+    snapshot = Local(str(copies.fullest_snapshot(repo_id, choice.commit)))
+    if format_ := _format_of_copy(snapshot):
         snapshot.earlier_url = choice.unused_tag and f"{url}@{choice.unused_tag}"
-        yield snapshot, listings.known(repo_id, choice.commit, "")
+        yield snapshot, format_, listings.known(repo_id, choice.commit, "")
 
 
 def _format_of_copy(copy: Local) -> Format | None:
