@@ -7,7 +7,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from grain_robot.core.field import step_bytes
+from grain_robot.core.field import Field, step_bytes
 from grain_robot.core.rows import expand, groups, without
 from grain_robot.errors import DatasetError, describe, may_pass
 from grain_robot.formats.opening import DatasetPath, listed, locate_all
@@ -41,10 +41,15 @@ def input_signature(src: DatasetPath, scan: Any, names: Sequence[str]) -> Any:
     return content, [_version_of(root) for root in locate_all(src)]
 
 
+def is_digested_whole(field: Field) -> bool:
+    """Whether a signature covers every step of a field. Of any other it has only a few."""
+    return field.kind != "image" and step_bytes(field) <= _SMALL_STEP
+
+
 def _digest_of_values(source: EpisodeSource, names: Sequence[str]) -> str:
     """Of all text and small numbers in these fields, and of a few steps of the larger ones."""
     fields = {name: source.fields[name] for name in names if source.fields[name].kind != "ragged"}
-    small = [name for name, field in fields.items() if field.kind != "image" and step_bytes(field) <= _SMALL_STEP]
+    small = [name for name, field in fields.items() if is_digested_whole(field)]
     digest = hashlib.sha256()
 
     def add(name: str, rows: np.ndarray) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grain_robot.codecs.resize import Resize
+from grain_robot.conversion.signature import is_digested_whole
 from grain_robot.core.field import step_bytes
 from grain_robot.core.rows import groups, starts_of
 from grain_robot.errors import ConfigError, DatasetError, abridged
@@ -38,7 +39,6 @@ _FEWEST_SHARDS = 64
 _SMALLEST_SHARD = 16 << 20
 _LARGEST_TABLE = 128 << 20
 _LARGEST_VIDEO = 4 << 30
-_LARGEST_DIGESTED_STEP = 4096
 _EXACT_SECONDS = 2048  # Later, a float32 timestamp may be off by more than lerobot tolerates.
 
 
@@ -166,7 +166,7 @@ def _surveyed(source: EpisodeSource, episodes: np.ndarray, features: Sequence[Fe
 
     Of pictures and large arrays, the digest has a few steps and the stamps of their files.
     """
-    small = [feature for feature in features if _is_small(feature)]
+    small = [feature for feature in features if is_digested_whole(feature.field)]
     digest = hashlib.sha256()
     with progress_bar("Checking", len(episodes)) as bar:
         for episode in episodes.tolist():
@@ -180,17 +180,13 @@ def _surveyed(source: EpisodeSource, episodes: np.ndarray, features: Sequence[Fe
     first_rows = source.episode_starts[episodes]
     stamps = []
     for feature in features:
-        if not _is_small(feature):
+        if not is_digested_whole(feature.field):
             sampled = source._read_by_column(feature.field_name, evenly_spaced(len(source), 4))
             digest.update(_bytes_of(sampled))
             for part in source._column_of(feature.field_name).located(first_rows):
                 stamps.append(part.column.stamp())
                 digest.update(_bytes_of(part.rows))
     return [digest.hexdigest(), stamps, lasting_ids.ids_of(source, episodes)]
-
-
-def _is_small(feature: Feature) -> bool:
-    return feature.field.kind != "image" and step_bytes(feature.field) <= _LARGEST_DIGESTED_STEP
 
 
 def _checked(values: np.ndarray, feature: Feature, episode: str) -> np.ndarray:
