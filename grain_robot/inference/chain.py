@@ -119,7 +119,7 @@ class ServingChain:
     def _prompts(self) -> set[str]:
         """The texts that may be missing, although a transform makes numbers from them, such as tokens."""
         numbers = (sources for key, sources in self._sources.items() if self._spec[key].field.kind != "text")
-        return {key for key in set().union(*numbers) - self._required if self._observed[key].spec.field.kind == "text"}
+        return (self._texts & set().union(*numbers)) - self._required
 
     @property
     def _texts(self) -> set[str]:

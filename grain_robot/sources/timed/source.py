@@ -10,7 +10,7 @@ import numpy as np
 from grain_robot.core.rows import expand
 from grain_robot.errors import ConfigError, DatasetError
 from grain_robot.sources import lasting_ids
-from grain_robot.sources.base import EpisodeSource
+from grain_robot.sources.base import EpisodeSource, without_hidden
 from grain_robot.sources.column import Column
 from grain_robot.sources.composed import ColumnSource
 from grain_robot.sources.timed import columns, rules
@@ -88,7 +88,7 @@ class AlignedSource(ColumnSource):
 
     def episode_metadata(self, episode: int) -> dict[str, Any]:
         recording = self._recording_of(episode)
-        own = {key: values[episode] for key, values in self._own_metadata.items() if not key.startswith("_")}
+        own = {key: values[episode] for key, values in without_hidden(self._own_metadata).items()}
         return self._recordings.episode_metadata(recording) | own
 
     def metadata_column(self, key: str) -> list[Any]:
